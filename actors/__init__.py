@@ -1,0 +1,1 @@
+"""What runs under Ray: the gateway, the admission actor and the worker."""

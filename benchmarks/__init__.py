@@ -1,0 +1,1 @@
+"""Benchmarks, and the modelled GPU that they share with the tests."""
