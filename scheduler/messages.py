@@ -1,0 +1,135 @@
+"""What gateways, admission and workers tell each other.
+
+Messages cross machines whose clocks differ, so they carry durations and never instants.
+"""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scheduler.step_time import StepTime
+
+DEFAULT_GAP_MS = 50.0
+QUIET_STEPS_PER_GAP = 3
+PREFILL_TIMES_PER_DEADLINE = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Targets:
+    """The latency that the operator asks for."""
+
+    gap_ms: float | None = None
+    """The longest wait between two tokens of a stream. None suits it to each device."""
+    ttft_ms: float = 500.0
+
+    def gap_for(self, step_time: StepTime) -> float:
+        if self.gap_ms is not None:
+            return self.gap_ms
+        return max(DEFAULT_GAP_MS, QUIET_STEPS_PER_GAP * step_time.quiet_ms)
+
+    def first_token_ms(self, step_time: StepTime, prompt_tokens: int) -> float:
+        """How long after its arrival a prompt's first token is due."""
+        unloaded_ms = step_time.unloaded_prefill_ms(prompt_tokens)
+        return self.ttft_ms + PREFILL_TIMES_PER_DEADLINE * unloaded_ms
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """A gateway's request for a replica. It holds sizes and hashes, never text."""
+
+    id: str
+    gateway: str
+    prompt_tokens: int
+    max_tokens: int
+    priority: int = 0
+    """Lower goes first."""
+    tenant: str = ""
+    waited_ms: float = 0.0
+    prefix_keys: Sequence[int] = ()
+    """One 64-bit hash per full span of the prompt, each chained to the one before."""
+    encoder_tokens: int = 0
+    model: str = ""
+    """A fingerprint. The ticket goes only to replicas that report the same one."""
+    resumed: bool = False
+    """A stream that lost its worker. Its `prompt_tokens` include the output delivered so far."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """How much prefill a replica may put in each step."""
+
+    epoch: int
+    sequence: int
+    tokens: int
+    step_ms: float
+    """The longest that a step may take while a stream waits for it."""
+    lifetime_ms: float
+    targets: Targets
+    wants_snapshot: bool = False
+    """Admission missed a report, and asks for the replica's prefix keys afresh."""
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    ticket_id: str
+    gateway: str
+    replica_id: str
+    grant: Grant
+    due_in_ms: float
+    """Until the first token is due. Negative once it is late."""
+    charged_tokens: int
+    """The prompt tokens that the replica is not expected to have cached."""
+
+
+class Reason(enum.Enum):
+    TOO_LARGE = "too_large"
+    QUEUE_FULL = "queue_full"
+    TOO_MANY_TENANTS = "too_many_tenants"
+    WAITED_TOO_LONG = "waited_too_long"
+    NO_REPLICA = "no_replica"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    ticket_id: str
+    gateway: str
+    reason: Reason
+    message: str
+    retry_after_s: int | None = None
+    """None when trying again cannot help."""
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """A replica's state. Totals are absolute, so the next report makes up for a lost one."""
+
+    sequence: int
+    model: str
+    chunk_size: int
+    block_size: int
+    total_blocks: int
+    max_sequences: int
+    step_time: StepTime
+    step_error: float
+    """The root mean square of the step-time model's recent relative errors."""
+    free_blocks: int
+    reserved_blocks: int = 0
+    """Free blocks set aside for the decodes' future tokens."""
+    running: int = 0
+    """Every request that the replica holds, started or not."""
+    decodes: int = 0
+    context_tokens: int = 0
+    backlog_tokens: int = 0
+    backlog_blocks: int = 0
+    """The blocks that the unfinished prompts have yet to take or reserve."""
+    backlog: Sequence[tuple[float, float]] = ()
+    """For each unfinished prompt, (ms until it is due, ms of prefill left)."""
+    reserve_ratio: float = 0.7
+    missing_gap: bool = False
+    draining: bool = False
+    received: Sequence[str] = ()
+    """Tickets whose requests have arrived since the last report."""
+    keys_added: Sequence[int] = ()
+    keys_evicted: Sequence[int] = ()
+    snapshot: bool = False
+    """`keys_added` is all that the replica holds, not the change since the last report."""
