@@ -1,0 +1,120 @@
+"""Points a loaded model's commonest layers at faster code. Anything unusual keeps vLLM's own."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from actors.engine.cpu import layer_kernels
+from actors.engine.cpu.simd import ELEMENTS, LANES
+
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""`F.linear`'s signature, which vLLM expects of a layer's `cpu_linear`."""
+
+
+def accelerate(model: nn.Module) -> None:
+    for layer in model.modules():
+        # A subclass that computes something else overrides `forward_native`.
+        native = getattr(type(layer), "forward_native", None)
+        if native is RMSNorm.forward_native:
+            _fuse_rms_norm(layer)
+        elif native is SiluAndMul.forward_native:
+            layer.forward = _silu_and_mul
+        elif native is RotaryEmbedding.forward_native:
+            _fuse_rotation(layer)
+        elif isinstance(layer, LinearBase | ParallelLMHead):
+            _pack_weight(layer)
+
+
+def packed_product(weight: Tensor) -> Product | None:
+    """A product with `weight` laid out for oneDNN, where this machine can do that."""
+    onednn = torch.ops.mkldnn
+    if not torch.backends.mkldnn.is_available() or not (
+        weight.dtype == torch.float32
+        or (weight.dtype == torch.bfloat16 and onednn._is_mkldnn_bf16_supported())
+    ):
+        return None
+    # The two operations that torch's own compiler emits for a frozen linear layer.
+    packed = onednn._reorder_linear_weight(weight, 32)
+    linear = onednn._linear_pointwise.default
+    return lambda x, _, bias: linear(x, packed, bias, "none", [], "")
+
+
+def _pack_weight(layer: nn.Module) -> None:
+    # vLLM sets `_cpu_skip_gemm_dispatch` on a layer whose weight the model reads directly.
+    if getattr(layer, "_cpu_skip_gemm_dispatch", False) or layer.weight.ndim != 2:
+        return
+    if product := packed_product(layer.weight.data):
+        layer.cpu_linear = product
+        # The head's weight may also be the embedding table.
+        if not isinstance(layer, ParallelLMHead):
+            layer.weight.data = layer.weight.new_empty(0)
+
+
+def _fuse_rms_norm(layer: nn.Module) -> None:
+    weight, width, epsilon = layer.weight, layer.hidden_size, float(layer.variance_epsilon)
+    if width % LANES or layer.variance_size_override is not None:
+        return
+    dtype, element = weight.dtype, ELEMENTS[weight.dtype]
+
+    def forward(x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        if x.dtype != dtype or (residual is not None and not _is_twin(residual, x)):
+            return layer.forward_native(x, residual)
+        x = x.contiguous()
+        output = torch.empty_like(x)
+        layer_kernels.rms_norm(
+            element,
+            output.data_ptr(),
+            x.data_ptr(),
+            0 if residual is None else residual.data_ptr(),
+            weight.data_ptr(),
+            x.numel(),
+            width,
+            epsilon,
+        )
+        return output if residual is None else (output, residual)
+
+    layer.forward = forward
+
+
+def _is_twin(residual: Tensor, x: Tensor) -> bool:
+    return residual.dtype == x.dtype and residual.shape == x.shape and residual.is_contiguous()
+
+
+def _silu_and_mul(x: Tensor) -> Tensor:
+    *rows, both_halves = x.shape
+    width = both_halves // 2
+    if width % LANES or not x.is_contiguous():
+        return SiluAndMul.forward_native(x)
+    output = x.new_empty(*rows, width)
+    addresses = output.data_ptr(), x.data_ptr()
+    layer_kernels.silu_and_mul(ELEMENTS[x.dtype], *addresses, output.numel(), width)
+    return output
+
+
+def _fuse_rotation(layer: nn.Module) -> None:
+    if not layer.is_neox_style or layer.rotary_dim % (2 * LANES):
+        return
+    table = layer.cos_sin_cache.contiguous()
+    dtype, element = table.dtype, ELEMENTS[table.dtype]
+    sizes = layer.head_size, layer.rotary_dim
+
+    def fits(heads: Tensor) -> bool:
+        return heads.dtype == dtype and heads.ndim == 2 and heads.stride(1) == 1
+
+    def forward(positions: Tensor, query: Tensor, key: Tensor | None = None) -> tuple[Tensor, ...]:
+        if key is None or positions.dtype != torch.int64 or not (fits(query) and fits(key)):
+            return layer.forward_native(positions, query, key)
+        positions = positions.contiguous()
+        angles = positions.data_ptr(), table.data_ptr()
+        for heads in query, key:
+            rows = heads.data_ptr(), *heads.shape, heads.stride(0)
+            layer_kernels.rotate(element, *rows, *angles, *sizes)
+        return query, key
+
+    layer.forward = forward

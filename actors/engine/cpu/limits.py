@@ -1,0 +1,75 @@
+"""What this machine can run: refusals, threads and the size of the KV cache."""
+
+import math
+import os
+
+import psutil
+from vllm.config import VllmConfig
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
+from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM, available_cpu_count
+
+GIB = 2**30
+DEFAULT_KV_BYTES = GIB
+
+
+def refuse_unsupported(config: VllmConfig) -> None:
+    model = config.model_config
+    unsupported = {
+        f"{model.quantization} quantization": model.quantization is not None,
+        "tensor, pipeline or data parallelism": config.parallel_config.world_size_across_dp > 1,
+        "state-space or linear-attention layers": model.is_hybrid or model.is_attention_free,
+        "latent attention (MLA)": model.use_mla,
+        "an encoder-decoder model": model.is_encoder_decoder,
+        "LoRA adapters": config.lora_config is not None,
+        "a KV connector": config.kv_transfer_config is not None,
+    }
+    if found := [feature for feature, used in unsupported.items() if used]:
+        raise ValueError(
+            f"Without a GPU, Paceline cannot serve with {' or '.join(found)}. "
+            "Choose another model or setting, or use a machine with a GPU."
+        )
+
+
+def thread_count() -> int:
+    """The operator's OMP_NUM_THREADS, or else one thread for each core that may be used."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    if chosen.isdigit() and int(chosen) and OMP_NUM_THREADS_SET_BY_VLLM not in os.environ:
+        return int(chosen)
+    return min(available_cpu_count(), psutil.cpu_count(logical=False) or available_cpu_count())
+
+
+def free_bytes() -> int:
+    """Memory that this process can still take.
+
+    A cgroup's own usage figure counts the page cache, which is full of weights after a download.
+    """
+    free = psutil.virtual_memory().available
+    if (limit := get_cgroup_memory_limit()) is None:
+        return free
+    return min(free, limit - psutil.Process().memory_info().rss)
+
+
+def check_room_for_weights(config: VllmConfig, free: int) -> None:
+    """Fail with a message, where loading would get the process killed without one."""
+    model = config.model_config
+    tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
+    shapes = [tensor["shape"] for name, tensor in tensors.items() if name != "__metadata__"]
+    needed = sum(map(math.prod, shapes)) * model.dtype.itemsize
+    if needed > free:
+        raise ValueError(
+            f"Too little memory: the weights of {model.model} take {needed / GIB:.1f} GiB as "
+            f"{model.dtype}, and {free / GIB:.1f} GiB is free. Choose a smaller model."
+        )
+
+
+def kv_cache_bytes(requested: int | None, longest_request: int, free: int) -> int:
+    """The size asked for, or else a modest one: other replicas may share the machine."""
+    if requested is None:
+        return min(max(DEFAULT_KV_BYTES, longest_request), free // 2)
+    if requested > free:
+        raise ValueError(
+            f"Too little memory: --kv-cache-memory-bytes asks for {requested / GIB:.1f} GiB, and "
+            f"{free / GIB:.1f} GiB is free. Lower it, or leave it out."
+        )
+    return requested

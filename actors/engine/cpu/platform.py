@@ -1,0 +1,95 @@
+"""What vLLM asks of a platform: data types, defaults, and which worker and attention to use.
+
+A gateway on a CPU-only node builds its config here too, for a model that runs on GPUs elsewhere.
+So what the CPU cannot run is refused by the worker, not by this class.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms import Platform
+from vllm.platforms.cpu import CpuPlatform
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+WORKER = "actors.engine.cpu.worker.CpuWorker"
+
+
+def has_native_bfloat16() -> bool:
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+class PortableCpuPlatform(CpuPlatform):
+    """vLLM's CPU platform, without the compiled kernels that only its CPU build has."""
+
+    simple_compile_backend = "eager"
+
+    @property
+    def supported_dtypes(self) -> list[torch.dtype]:
+        """What `--dtype auto` chooses from. Emulated bfloat16 is slower than float32."""
+        return [torch.bfloat16, torch.float32] if has_native_bfloat16() else [torch.float32]
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's kernels are for CUDA. The worker installs replacements."""
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """No Triton kernel runs here."""
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        """Nothing is compiled, so attention need not go through torch's dispatcher."""
+        return False
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        from actors.engine.cpu.attention import PagedAttentionBackend
+
+        reasons = PagedAttentionBackend.validate_configuration(
+            device_capability=None, **attn_selector_config._asdict()
+        )
+        if reasons:
+            raise ValueError(
+                f"This model's attention cannot run on the CPU: {'; '.join(reasons)}. "
+                "Head size and --block-size must be multiples of 16, and the KV cache unquantized."
+            )
+        return ".".join(PagedAttentionBackend.full_cls_name())
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: VllmConfig) -> None:
+        from vllm.config import CompilationMode
+
+        # torch.compile needs a C++ compiler and minutes, and cannot trace the numba kernels.
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        # The other setting, "all", would select the CPU build's kernels.
+        vllm_config.compilation_config.custom_ops = ["none"]
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = WORKER
+        # The CPU runner computes on the thread that schedules, so there is nothing to overlap.
+        # An executor of the caller's own may be different.
+        if parallel.distributed_executor_backend in ("uni", "mp", "ray", "external_launcher"):
+            vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.compilation_config.cudagraph_capture_sizes = []
+        # Otherwise a mixture of experts asks for a CUDA stream.
+        os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
+        """Keep vLLM's usual 16 tokens, where `CpuPlatform` would choose 128."""
+        Platform.update_block_size_for_backend.__func__(cls, vllm_config)
