@@ -1,0 +1,1 @@
+"""A seeded simulator that drives the real `Pacer` and `Admission`, and the peers they face."""

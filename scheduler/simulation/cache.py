@@ -1,0 +1,115 @@
+"""vLLM's KV cache with prefix caching, tracked in runs of blocks rather than block by block."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """Consecutive full blocks: a span that requests can share, or one request's own tail."""
+
+    blocks: int
+    key: int | None = None
+    users: int = 1
+
+
+@dataclass(slots=True)
+class Holding:
+    """A request's place in the cache."""
+
+    spans: list[Run] = field(default_factory=list)
+    tail: Run | None = None
+    """What it left behind when it was preempted, and may find again."""
+    tail_after_spans: int = 0
+
+
+class Cache:
+    def __init__(self, total_blocks: int, block_size: int, span_tokens: int) -> None:
+        if span_tokens % block_size:
+            raise ValueError(
+                f"Prefix spans of {span_tokens} tokens are not whole blocks of {block_size}."
+            )
+        self.block_size = block_size
+        self.span_tokens = span_tokens
+        self.total_blocks = self.free_blocks = self._blank_blocks = total_blocks
+        self._span_blocks = span_tokens // block_size
+        self._evictable: OrderedDict[Run, None] = OrderedDict()
+        # Requests that compute the same span at the same time each keep a copy, as in vLLM.
+        self._copies: dict[int, list[Run]] = {}
+        self.changed_keys: set[int] = set()
+        """Added or evicted since somebody last cleared this."""
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._copies
+
+    def blocks(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def find(self, keys: Sequence[int], tokens: int, holding: Holding) -> tuple[list[Run], int]:
+        """The runs that a request would reuse, and their tokens. The last token never counts."""
+        runs = []
+        for key in keys[: (tokens - 1) // self.span_tokens]:
+            if key not in self._copies:
+                break
+            runs.append(self._copies[key][0])
+        found_tokens = len(runs) * self.span_tokens
+        tail = holding.tail
+        if tail is not None and tail.blocks and len(runs) == holding.tail_after_spans:
+            runs.append(tail)
+            found_tokens += tail.blocks * self.block_size
+        return runs, found_tokens
+
+    @staticmethod
+    def blocks_in_use(runs: Sequence[Run]) -> int:
+        """Those that running requests hold, so that sharing them takes nothing from the free."""
+        return sum([run.blocks for run in runs if run.users])
+
+    def adopt(self, runs: Sequence[Run], holding: Holding) -> None:
+        for run in runs:
+            if not run.users:
+                del self._evictable[run]
+                self.free_blocks -= run.blocks
+            run.users += 1
+        holding.spans = [run for run in runs if run.key is not None]
+        holding.tail = None
+
+    def take(self, blocks: int) -> None:
+        """Blank blocks go first, then the least recently used, each run from its end."""
+        assert blocks <= self.free_blocks, "a step was given blocks that are not free"
+        self.free_blocks -= blocks
+        self._blank_blocks -= blocks
+        while self._blank_blocks < 0:
+            run = next(iter(self._evictable))
+            if run.key is not None:
+                self._copies[run.key].remove(run)
+                if not self._copies[run.key]:
+                    del self._copies[run.key]
+                    self.changed_keys.add(run.key)
+                run.key = None
+            evicted = min(run.blocks, -self._blank_blocks)
+            run.blocks -= evicted
+            self._blank_blocks += evicted
+            if not run.blocks:
+                del self._evictable[run]
+
+    def publish(self, keys: Sequence[int], computed_tokens: int, holding: Holding) -> None:
+        """Offers the spans that a request has completed to other requests."""
+        for key in keys[len(holding.spans) : computed_tokens // self.span_tokens]:
+            run = Run(self._span_blocks, key)
+            holding.spans.append(run)
+            self._copies.setdefault(key, []).append(run)
+            self.changed_keys.add(key)
+
+    def release(self, computed_tokens: int, holding: Holding) -> None:
+        full_blocks, rest = divmod(computed_tokens, self.block_size)
+        self._blank_blocks += rest > 0
+        self.free_blocks += rest > 0
+        holding.tail = Run(full_blocks - len(holding.spans) * self._span_blocks)
+        holding.tail_after_spans = len(holding.spans)
+        for run in holding.tail, *reversed(holding.spans):
+            run.users -= 1
+            if run.blocks and not run.users:
+                self._evictable[run] = None
+                self.free_blocks += run.blocks
+        holding.spans = []

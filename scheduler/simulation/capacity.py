@@ -1,0 +1,85 @@
+"""Runs a policy on a workload, and finds the highest rate that it serves well."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from scheduler.messages import Targets
+from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.routed import Routed
+from scheduler.simulation.scoring import Score
+from scheduler.simulation.workload import Profile, Workload
+
+Policy = Paceline | Routed
+
+GOOD_SHARE = 0.99
+# The search for a capacity gives up this many times above or below where it began.
+SEARCH_RANGE = 64
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Requests, a fleet and latency targets: all that stays the same between policies."""
+
+    workload: Workload
+    fleet: Sequence[Profile]
+    targets: Targets = field(default_factory=Targets)
+    seed: int = 0
+    good_share: float = GOOD_SHARE
+    on_run: Callable[[float], None] | None = None
+    """Told each rate before it is simulated, to show progress."""
+
+    def run(self, policy: Policy, rate_rps: float, give_up_below: float = 0.0) -> Score:
+        if self.on_run:
+            self.on_run(rate_rps)
+        workload = self.workload.at_rate(rate_rps)
+        score = Score(workload, self.fleet, self.targets, give_up_below)
+        policy.run(workload, self.fleet, self.targets, score, self.seed)
+        return score
+
+    def sustains(self, policy: Policy, rate_rps: float) -> bool:
+        return self.run(policy, rate_rps, self.good_share).attainment >= self.good_share
+
+    def capacity_rps(
+        self, policy: Policy, near_rps: float | None = None, tolerance: float = 0.01
+    ) -> float:
+        """The highest rate at which enough requests are good, or 0 if there is none.
+
+        `near_rps` is a guess, which saves runs.
+        """
+        start_rps = rate_rps = near_rps or 0.8 * self.limit_rps()
+        stride = 1 + 4 * tolerance if near_rps else 1.2
+        good_rps, bad_rps = 0.0, math.inf
+        while bad_rps > good_rps * (1 + tolerance):
+            if self.sustains(policy, rate_rps):
+                good_rps = rate_rps
+            else:
+                bad_rps = rate_rps
+            if good_rps and bad_rps < math.inf:
+                rate_rps = math.sqrt(good_rps * bad_rps)
+            else:
+                rate_rps = rate_rps * stride if good_rps else rate_rps / stride
+                stride = min(stride**2, 2)
+                if not 1 / SEARCH_RANGE < rate_rps / start_rps < SEARCH_RANGE:
+                    break
+        return good_rps
+
+    def limit_rps(self) -> float:
+        """The steady-state limit: even arrivals, full steps, one endless cache and no KV bound."""
+        seen: set[int] = set()
+        cached_tokens = []
+        for request in self.workload.requests:
+            spans = sum(key in seen for key in request.prefix_keys)
+            cached_tokens.append(spans * self.workload.span_tokens)
+            seen.update(request.prefix_keys)
+        limit_rps = 0.0
+        for profile in dict.fromkeys(self.fleet):
+            step_time, work_ms = profile.step_time, 0.0
+            for request, cached in zip(self.workload.requests, cached_tokens, strict=True):
+                prompt, output = request.prompt_tokens, request.output_tokens
+                work_ms += step_time.chunk_ms(cached, prompt - cached)
+                work_ms += output * step_time.decode_ms
+                work_ms += output * step_time.context_token_ms * (prompt + output / 2)
+            useful = max(1 - step_time.base_ms / self.targets.gap_for(step_time), 0.1)
+            limit_rps += self.fleet.count(profile) * useful * 1000 * len(cached_tokens) / work_ms
+        return limit_rps

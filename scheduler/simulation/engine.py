@@ -1,0 +1,169 @@
+"""A simulated replica, less the choice of what goes into each step.
+
+Decodes are kept as totals, so a step costs the same to simulate however many streams it carries.
+"""
+
+import abc
+import math
+import random
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+from scheduler.simulation.cache import Cache
+from scheduler.simulation.scoring import STALL_GAPS, Job, Score
+from scheduler.simulation.workload import Profile
+from scheduler.step_time import StepShape, attention_pairs
+
+STEP_NOISE = 0.03
+
+
+class Joined(NamedTuple):
+    """The engine's counters when a job began to decode. Its progress is the difference."""
+
+    steps: int
+    slow_steps: int
+    stalls: int
+
+
+class Engine(abc.ABC):
+    def __init__(self, profile: Profile, span_tokens: int, score: Score, seed: int) -> None:
+        self.profile = profile
+        self.cache = Cache(profile.total_blocks, profile.block_size, span_tokens)
+        self.waiting: deque[Job] = deque()
+        self.prefilling: list[Job] = []
+        self.decoding: dict[Job, Joined] = {}
+        self.context_tokens = 0
+        self.step_ends_ms = math.inf
+        self.chunks: list[tuple[Job, int]] = []
+        """The current step's work, beside one token for each of `decoding`."""
+        self._score = score
+        self._random = random.Random(seed)
+        self._steps = self._slow_steps = self._stalls = 0
+        self._step_ms = self._last_step_ended_ms = 0.0
+        self._shape = StepShape()
+        self._finishing: defaultdict[int, list[Job]] = defaultdict(list)
+        # How many decodes need a new block at each step, modulo the block size.
+        self._crossings = [0] * profile.block_size
+
+    @abc.abstractmethod
+    def _schedule(self, now_ms: float) -> None:
+        """Takes the decodes' blocks, and calls `_compute` for each chunk."""
+
+    @property
+    def requests(self) -> int:
+        return len(self.waiting) + len(self.prefilling) + len(self.decoding)
+
+    @property
+    def stepping(self) -> bool:
+        return self.step_ends_ms < math.inf
+
+    def add(self, job: Job) -> None:
+        self.waiting.append(job)
+
+    def abort(self, job: Job) -> None:
+        if job in self.decoding:
+            self._stop_decoding(job)
+            self._release(job)
+        elif job in self.prefilling:
+            self.prefilling.remove(job)
+            self.chunks = [chunk for chunk in self.chunks if chunk[0] is not job]
+            self._release(job)
+        else:
+            self.waiting.remove(job)
+
+    def begin_step(self, now_ms: float) -> None:
+        self.chunks = []
+        self._schedule(now_ms)
+        prefill_tokens, pairs = 0, 0.0
+        decodes, context_tokens = len(self.decoding), self.context_tokens
+        for job, tokens in self.chunks:
+            if tokens == 1 and job.generated and job.computed == job.tokens:
+                decodes += 1
+                context_tokens += job.computed
+            else:
+                prefill_tokens += tokens
+                pairs += attention_pairs(job.computed - tokens, tokens)
+        self._shape = StepShape(prefill_tokens, decodes, context_tokens, pairs)
+        self._step_ms = self._noisy_ms(self._shape)
+        self.step_ends_ms = now_ms + self._step_ms
+        # The decodes have their blocks, so from here on they count as one token further.
+        self._steps += 1
+        self.context_tokens += len(self.decoding)
+
+    def end_step(self) -> None:
+        score = self._score
+        now_ms = self._last_step_ended_ms = self.step_ends_ms
+        self.step_ends_ms = math.inf
+        if self._step_ms > score.gap_ms:
+            self._slow_steps += 1
+            self._stalls += self._step_ms > STALL_GAPS * score.gap_ms
+        for job in self._finishing.pop(self._steps, ()):
+            self._stop_decoding(job)
+            self._finish(job)
+        for job, _ in self.chunks:
+            if job.computed == job.tokens:
+                self.prefilling.remove(job)
+                score.token(job, now_ms)
+                if job.generated == job.request.output_tokens:
+                    self._finish(job)
+                else:
+                    self._start_decoding(job)
+
+    def _noisy_ms(self, shape: StepShape) -> float:
+        return self.profile.step_time.step_ms(shape) * self._random.gauss(1, STEP_NOISE)
+
+    @property
+    def _decode_blocks(self) -> int:
+        """The new blocks that the decodes need for the next step."""
+        return self._crossings[self._steps % self.cache.block_size]
+
+    def _start(self, job: Job) -> None:
+        """Moves a waiting job in, on top of whatever it finds cached."""
+        runs, job.computed = self.cache.find(job.request.prefix_keys, job.tokens, job.holding)
+        self.cache.adopt(runs, job.holding)
+        self.waiting.remove(job)
+        self.prefilling.append(job)
+
+    def _blocks_to_compute(self, job: Job, tokens: int) -> int:
+        return self.cache.blocks(job.computed + tokens) - self.cache.blocks(job.computed)
+
+    def _compute(self, job: Job, tokens: int) -> None:
+        self.cache.take(self._blocks_to_compute(job, tokens))
+        job.computed += tokens
+        self.cache.publish(job.request.prefix_keys, job.computed, job.holding)
+        self.chunks.append((job, tokens))
+
+    def _preempt(self, job: Job) -> None:
+        self.abort(job)
+        job.computed = 0
+        self.waiting.appendleft(job)
+        self._score.preemptions += 1
+
+    def _start_decoding(self, job: Job) -> None:
+        self.decoding[job] = Joined(self._steps, self._slow_steps, self._stalls)
+        self.context_tokens += job.tokens
+        self._crossings[(self._steps - job.computed) % self.cache.block_size] += 1
+        self._finishing[self._steps + job.request.output_tokens - job.generated].append(job)
+
+    def _stop_decoding(self, job: Job) -> None:
+        """Takes a job out of the totals, and brings its own counts up to date."""
+        joined = self.decoding.pop(job)
+        self._crossings[(joined.steps - job.computed) % self.cache.block_size] -= 1
+        last_step = joined.steps + job.request.output_tokens - job.generated
+        if last_step in self._finishing:
+            self._finishing[last_step].remove(job)
+        steps = self._steps - joined.steps
+        job.computed += steps
+        self.context_tokens -= job.tokens + steps
+        # A step that is cut short has taken its blocks, but yields no token.
+        job.generated += steps - self.stepping
+        job.slow_gaps += self._slow_steps - joined.slow_steps
+        job.stalls += self._stalls - joined.stalls
+        job.last_token_ms = self._last_step_ended_ms
+
+    def _release(self, job: Job) -> None:
+        self.cache.release(job.computed, job.holding)
+
+    def _finish(self, job: Job) -> None:
+        self._release(job)
+        self._score.finish(job)

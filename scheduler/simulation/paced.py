@@ -1,0 +1,98 @@
+"""A simulated Paceline worker: the real `Pacer` over the simulated engine."""
+
+from scheduler.chunks import Decodes, Prefill
+from scheduler.messages import Report, Targets
+from scheduler.pacer import Pacer, Room
+from scheduler.reporting import Reporter
+from scheduler.simulation.engine import Engine
+from scheduler.simulation.scoring import Job, Score
+from scheduler.simulation.workload import MAX_TOKENS, Profile
+from scheduler.step_time import StepShape, attention_pairs
+
+
+class PacedEngine(Engine):
+    def __init__(
+        self, profile: Profile, span_tokens: int, score: Score, seed: int, targets: Targets
+    ) -> None:
+        super().__init__(profile, span_tokens, score, seed)
+        self.pacer = Pacer(targets, profile.chunk_size, profile.block_size)
+        self.reporter = Reporter(self.pacer, "", profile.total_blocks, profile.max_sequences)
+        self._decoding_prompt_tokens = 0
+        self._calibrate()
+
+    def end_step(self) -> None:
+        self.pacer.observe(self._shape, self._step_ms)
+        super().end_step()
+
+    def report(self, now_ms: float, snapshot: bool = False) -> Report:
+        cache = self.cache
+        if cache.changed_keys:
+            self.reporter.cached([key for key in cache.changed_keys if key in cache])
+            self.reporter.evicted([key for key in cache.changed_keys if key not in cache])
+            cache.changed_keys.clear()
+        return self.reporter.report(
+            self._decodes(), self._prefills(), cache.free_blocks, now_ms, snapshot=snapshot
+        )
+
+    def _calibrate(self) -> None:
+        rounds = self.pacer.calibration(self.profile.chunk_size, self.profile.max_sequences)
+        for prompts, tokens, output_tokens in rounds:
+            prefill = StepShape(prompts * tokens, pairs=prompts * attention_pairs(0, tokens))
+            decode = StepShape(decodes=prompts, context_tokens=prompts * tokens)
+            for shape in [prefill] + [decode] * (output_tokens - 1):
+                self.pacer.observe(shape, self._noisy_ms(shape))
+
+    def _schedule(self, now_ms: float) -> None:
+        self.pacer.tick()
+        while self._decode_blocks > self.cache.free_blocks:
+            self._preempt(next(reversed(self.prefilling or self.decoding)))
+            self.pacer.preempted()
+        if not self.waiting and not self.prefilling:
+            self.cache.take(self._decode_blocks)
+            return
+        free_sequences = self.profile.max_sequences - len(self.decoding) - len(self.prefilling)
+        room = Room(self.cache.free_blocks, free_sequences, self.profile.chunk_size)
+        chunks = self.pacer.plan(self._decodes(), room, self._prefills(), now_ms)
+        jobs = {job.id: job for job in (*self.prefilling, *self.waiting)}
+        # Before any block is taken, which could evict a prefix that the plan counts on.
+        for chunk in chunks:
+            if jobs[chunk.id] not in self.prefilling:
+                self._start(jobs[chunk.id])
+        self.cache.take(self._decode_blocks)
+        for chunk in chunks:
+            self._compute(jobs[chunk.id], chunk.tokens)
+
+    def _decodes(self) -> Decodes:
+        generated = self.context_tokens - self._decoding_prompt_tokens
+        unwritten = max(MAX_TOKENS * len(self.decoding) - generated, 0)
+        return Decodes(len(self.decoding), self.context_tokens, unwritten)
+
+    def _prefills(self) -> list[Prefill]:
+        cache = self.cache
+        prefills = [_prefill(job, cache.blocks(job.computed), True) for job in self.prefilling]
+        for job in self.waiting:
+            runs, job.computed = cache.find(job.request.prefix_keys, job.tokens, job.holding)
+            prefills.append(_prefill(job, cache.blocks_in_use(runs), False))
+        return prefills
+
+    def _start_decoding(self, job: Job) -> None:
+        super()._start_decoding(job)
+        self._decoding_prompt_tokens += job.request.prompt_tokens
+
+    def _stop_decoding(self, job: Job) -> None:
+        super()._stop_decoding(job)
+        self._decoding_prompt_tokens -= job.request.prompt_tokens
+
+
+def _prefill(job: Job, held_blocks: int, started: bool) -> Prefill:
+    return Prefill(
+        id=job.id,
+        tokens=job.tokens,
+        computed_tokens=job.computed,
+        max_tokens=MAX_TOKENS,
+        due_ms=job.due_ms,
+        held_blocks=held_blocks,
+        started=started,
+        generated_tokens=job.generated,
+        priority=job.request.priority,
+    )

@@ -1,0 +1,71 @@
+"""What a simulation is given: requests, and the devices that serve them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from scheduler.step_time import StepTime
+
+# What every policy is told. None of them sees a request's true output length.
+MAX_TOKENS = 4096
+# How old a replica's report is when a router or admission reads it.
+REPORT_DELAY_MS = 20.0
+
+
+class Request(NamedTuple):
+    arrival_ms: float
+    prompt_tokens: int
+    output_tokens: int
+    prefix_keys: Sequence[int] = ()
+    """One per full span of the prompt. Equal keys mean equal prompts up to there."""
+    priority: int = 0
+    tenant: str = ""
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: Sequence[Request]
+    """In order of arrival."""
+    span_tokens: int = 512
+
+    @property
+    def span_ms(self) -> float:
+        return self.requests[-1].arrival_ms - self.requests[0].arrival_ms
+
+    @property
+    def rate_rps(self) -> float:
+        return 1000 * len(self.requests) / self.span_ms
+
+    def at_rate(self, rate_rps: float) -> "Workload":
+        """The same requests on a faster or slower clock that starts at zero."""
+        if self.span_ms <= 0:
+            raise ValueError("All requests arrive at one instant, so their rate cannot be changed.")
+        start_ms, scale = self.requests[0].arrival_ms, self.rate_rps / rate_rps
+        moved = [Request((r.arrival_ms - start_ms) * scale, *r[1:]) for r in self.requests]
+        return Workload(moved, self.span_tokens)
+
+    def blended(self, *others: "Workload") -> "Workload":
+        """These and the others' requests together, each stretched to this one's span."""
+        parts = [w.at_rate(1000 * len(w.requests) / self.span_ms) for w in (self, *others)]
+        requests = [request for part in parts for request in part.requests]
+        return Workload(sorted(requests, key=lambda r: r.arrival_ms), self.span_tokens)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One model on one kind of device."""
+
+    name: str
+    step_time: StepTime
+    total_blocks: int
+    chunk_size: int
+    block_size: int = 16
+    max_sequences: int = 1024
+
+    @property
+    def kv_tokens(self) -> int:
+        return self.total_blocks * self.block_size
+
+
+def fastest(fleet: Sequence[Profile]) -> Profile:
+    return min(fleet, key=lambda profile: profile.step_time.prefill_token_ms)
