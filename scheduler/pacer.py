@@ -82,6 +82,11 @@ class Pacer:
         decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
         return decodes.requests > 0 and decode_ms > self.gap_ms
 
+    def granted_tokens(self, decodes: Decodes, now_ms: float) -> int:
+        """What the grant comes to for this batch, at the start of a prompt."""
+        tokens, spare_ms = self._budget(decodes, now_ms)
+        return min(tokens, max(self.step_time.tokens_within(spare_ms), MIN_CHUNK_TOKENS))
+
     def plan(
         self, decodes: Decodes, room: Room, prefills: Sequence[Prefill], now_ms: float
     ) -> list[Chunk]:
