@@ -30,9 +30,17 @@ from actors.engine.cpu.simd import (
 )
 
 TILE_ROWS = 4
+NOTHING = -(2**32)
+"""In place of an offset. It stays negative when a slab's size is added."""
 
 Floats = NDArray[np.float32]
+Integers = NDArray[np.int64]
+Pair = tuple[int, int]
 Tile = tuple[Vector, Vector, Vector, Vector]
+
+# Without numba's runtime a function cannot allocate, and is spared an atomic reference count
+# update for every array that it passes on.
+_inner = njit(error_model="numpy", _nrt=False)
 
 
 class Layer(NamedTuple):
@@ -50,7 +58,7 @@ class Layer(NamedTuple):
     """0 for none."""
 
 
-@njit(error_model="numpy")
+@_inner
 def _slab_offset(layer: Layer, block: int, kv_head: int, first_token: int) -> int:
     within_block = kv_head * layer.block_size + first_token % layer.block_size
     return block * layer.block_stride + within_block * 2 * layer.head_size
@@ -65,7 +73,7 @@ def write_cache(
     key_stride: int,
     value_address: int,
     value_stride: int,
-    slots: NDArray[np.int64],
+    slots: Integers,
 ) -> None:
     """Store each token's keys and values in its slot. A negative slot is padding."""
     layer = Layer(*sizes)
@@ -85,7 +93,18 @@ def write_cache(
                 cache[slab + (LANES + lane) * size + i] = value
 
 
-@njit(inline="always")
+@_inner
+def _load_tile(matrix: Floats, column: int) -> Tile:
+    width = matrix.shape[1]
+    return (
+        load(matrix, column),
+        load(matrix, column + width),
+        load(matrix, column + 2 * width),
+        load(matrix, column + 3 * width),
+    )
+
+
+@_inner
 def _add_outer(tile: Tile, left: Floats, column: int, right: Vector) -> Tile:
     width = left.shape[1]
     return (
@@ -97,34 +116,37 @@ def _add_outer(tile: Tile, left: Floats, column: int, right: Vector) -> Tile:
 
 
 @njit(inline="always")
-def _add_product(
+def _add_products(
     out: Floats,
-    out_column: int,
+    out_columns: Pair,
     left: Floats,
     left_column: int,
-    right: Pointer,
-    start: int,
-    stride: int,
     depth: int,
+    cache: Pointer,
+    starts: Pair,
+    stride: int,
+    fetch: int,
 ) -> None:
-    """Add to 16 columns of `out` the product of `depth` columns of `left` and rows of `right`."""
-    # Two sets of sums, because four alone would each wait for their previous addition.
-    even = odd = (splat(0), splat(0), splat(0), splat(0))
-    for pair in range(depth >> 1):
-        i = 2 * pair
-        even = _add_outer(even, left, left_column + i, load(right, start + i * stride))
-        odd = _add_outer(odd, left, left_column + i + 1, load(right, start + (i + 1) * stride))
-    if depth & 1:
-        i = depth - 1
-        even = _add_outer(even, left, left_column + i, load(right, start + i * stride))
+    """Multiply `depth` columns of `left` by two cached `[depth, 16]` matrices, and add to `out`.
+
+    Two at once keep the multipliers busy; to do one, give it twice. Meanwhile, as many elements
+    are fetched from memory as are read, from offset `fetch` on.
+    """
+    first, second = _load_tile(out, out_columns[0]), _load_tile(out, out_columns[1])
+    for i in range(depth):
+        if fetch >= 0:
+            prefetch(cache, fetch + 2 * i * LANES)
+            prefetch(cache, fetch + (2 * i + 1) * LANES)
+        first = _add_outer(first, left, left_column + i, load(cache, starts[0] + i * stride))
+        second = _add_outer(second, left, left_column + i, load(cache, starts[1] + i * stride))
     for row in range(TILE_ROWS):
-        at = row * out.shape[1] + out_column
-        store(out, at, load(out, at) + even[row] + odd[row])
+        store(out, row * out.shape[1] + out_columns[0], first[row])
+        store(out, row * out.shape[1] + out_columns[1], second[row])
 
 
-@njit(error_model="numpy")
-def _softmax_numerators(scores: Floats, first: int, last: int, soft_cap: float) -> float:
-    """Turn one row's scores into weights, 0 outside `first` to `last`, and return their sum."""
+@_inner
+def _softmax(scores: Floats, first: int, last: int, soft_cap: float) -> None:
+    """Turn one row's scores into weights that sum to 1, and are 0 outside `first` to `last`."""
     if soft_cap:
         cap, one = splat(soft_cap), splat(1)
         for i in range(0, len(scores), LANES):
@@ -141,50 +163,69 @@ def _softmax_numerators(scores: Floats, first: int, last: int, soft_cap: float) 
         weights = exp(load(scores, i) - highest)
         store(scores, i, weights)
         total += weights
-    return sum_of_lanes(total)
+    share = splat(1 / sum_of_lanes(total))
+    for i in range(0, len(scores), LANES):
+        store(scores, i, load(scores, i) * share)
 
 
-@njit(error_model="numpy")
+@_inner
+def _first_slab(layer: Layer, position: int) -> int:
+    """The first slab that the token at `position` can see."""
+    return max(0, position + 1 - layer.window) // LANES
+
+
+@_inner
+def _locate(
+    layer: Layer, blocks: NDArray[np.int32], kv_head: int, first: int, last: int, out: Integers
+) -> None:
+    """Fill `out` with the offsets of the slabs from `first` to `last`, and then with `NOTHING`."""
+    for i in range(len(out)):
+        token = (first + i) * LANES
+        if first + i <= last:
+            out[i] = _slab_offset(layer, blocks[token // layer.block_size], kv_head, token)
+        else:
+            out[i] = NOTHING
+
+
+@_inner
 def _attend_tile(
     layer: Layer,
     cache: Pointer,
-    blocks: NDArray[np.int32],
-    kv_head: int,
+    slabs: Integers,
+    upcoming: Integers,
     rows: Floats,
-    positions: NDArray[np.int64],
-    scratch: Floats,
+    positions: Integers,
+    scores: Floats,
 ) -> None:
-    """Replace four scaled queries, at ascending positions, with what they attend to."""
-    size = layer.head_size
-    begin = max(0, positions[0] + 1 - layer.window) // LANES * LANES
-    length = positions[-1] + 1 - begin
-    slabs = (length + LANES - 1) // LANES
-    scores = scratch[: TILE_ROWS * slabs * LANES].reshape(TILE_ROWS, slabs * LANES)
-    offsets = np.empty(slabs, np.int64)
-    for slab in range(slabs):
-        token = begin + slab * LANES
-        offsets[slab] = _slab_offset(layer, blocks[token // layer.block_size], kv_head, token)
+    """Replace four scaled queries with what they attend to.
 
-    scores[:] = 0
-    for slab in range(slabs):
-        _add_product(scores, slab * LANES, rows, 0, cache, offsets[slab], LANES, size)
-
-    totals = np.empty(TILE_ROWS, np.float32)
+    `positions` ascend, and count from the first of `slabs`. The first half of `upcoming` is fetched
+    from memory while the keys are multiplied, and the second while the values are.
+    """
+    size, count = layer.head_size, len(slabs)
+    half_slab = LANES * size
     for row in range(TILE_ROWS):
-        last = positions[row] - begin
-        first = max(0, last + 1 - layer.window)
-        totals[row] = _softmax_numerators(scores[row], first, last, layer.soft_cap)
+        for slab in range(count):
+            store(scores, row * scores.shape[1] + slab * LANES, splat(0))
+    for a in range(0, count, 2):
+        b = min(a + 1, count - 1)
+        columns, keys = (a * LANES, b * LANES), (slabs[a], slabs[b])
+        _add_products(scores, columns, rows, 0, size, cache, keys, LANES, upcoming[a // 2])
+
+    for row in range(TILE_ROWS):
+        first = max(0, positions[row] + 1 - layer.window)
+        _softmax(scores[row, : count * LANES], first, positions[row], layer.soft_cap)
 
     rows[:] = 0
-    for slab in range(slabs):
+    for slab in range(count):
         # Slots past the last token hold another request's values, which may not be finite.
-        tokens = min(LANES, length - slab * LANES)
-        values = offsets[slab] + LANES * size
-        for i in range(0, size, LANES):
-            _add_product(rows, i, scores, slab * LANES, cache, values + i, size, tokens)
-    for row in range(TILE_ROWS):
-        for i in range(row * size, (row + 1) * size, LANES):
-            store(rows, i, load(rows, i) * splat(1 / totals[row]))
+        tokens = min(LANES, positions[-1] + 1 - slab * LANES)
+        ahead = upcoming[(count + slab) // 2] + (count + slab) % 2 * half_slab
+        for a in range(0, size, 2 * LANES):
+            b = min(a + LANES, size - LANES)
+            values = slabs[slab] + half_slab + a, slabs[slab] + half_slab + b
+            fetch = ahead + a * LANES
+            _add_products(rows, (a, b), scores, slab * LANES, tokens, cache, values, size, fetch)
 
 
 @njit(error_model="numpy")
@@ -202,31 +243,48 @@ def _attend_share(
 ) -> None:
     """One thread's work. Tiles are dealt out in turn, because later tokens cost more."""
     size, group = layer.head_size, layer.heads // layer.kv_heads
+    tiles = [
+        (request, kv_head, first_row)
+        for request in range(len(lengths))
+        for kv_head in range(layer.kv_heads)
+        for first_row in range(
+            query_starts[request] * group, query_starts[request + 1] * group, TILE_ROWS
+        )
+    ][thread::threads]
+    most_slabs = lengths.max() // LANES + 1
+    slabs, upcoming = np.empty(most_slabs, np.int64), np.empty(most_slabs, np.int64)
+    positions, targets = np.empty(TILE_ROWS, np.int64), np.empty(TILE_ROWS, np.int64)
     rows = np.empty((TILE_ROWS, size), np.float32)
-    positions = np.empty(TILE_ROWS, np.int64)
-    targets = np.empty(TILE_ROWS, np.int64)
-    scratch = np.empty(TILE_ROWS * (lengths.max() + LANES), np.float32)
-    dealt = 0
-    for request, length in enumerate(lengths):
-        start, end = query_starts[request], query_starts[request + 1]
-        for kv_head in range(layer.kv_heads):
-            for first_row in range(start * group, end * group, TILE_ROWS):
-                dealt += 1
-                if dealt % threads != thread:
-                    continue
-                for row in range(TILE_ROWS):
-                    # A short tile repeats its last row.
-                    token, member = divmod(min(first_row + row, end * group - 1), group)
-                    column = (kv_head * group + member) * size
-                    positions[row] = length - (end - token)
-                    targets[row] = token * layer.heads * size + column
-                    for i in range(0, size, LANES):
-                        query = load(queries, token * query_stride + column + i)
-                        store(rows, row * size + i, query * splat(layer.scale))
-                _attend_tile(layer, cache, block_table[request], kv_head, rows, positions, scratch)
-                for row in range(TILE_ROWS):
-                    for i in range(0, size, LANES):
-                        store(output, targets[row] + i, load(rows, row * size + i))
+    scores = np.empty((TILE_ROWS, most_slabs * LANES), np.float32)
+
+    for index, (request, kv_head, first_row) in enumerate(tiles):
+        end = query_starts[request + 1]
+        first = _first_slab(layer, lengths[request] - end + first_row // group)
+        for row in range(TILE_ROWS):
+            # A short tile repeats its last row.
+            token, member = divmod(min(first_row + row, end * group - 1), group)
+            column = (kv_head * group + member) * size
+            positions[row] = lengths[request] - end + token - first * LANES
+            targets[row] = token * layer.heads * size + column
+            for i in range(0, size, LANES):
+                query = load(queries, token * query_stride + column + i)
+                store(rows, row * size + i, query * splat(layer.scale))
+        count = positions[-1] // LANES + 1
+        _locate(layer, block_table[request], kv_head, first, first + count - 1, slabs[:count])
+
+        # A decode reads each slab once, and would spend most of its time waiting for memory.
+        next_request, next_head, _ = tiles[min(index + 1, len(tiles) - 1)]
+        if (next_request, next_head) == (request, kv_head):
+            upcoming[:count] = NOTHING
+        else:
+            last = lengths[next_request] - 1
+            span = _first_slab(layer, last), last // LANES
+            _locate(layer, block_table[next_request], next_head, *span, upcoming[:count])
+
+        _attend_tile(layer, cache, slabs[:count], upcoming, rows, positions, scores)
+        for row in range(TILE_ROWS):
+            for i in range(0, size, LANES):
+                store(output, targets[row] + i, load(rows, row * size + i))
 
 
 @njit(cache=True, nogil=True, parallel=True)

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from actors.engine.cpu import layer_kernels
 from actors.engine.cpu.simd import ELEMENTS, LANES
 
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Product = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 """`F.linear`'s signature, which vLLM expects of a layer's `cpu_linear`."""
 
 
@@ -29,6 +29,17 @@ def accelerate(model: nn.Module) -> None:
             _fuse_rotation(layer)
         elif isinstance(layer, LinearBase | ParallelLMHead):
             _pack_weight(layer)
+    for layer in model.modules():
+        _shorten_calls(layer)
+
+
+def _shorten_calls(layer: nn.Module) -> None:
+    """Skip `nn.Module`'s own Python, which a step would otherwise run a thousand times."""
+    # A child found in the instance's dictionary needs no call to `__getattr__`.
+    vars(layer).update(layer.named_children())
+    # `Module.__call__` defers to `_compiled_call_impl`, and otherwise looks for hooks first.
+    if not (layer._forward_hooks or layer._forward_pre_hooks):
+        layer._compiled_call_impl = layer.forward
 
 
 def packed_product(weight: Tensor) -> Product | None:
@@ -49,11 +60,20 @@ def _pack_weight(layer: nn.Module) -> None:
     # vLLM sets `_cpu_skip_gemm_dispatch` on a layer whose weight the model reads directly.
     if getattr(layer, "_cpu_skip_gemm_dispatch", False) or layer.weight.ndim != 2:
         return
-    if product := packed_product(layer.weight.data):
-        layer.cpu_linear = product
-        # The head's weight may also be the embedding table.
-        if not isinstance(layer, ParallelLMHead):
-            layer.weight.data = layer.weight.new_empty(0)
+    if (product := packed_product(layer.weight.data)) is None:
+        return
+    layer.cpu_linear = product
+    if isinstance(layer, ParallelLMHead):  # Its weight may also be the embedding table.
+        return
+    layer.weight.data = layer.weight.new_empty(0)
+    # With no other rank to talk to, these two are the product and nothing more.
+    plain = type(layer).forward in (ColumnParallelLinear.forward, RowParallelLinear.forward)
+    if plain and not layer.skip_bias_add:
+        bias = layer.bias
+        if layer.return_bias:
+            layer.forward = lambda x: (product(x, None, bias), None)
+        else:
+            layer.forward = lambda x: product(x, None, bias)
 
 
 def _fuse_rms_norm(layer: nn.Module) -> None:

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
 
 WORKER = "actors.engine.cpu.worker.CpuWorker"
 
+# Huge pages for large tensors, which speed up attention's scattered reads of the KV cache. torch
+# reads this once, at its first allocation, which is why it cannot wait for the worker.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
 
 def has_native_bfloat16() -> bool:
     capabilities = torch.cpu.get_capabilities()
@@ -33,6 +37,17 @@ class PortableCpuPlatform(CpuPlatform):
     def supported_dtypes(self) -> list[torch.dtype]:
         """What `--dtype auto` chooses from. Emulated bfloat16 is slower than float32."""
         return [torch.bfloat16, torch.float32] if has_native_bfloat16() else [torch.float32]
+
+    @classmethod
+    def pre_register_and_update(cls, parser: object = None) -> None:
+        """Prefer vLLM's own Llama, which is made of the layers that `layers.py` speeds up.
+
+        The default is transformers' Llama, whose small operations only torch.compile would fuse.
+        """
+        from vllm import ModelRegistry
+
+        llama = "vllm.model_executor.models.llama:LlamaForCausalLM"
+        ModelRegistry.register_model("LlamaForCausalLM", llama)
 
     @classmethod
     def import_kernels(cls) -> None:

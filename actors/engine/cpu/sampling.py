@@ -56,12 +56,20 @@ def gumbel_sample_cpu(
     use_fp64: bool,
 ) -> Tensor:
     """One token for each row: the likeliest at temperature 0, otherwise a seeded draw."""
-    scores, rows = logits.float().contiguous().numpy(), slots.numpy()
-    tokens = scores.argmax(axis=1)
-    temperature = temperatures.numpy()[rows]
-    for row in np.flatnonzero(temperature):
-        scaled = scores[row] / temperature[row] if apply_temperature else scores[row]
-        tokens[row] = _draw(scaled, int(seeds[rows[row]]), int(positions[row]))
+    rows = slots.numpy()
+    settings = temperatures.numpy()[rows], seeds.numpy()[rows], positions.numpy()
+    tokens = np.empty(len(rows), np.int64)
+    # One row at a time stays in the processor's cache.
+    widened = torch.empty(logits.shape[1], dtype=torch.float32)
+    scores = widened.numpy()
+    for row, (temperature, seed, position) in enumerate(zip(*settings, strict=True)):
+        widened.copy_(logits[row])
+        if temperature == 0:
+            tokens[row] = scores.argmax()
+        else:
+            tokens[row] = _draw(
+                scores / temperature if apply_temperature else scores, seed, position
+            )
     return torch.from_numpy(tokens)
 
 

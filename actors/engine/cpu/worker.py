@@ -10,6 +10,7 @@ import torch
 from vllm import _cpu_ops
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu import sampler
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
@@ -52,6 +53,8 @@ class CpuWorker(Worker):
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         install_kernels()
+        # The config may have been made in another process.
+        current_platform.pre_register_and_update()
         torch.set_num_threads(limits.thread_count())
         # Parts of the sampler are wrapped in torch.compile, and would stall the first request.
         torch.compiler.set_stance("force_eager")
