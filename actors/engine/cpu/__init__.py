@@ -3,6 +3,8 @@
 Every process that imports vLLM imports this file, so it stays light.
 """
 
+WORKER = "actors.engine.cpu.worker.CpuWorker"
+
 
 def detect() -> str | None:
     """The platform's class, unless vLLM has a platform of its own for this machine."""

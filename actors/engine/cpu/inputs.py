@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import njit
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -89,13 +90,33 @@ def prepare_mrope_positions_cpu(
     computed: Tensor,
 ) -> None:
     """Fill vLLM's own axis-major `RopeState`."""
-    rows, indices = _tokens(slots, query_starts, computed)
-    output = positions.numpy()[:, : len(rows)]
-    output[:] = indices + deltas.numpy()[rows]
-    prompt = np.flatnonzero(indices < prefill_lengths.numpy()[rows])
-    if len(prompt):
-        table = prefill_positions.numpy().reshape(len(deltas), len(output), -1)
-        output[:, prompt] = table[rows[prompt], :, indices[prompt]].T
+    tensors = positions, prefill_positions, deltas, slots, query_starts, prefill_lengths, computed
+    _fill_axis_major(*(tensor.numpy() for tensor in tensors))
+
+
+@njit(cache=True, nogil=True)
+def _fill_axis_major(
+    positions: Integers,
+    table: Integers,
+    deltas: Integers,
+    slots: Integers,
+    query_starts: Integers,
+    prefill_lengths: Integers,
+    computed: Integers,
+) -> None:
+    axes = len(positions)
+    for row, slot in enumerate(slots):
+        start, first = query_starts[row], computed[slot]
+        count = query_starts[row + 1] - start
+        # Unsigned indices spare numba its test for negative ones, so that the loops vectorise.
+        for axis in range(axes):
+            if first < prefill_lengths[slot]:
+                for i in range(count):
+                    stored = table[slot * axes + axis, np.uint64(first + i)]
+                    positions[axis, np.uint64(start + i)] = stored
+            else:
+                for i in range(count):
+                    positions[axis, np.uint64(start + i)] = first + i + deltas[slot]
 
 
 def combine_sampled_and_draft_tokens_cpu(

@@ -13,10 +13,10 @@ import torch
 from vllm.platforms import Platform
 from vllm.platforms.cpu import CpuPlatform
 
+from actors.engine.cpu import WORKER
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-WORKER = "actors.engine.cpu.worker.CpuWorker"
 
 # Huge pages for large tensors, which speed up attention's scattered reads of the KV cache. torch
 # reads this once, at its first allocation, which is why it cannot wait for the worker.
