@@ -19,7 +19,7 @@ test: setup
 	$(BIN)/pytest
 
 check: lint
-	$(BIN)/pytest -m "not engine"
+	$(BIN)/pytest -m "not engine" --ignore tests/actors/engine
 
 lint: setup
 	$(BIN)/ruff check .

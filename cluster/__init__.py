@@ -1,1 +1,18 @@
 """What an operator touches: the configuration, the Serve application and the command line."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+__all__ = ["build_app"]
+
+
+def build_app(args: Mapping[str, Any]) -> "Application":
+    """The Ray Serve application. `args` holds the keys of docs/configuration.md."""
+    # Here, so that the command line starts without importing Ray.
+    from cluster.application import application
+    from cluster.config import validate
+
+    return application(validate(args))

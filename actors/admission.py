@@ -1,0 +1,169 @@
+"""The admission actor: passes messages to `scheduler.admission`, and its decisions on."""
+
+import asyncio
+import dataclasses
+import math
+import os
+import time
+from typing import Any
+
+import msgspec
+
+from actors import metrics, status
+from actors.link import Link, Post
+from actors.messages import (
+    SPAN_TOKENS,
+    Cancel,
+    GatewayJoined,
+    Granted,
+    Message,
+    Placed,
+    Refused,
+    Reported,
+    Roster,
+    Submit,
+    Topic,
+    WorkerJoined,
+)
+from actors.replica import keep_to_loopback, name_of, now_ms
+from actors.settings import Timeouts
+from scheduler.admission import Admission
+from scheduler.limits import Limits
+from scheduler.messages import Grant, Placement, Refusal, Report, Targets
+
+TICK_S = 0.05
+# A grant that differs less than this from the one in force is not worth a message.
+GRANT_TOLERANCE = 0.1
+
+
+class AdmissionActor:
+    async def __init__(self, limits: Limits, timeouts: Timeouts) -> None:  # type: ignore[misc]
+        keep_to_loopback()
+        # The wall clock orders this actor after the one that it replaces, with nothing stored.
+        self._core = Admission(Targets(), limits, time.time_ns() // 10**6, SPAN_TOKENS)
+        self._post = Post(self, timeouts.link_s)
+        self._links: dict[str, Link] = {}
+        self._workers: dict[str, WorkerJoined] = {}
+        self._gateways: dict[str, GatewayJoined] = {}
+        self._reports: dict[str, Report] = {}
+        self._granted: dict[str, tuple[Grant, float]] = {}
+        self._deciding = False
+        self._ticker = asyncio.create_task(self._tick())
+
+    async def reconfigure(self, user_config: dict[str, Any]) -> None:
+        """Serve calls this at start-up, and again whenever the latency targets change."""
+        self._core.retarget(_targets(user_config))
+
+    async def address(self) -> str:
+        return self._post.address
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_ticker"):
+            self._ticker.cancel()
+            await self._post.close()
+
+    def receive(self, link: Link, message: Message) -> None:
+        match message:
+            case Reported(report):
+                last = self._reports.get(link.peer)
+                self._reports[link.peer] = report
+                self._core.report(link.peer, report, now_ms())
+                if last is None or last.draining != report.draining:
+                    self._announce()
+            case Submit(ticket):
+                if refusal := self._core.submit(ticket, now_ms()):
+                    link.send(Refused(refusal))
+            case Cancel(ticket_id):
+                self._core.cancel(ticket_id)
+            case WorkerJoined():
+                self._adopt(link)
+                self._workers[link.peer] = message
+            case GatewayJoined():
+                self._adopt(link)
+                self._gateways[link.peer] = message
+                self._announce()
+        if not self._deciding:
+            self._deciding = True
+            self._post.loop.call_soon(self._decide)
+
+    def lost(self, link: Link) -> None:
+        if self._links.get(link.peer) is not link:
+            return
+        del self._links[link.peer]
+        if self._gateways.pop(link.peer, None):
+            self._core.drop_gateway(link.peer)
+        if self._workers.pop(link.peer, None):
+            self._core.remove_replica(link.peer)
+            self._reports.pop(link.peer, None)
+            self._granted.pop(link.peer, None)
+        if not self._post.closed:
+            self._announce()
+
+    async def answer(self, topic: Topic) -> bytes:
+        cluster = status.describe(self._core, self._workers, self._gateways, os.getpid())
+        if topic == "status":
+            return msgspec.json.encode(cluster)
+        return metrics.pack(status.gauges(cluster), admission=name_of(self._post.address))
+
+    def _adopt(self, link: Link) -> None:
+        if stale := self._links.get(link.peer):
+            stale.close()
+        self._links[link.peer] = link
+
+    def _announce(self) -> None:
+        serving = [self._workers[w] for w, report in self._reports.items() if not report.draining]
+        roster = Roster(serving, list(self._links))
+        for gateway in self._gateways:
+            self._links[gateway].send(roster)
+
+    def _decide(self) -> None:
+        self._deciding = False
+        for decision in self._core.decide(now_ms()):
+            self._links[decision.gateway].send(self._wrap(decision))
+
+    def _wrap(self, decision: Placement | Refusal) -> Message:
+        if isinstance(decision, Refusal):
+            return Refused(decision)
+        step_time = self._reports[decision.replica_id].step_time
+        self._granted[decision.replica_id] = decision.grant, self._renewal_ms(decision.replica_id)
+        return Placed(decision, self._core.targets.gap_for(step_time))
+
+    def _renewal_ms(self, worker: str) -> float:
+        return self._granted[worker][1] if worker in self._granted else -math.inf
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            self._decide()
+            self._grant()
+
+    def _grant(self) -> None:
+        now = now_ms()
+        demands: dict[str, float] | None = None
+        for worker in self._reports:
+            grant = self._core.grant(worker, now)
+            if now < self._renewal_ms(worker) and _alike(grant, self._granted[worker][0]):
+                continue
+            if demands is None:
+                demands = self._core.replicas_wanted(now)
+            self._granted[worker] = grant, now + grant.lifetime_ms / 2
+            self._links[worker].send(Granted(grant, demands.get(worker, 0.0)))
+
+
+def _alike(new: Grant, old: Grant) -> bool:
+    return (
+        not new.wants_snapshot
+        and new.targets == old.targets
+        and math.isclose(new.tokens, old.tokens, rel_tol=GRANT_TOLERANCE)
+        and math.isclose(new.step_ms, old.step_ms, rel_tol=GRANT_TOLERANCE)
+    )
+
+
+def _targets(user_config: dict[str, Any]) -> Targets:
+    known = [field.name for field in dataclasses.fields(Targets)]
+    for name, value in user_config.items():
+        if name not in known:
+            raise ValueError(f"Admission's user_config takes {' and '.join(known)}, not {name!r}.")
+        if isinstance(value, int | float) and not value > 0:
+            raise ValueError(f"Admission's user_config needs {name} above 0, not {value}.")
+    return msgspec.convert(user_config, Targets)

@@ -1,0 +1,99 @@
+"""Reads vLLM's own flags, and refuses by name those that Paceline cannot honour."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import NoReturn
+
+from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from actors.settings import StartupError
+
+# The reason, and how the names of the flags that it applies to begin.
+UNSUPPORTED = {
+    "Paceline plans each step itself; set --gap-ms, --ttft-ms or --chunk-size instead": (
+        "scheduler_cls",
+        "long_prefill_token_threshold",
+        "cache_aware_admission",
+        "prefill_schedule_interval",
+        "max_num_scheduled_tokens",
+        "scheduler_reserve_full_isl",
+    ),
+    "set the queue's bounds under `limits` in --config": ("max_num_queued",),
+    "use --replicas for more engines": (
+        "data_parallel",
+        "headless",
+        "enable_elastic_ep",
+        "enable_fault_tolerance",
+    ),
+    "use --gateways for more API servers": ("api_server_count",),
+    "Ray places each replica within one node, and picks its GPUs": (
+        "nnodes",
+        "node_rank",
+        "master_",
+        "device_ids",
+    ),
+    "Paceline speaks plain HTTP over TCP; put a proxy in front of it": ("ssl_", "uds", "grpc"),
+    "only the documented routes are served": (
+        "enable_sleep_mode",
+        "enable_scale_out",
+        "enable_tokenizer_info_endpoint",
+        "enable_server_load_tracking",
+        "tokens_only",
+        "profiler_config",
+        "weight_transfer_config",
+    ),
+    "LoRA adapters are not supported; merge the adapter into the model": (
+        "enable_lora",
+        "lora_modules",
+        "default_mm_loras",
+    ),
+    "a request must hold all that another worker needs to carry it on": (
+        "enable_prompt_embeds",
+        "mm_encoder_only",
+        "mm_tensor_",
+        "ec_transfer_config",
+    ),
+    "prompts and answers never reach Paceline's logs": (
+        "enable_log_requests",
+        "enable_log_outputs",
+    ),
+    "give it to Paceline itself, as a flag or a key of its configuration": (
+        "host",
+        "port",
+        "api_key",
+    ),
+}
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"Bad vLLM flag: {message}")
+
+
+def parse(model: str, flags: Sequence[str]) -> Namespace:
+    if not current_platform.device_type:
+        # A gateway's node may have no platform at all, and the parser's defaults need one.
+        current_platform.device_type = "cpu"
+    parser = make_arg_parser(_Parser(allow_abbrev=True))
+    arguments, defaults = parser.parse_args(list(flags)), parser.parse_args([])
+    if arguments.model_tag is not None:
+        raise StartupError(f"{arguments.model_tag!r} follows no flag. The model is {model!r}.")
+    for name, value in vars(arguments).items():
+        if value != getattr(defaults, name) and (reason := _objection(name, value)):
+            raise StartupError(f"--{name.replace('_', '-')} cannot be used: {reason}.")
+    arguments.model = model
+    try:
+        validate_parsed_serve_args(arguments)
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"Bad vLLM flag: {error}") from error
+    return arguments
+
+
+def _objection(name: str, value: object) -> str | None:
+    if name == "enable_chunked_prefill" and value is False:
+        return "Paceline always cuts prompts into chunks"
+    if name == "distributed_executor_backend" and value in ("ray", "external_launcher"):
+        return "each replica runs its GPUs from one process tree; leave the flag out"
+    return next((why for why, starts in UNSUPPORTED.items() if name.startswith(starts)), None)

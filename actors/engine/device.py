@@ -1,0 +1,36 @@
+"""Finds out what a worker runs on, before its engine is configured."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+from vllm.platforms import current_platform
+
+from actors import resources
+from actors.settings import StartupError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory_bytes: int | None
+    warning: str | None = None
+
+
+def probe(gpus: int, node_share: float) -> Device:
+    if gpus and current_platform.is_cpu():
+        raise StartupError(
+            "Ray gave this worker a GPU, but CUDA cannot see it. Check the driver with nvidia-smi."
+        )
+    try:
+        if not gpus:
+            return Device("cpu", int(resources.memory_bytes() * node_share))
+        # Through torch, because NVML would describe a MIG slice's whole card.
+        properties = torch.cuda.get_device_properties(0)
+        return Device(properties.name, properties.total_memory)
+    except Exception as error:
+        warning = f"Could not read the device's memory ({error}). Set --chunk-size to suit it."
+        logger.warning(warning)
+        return Device("gpu" if gpus else "cpu", None, warning)

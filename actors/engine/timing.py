@@ -1,0 +1,51 @@
+"""Pairs each step with the time that the device took over it."""
+
+import logging
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence
+
+from vllm.v1.metrics.stats import SchedulerIterationDetails
+
+from scheduler.step_time import StepShape
+
+logger = logging.getLogger(__name__)
+
+# The device's timings come a step or two late. After this many steps, none is coming.
+PATIENCE_STEPS = 8
+
+
+class StepClock:
+    """Under async scheduling the host runs ahead of the device, so only the device can say."""
+
+    def __init__(self, observe: Callable[[StepShape, float], None], ask_device: bool) -> None:
+        self.ask_device = ask_device
+        self._observe = observe
+        self._in_flight: deque[tuple[StepShape, float]] = deque()
+        self._untimed: OrderedDict[int, tuple[StepShape, float]] = OrderedDict()
+        self._steps = 0
+        self._last_output_ms = 0.0
+
+    def started(self, shape: StepShape, now_ms: float) -> None:
+        self._in_flight.append((shape, now_ms))
+
+    def finished(self, records: Sequence[SchedulerIterationDetails], now_ms: float) -> None:
+        shape, started_ms = self._in_flight.popleft()
+        interval_ms = now_ms - max(started_ms, self._last_output_ms)
+        self._last_output_ms = now_ms
+        if not self.ask_device:
+            self._observe(shape, interval_ms)
+            return
+
+        # Relies on the worker numbering, from 0, the steps that carry `iteration_details`.
+        self._untimed[self._steps] = shape, interval_ms
+        self._steps += 1
+        for record in records:
+            if record.elapsed_ms is not None and record.iteration_index in self._untimed:
+                self._observe(self._untimed[record.iteration_index][0], record.elapsed_ms)
+                while self._untimed.popitem(last=False)[0] < record.iteration_index:
+                    pass
+        if len(self._untimed) > PATIENCE_STEPS:
+            logger.warning("vLLM gives no step timings; using the interval between outputs.")
+            self.ask_device = False
+            while self._untimed:
+                self._observe(*self._untimed.popitem(last=False)[1])

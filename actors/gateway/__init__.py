@@ -1,0 +1,1 @@
+"""The gateway: HTTP in front, and every open stream's record behind."""

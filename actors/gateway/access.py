@@ -1,0 +1,116 @@
+"""Who may call, as which tenant, and with how large a request."""
+
+import hashlib
+import hmac
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from actors.caller import ApiError, Caller
+from actors.settings import ApiKey, RequestLimits, StartupError
+
+KEY_VARIABLES = ("PACELINE_API_KEY", "VLLM_API_KEY")
+MAX_TENANT_CHARACTERS = 128
+
+
+def configured_keys(keys: Sequence[ApiKey]) -> list[ApiKey]:
+    """The keys of the configuration or, if it has none, the one in the environment."""
+    return list(keys) or [ApiKey(env=name) for name in KEY_VARIABLES if os.environ.get(name)][:1]
+
+
+class Keyring:
+    def __init__(self, keys: Sequence[ApiKey]) -> None:
+        self._keys: list[tuple[bytes, ApiKey]] = []
+        for number, key in enumerate(keys, 1):
+            secret = key.secret or os.environ.get(key.env or "", "").strip()
+            if not secret:
+                raise StartupError(f"API key {number} is to be in ${key.env}, which is empty.")
+            if len(keys) > 1:
+                # Otherwise one key's bearer could pose as another, or outrank them.
+                tenant, best = key.tenant or f"key-{number}", key.best_priority or 0
+                key = replace(key, tenant=tenant, best_priority=best)
+            self._keys.append((_digest(secret.encode()), key))
+
+    def identify(self, headers: Mapping[str, str]) -> Caller:
+        key = self._find(headers) if self._keys else ApiKey()
+        tenant = key.tenant or headers.get("x-tenant", "")
+        if len(tenant) > MAX_TENANT_CHARACTERS:
+            raise ApiError(
+                400, f"X-Tenant is over the limit of {MAX_TENANT_CHARACTERS} characters."
+            )
+        return Caller(tenant, key.best_priority)
+
+    def _find(self, headers: Mapping[str, str]) -> ApiKey:
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+        # Digests have one length, and every key is tried, so the time taken tells nothing.
+        digest = _digest(offered.encode("latin-1"))
+        matches = [key for known, key in self._keys if hmac.compare_digest(digest, known)]
+        if not matches:
+            raise ApiError(401, "Send a valid API key, as `Authorization: Bearer KEY`.")
+        return matches[0]
+
+
+def _digest(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()
+
+
+def too_large(limits: RequestLimits) -> ApiError:
+    return ApiError(413, f"The body is over the limit of {limits.body_bytes} bytes (body_bytes).")
+
+
+def check_body(body: bytes, limits: RequestLimits) -> int:
+    """Refuses a body that is past a limit, and returns how many streams it asks for."""
+    too_deep = ApiError(400, f"The body nests over {limits.json_depth} levels deep (json_depth).")
+    try:
+        request = msgspec.json.decode(body)
+    except RecursionError:
+        raise too_deep from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+    if not isinstance(request, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    if _deeper_than(request, limits.json_depth):
+        raise too_deep
+
+    prompt = request.get("prompt")
+    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = len(prompt) if isinstance(prompt, list) and is_batch else 1
+    if prompts > limits.prompts:
+        message = f"{prompts} prompts are over the limit of {limits.prompts} (prompts)."
+        raise ApiError(400, message, param="prompt")
+    n = _count(request.get("n"))
+    if n > limits.n:
+        raise ApiError(400, f"n is over the limit of {limits.n} (n).", param="n")
+    modalities = request.get("modalities")
+    if isinstance(modalities, list) and "audio" in modalities:
+        raise ApiError(400, "Speech output is not supported; ask for text.", param="modalities")
+    return prompts * int(n)
+
+
+def _count(value: object) -> float:
+    """As leniently as the API server will read it. What it cannot read, it will refuse."""
+    try:
+        count = float(value) if isinstance(value, int | float | str) else 1
+    except ValueError:
+        return 1
+    except OverflowError:
+        return float("inf")
+    return count if count > 1 else 1
+
+
+def _deeper_than(document: Any, depth: int) -> bool:
+    level = [document]
+    for _ in range(depth):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return False
+    return True

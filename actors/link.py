@@ -1,0 +1,173 @@
+"""Ordered, batched, two-way links between actors, carried by Ray actor calls.
+
+A Serve handle cannot name a replica, and pays a task for each streamed item. A link makes one call
+at a time, holding all that was sent while the last was in flight, so order is kept and batches grow
+with load. It either delivers everything or closes, and then it closes at both ends.
+"""
+
+import asyncio
+import itertools
+import logging
+import uuid
+from typing import ClassVar, Protocol
+
+import ray
+
+from actors.messages import Answer, Ask, Message, Topic, decode, encode
+
+logger = logging.getLogger("ray.serve")
+
+SERVE_NAMESPACE = "serve"
+HEARTBEAT_S = 0.5
+MAX_UNSENT_MESSAGES = 100_000
+
+
+class Actor(Protocol):
+    def receive(self, link: "Link", message: Message) -> None: ...
+
+    def lost(self, link: "Link") -> None: ...
+
+    async def answer(self, topic: Topic) -> bytes: ...
+
+
+class Post:
+    """An actor's end of all its links. There is one in each process."""
+
+    here: ClassVar["Post"]
+
+    def __init__(self, actor: Actor, timeout_s: float) -> None:
+        self.address: str = ray.get_runtime_context().get_actor_name()
+        self.actor = actor
+        self.timeout_s = timeout_s
+        self.loop = asyncio.get_running_loop()
+        self.links: dict[str, Link] = {}
+        self.closed = False
+        Post.here = self
+
+    def connect(self, address: str) -> "Link":
+        return Link(self, uuid.uuid4().hex, address)
+
+    async def close(self) -> None:
+        """Sends what is unsent, and takes no more."""
+        await asyncio.gather(*(link.flush() for link in list(self.links.values())))
+        self.closed = True
+        for link in list(self.links.values()):
+            link.close()
+
+
+class Link:
+    def __init__(self, post: Post, link_id: str, peer: str, *, accepted: bool = False) -> None:
+        self.peer = peer
+        self.established = accepted
+        """Whether anything has ever crossed it."""
+        self.closed = asyncio.Event()
+        self._post = post
+        self._id = link_id
+        self._unsent: list[Message] = []
+        self._wake = asyncio.Event()
+        self._flushed = asyncio.Event()
+        self._serials = itertools.count()
+        self._questions: dict[int, asyncio.Future[bytes]] = {}
+        self._answers: set[asyncio.Task[None]] = set()
+        post.links[link_id] = self
+        self._carrier = asyncio.run_coroutine_threadsafe(self._carry(), post.loop)
+
+    def send(self, message: Message) -> None:
+        """Never waits. On a closed link the message is dropped."""
+        if self.closed.is_set():
+            return
+        if len(self._unsent) == MAX_UNSENT_MESSAGES:
+            # Later, so that no caller has to survive `lost` in the middle of its own work.
+            self._post.loop.call_soon(self.close)
+        self._unsent.append(message)
+        self._flushed.clear()
+        self._wake.set()
+
+    async def ask(self, topic: Topic, timeout_s: float = 5.0) -> bytes | None:
+        """The peer's answer, or None if it gives none in time."""
+        if self.closed.is_set():
+            return None
+        serial = next(self._serials)
+        self._questions[serial] = self._post.loop.create_future()
+        self.send(Ask(serial, topic))
+        try:
+            return await asyncio.wait_for(self._questions[serial], timeout_s) or None
+        except TimeoutError:
+            return None
+        finally:
+            del self._questions[serial]
+
+    async def flush(self) -> None:
+        await self._flushed.wait()
+
+    def close(self) -> None:
+        if self.closed.is_set():
+            return
+        self.closed.set()
+        self._flushed.set()
+        self._unsent.clear()
+        self._carrier.cancel()
+        del self._post.links[self._id]
+        for serial in self._questions:
+            self._settle(Answer(serial, b""))
+        self._post.actor.lost(self)
+
+    def dispatch(self, batch: bytes) -> None:
+        try:
+            for message in decode(batch):
+                if self.closed.is_set():
+                    return
+                if isinstance(message, Ask):
+                    answer = asyncio.create_task(self._answer(message))
+                    self._answers.add(answer)
+                    answer.add_done_callback(self._answers.discard)
+                elif isinstance(message, Answer):
+                    self._settle(message)
+                else:
+                    self._post.actor.receive(self, message)
+        except Exception:
+            logger.exception("Closing the link to %s, whose messages were not all taken", self.peer)
+            self.close()
+
+    async def _answer(self, question: Ask) -> None:
+        self.send(Answer(question.serial, await self._post.actor.answer(question.topic)))
+
+    def _settle(self, answer: Answer) -> None:
+        future = self._questions.get(answer.serial)
+        if future is not None and not future.done():
+            future.set_result(answer.body)
+
+    async def _carry(self) -> None:
+        post = self._post
+        try:
+            async with asyncio.timeout(post.timeout_s):
+                peer = await asyncio.to_thread(ray.get_actor, self.peer, SERVE_NAMESPACE)
+            call = peer.__ray_call__.options(enable_task_events=False)
+            while True:
+                batch, self._unsent = self._unsent, []
+                self._wake.clear()
+                opener = None if self.established else post.address
+                async with asyncio.timeout(post.timeout_s):
+                    if not await call.remote(_deliver, self._id, opener, encode(batch)):
+                        break
+                self.established = True
+                if not self._unsent:
+                    self._flushed.set()
+                    heartbeat = post.loop.call_later(HEARTBEAT_S, self._wake.set)
+                    await self._wake.wait()
+                    heartbeat.cancel()
+        except Exception as error:
+            logger.warning("Lost the link to %s (%s)", self.peer, type(error).__name__)
+        self.close()
+
+
+def _deliver(_replica: object, link_id: str, opener: str | None, batch: bytes) -> bool:
+    """Runs in the receiving actor, perhaps not on its user code's thread. False closes the link."""
+    post = Post.here
+    link = post.links.get(link_id)
+    if link is None:
+        if opener is None or post.closed:
+            return False
+        link = Link(post, link_id, opener, accepted=True)
+    post.loop.call_soon_threadsafe(link.dispatch, batch)
+    return True

@@ -1,0 +1,166 @@
+"""All that passes between actors, and between a worker and its engine."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from scheduler.messages import Grant, Placement, Refusal, Report, Ticket
+
+# Admission follows prefixes in spans of this many tokens: finer than matters to a placement, and
+# coarse enough that a replica's whole cache is a few thousand keys.
+SPAN_TOKENS = 128
+
+Topic = Literal["metrics", "status"]
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class EngineReady(_Message):
+    pid: int
+    model: str
+    max_model_len: int
+    device: str
+    memory_bytes: int | None
+    warnings: list[str]
+
+
+class EngineFailed(_Message):
+    reason: str
+
+
+class WorkerJoined(_Message):
+    address: str
+    group: str
+    pid: int
+    node: str
+    engine: EngineReady
+
+
+class GatewayJoined(_Message):
+    address: str
+    pid: int
+    node: str
+
+
+class Roster(_Message):
+    """Admission to gateways, whenever an actor joins, starts to drain or goes."""
+
+    workers: list[WorkerJoined]
+    """Those that take new requests."""
+    everyone: list[str]
+
+
+class Submit(_Message):
+    ticket: Ticket
+
+
+class Cancel(_Message):
+    ticket_id: str
+
+
+class Placed(_Message):
+    placement: Placement
+    gap_ms: float
+
+
+class Refused(_Message):
+    refusal: Refusal
+
+
+class Reported(_Message):
+    report: Report
+
+
+class Granted(_Message):
+    grant: Grant
+    demand: float
+    """This replica's part of the number of replicas that the load needs."""
+
+
+class Run(_Message):
+    """Gateway to engine: start a request, or carry on after the tokens already `delivered`."""
+
+    id: str
+    request: bytes
+    priority: int = 0
+    prefix_keys: Sequence[int] = ()
+    delivered: Sequence[int] = ()
+    placement: Placement | None = None
+    client: int = 0
+    """Which of the worker's links the output goes to. The worker fills it in."""
+
+
+class Abort(_Message):
+    id: str
+
+
+class Output(_Message):
+    """One step's tokens for all the streams of one gateway."""
+
+    client: int
+    payload: bytes
+
+
+class Disconnect(_Message):
+    """Worker to engine: this client is gone, so its requests are wanted no more."""
+
+    client: int
+
+
+class Resync(_Message):
+    """Worker to engine: admission is new, and needs a full report."""
+
+
+class Drain(_Message):
+    """Worker to engine: report that this replica takes no new requests."""
+
+
+class Leaving(_Message):
+    """Worker to gateways: it stops on purpose, so its streams are not to blame."""
+
+
+class Ask(_Message):
+    serial: int
+    topic: Topic
+
+
+class Answer(_Message):
+    serial: int
+    body: bytes
+
+
+Message = (
+    EngineReady
+    | EngineFailed
+    | WorkerJoined
+    | GatewayJoined
+    | Roster
+    | Submit
+    | Cancel
+    | Placed
+    | Refused
+    | Reported
+    | Granted
+    | Run
+    | Abort
+    | Output
+    | Disconnect
+    | Resync
+    | Drain
+    | Leaving
+    | Ask
+    | Answer
+)
+
+_decoder = msgspec.msgpack.Decoder(list[Message])
+
+
+def encode(messages: Sequence[Message]) -> bytes:
+    return msgspec.msgpack.encode(messages)
+
+
+def decode(batch: bytes) -> list[Message]:
+    return _decoder.decode(batch)

@@ -1,0 +1,75 @@
+"""What every actor needs from Ray Serve."""
+
+import asyncio
+import ipaddress
+import logging
+import time
+from collections.abc import Callable
+
+import ray
+from ray.serve._private import replica as serve_replica
+from ray.serve.handle import DeploymentHandle
+
+from actors.link import Link, Post
+from actors.messages import Message
+
+logger = logging.getLogger("ray.serve")
+
+RETRY_S = 0.2
+
+
+def now_ms() -> float:
+    return time.monotonic() * 1000
+
+
+def name_of(address: str) -> str:
+    """The short id that Serve's own status and logs give the replica at this address."""
+    return address.rpartition("#")[2]
+
+
+def node_address() -> str:
+    return ray.util.get_node_ip_address()
+
+
+def keep_to_loopback() -> None:
+    """On a loopback node, stops Serve from opening this replica's gRPC port to the world.
+
+    Relies on Serve binding a fixed `[::]:0` through this name, after the constructor has returned.
+    """
+    if ipaddress.ip_address(node := node_address()).is_loopback:
+        add_port = serve_replica.add_port_to_grpc_server
+        serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, f"{node}:0")
+
+
+class AdmissionLine:
+    """A link to whichever admission actor is current, made again whenever it closes."""
+
+    def __init__(self, post: Post, admission: DeploymentHandle, join: Callable[[], None]) -> None:
+        self.link: Link | None = None
+        self._task = asyncio.create_task(self._stay_linked(post, admission, join))
+
+    def send(self, message: Message) -> None:
+        """Dropped while there is no link: `join` tells the next actor all that it needs."""
+        if self.link is not None:
+            self.link.send(message)
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _stay_linked(
+        self, post: Post, admission: DeploymentHandle, join: Callable[[], None]
+    ) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(post.timeout_s):
+                    link = post.connect(await admission.address.remote())
+            except Exception as error:
+                logger.info("No admission actor yet (%s)", type(error).__name__)
+            else:
+                await link.flush()
+                if not link.closed.is_set():
+                    self.link = link
+                    join()
+                    await link.closed.wait()
+                    self.link = None
+            await asyncio.sleep(RETRY_S)

@@ -1,0 +1,147 @@
+"""Starts real servers as child processes, for the benchmarks and the tests."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from cluster.config import DEFAULT_MODEL
+from cluster.local_ray import ENVIRONMENT
+from cluster.profiles import H100
+from scheduler.simulation.workload import Profile
+
+T = TypeVar("T")
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+START_S = 400
+
+
+def modelled_flags(
+    profile: Profile = H100, slowdown: float = 1.0, max_model_len: int = 131_072, **options: Any
+) -> list[str]:
+    """vLLM's flags for the modelled GPU, under either Paceline or `vllm serve`."""
+    model = {
+        "step_time": [slowdown * cost_ms for cost_ms in astuple(profile.step_time)],
+        "kv_tokens": profile.total_blocks * profile.block_size,
+    }
+    return [
+        *("--distributed-executor-backend", "benchmarks.modelled_gpu.Executor"),
+        *("--additional-config", json.dumps({"modelled_gpu": model | options})),
+        *("--hf-overrides", json.dumps({"max_position_embeddings": max_model_len})),
+        *("--block-size", str(profile.block_size)),
+        *("--max-num-seqs", str(profile.max_sequences), "--async-scheduling"),
+    ]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def wait_for(condition: Callable[[], T], timeout_s: float = 120, what: str = "") -> T:
+    """The first true value that `condition` gives."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Waited {timeout_s} s for {what or condition}.")
+        time.sleep(0.05)
+    return value
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+    api_key: str | None = None
+
+    def get(self, path: str) -> httpx.Response:
+        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return httpx.get(self.url + path, headers=headers, timeout=30, trust_env=False)
+
+    def cluster(self) -> dict[str, Any]:
+        return wait_for(lambda: (r := self.get("/cluster")).is_success and r.json())
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the series with this name and these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics").text)
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def processes(self) -> list[psutil.Process]:
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def cpu_s(self) -> float:
+        total_s = 0.0
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total_s += sum(process.cpu_times()[:2])
+        return total_s
+
+    def await_ready(self, sign: str | None = None) -> "Server":
+        """Until `sign` is in the output or, with none, until the server is healthy."""
+
+        def ready() -> bool:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"The server exited:\n{self.log.read_text()[-6000:]}")
+            if sign is not None:
+                return sign in self.log.read_text()
+            with contextlib.suppress(httpx.TransportError), socket.socket() as probe:
+                up = probe.connect_ex(("127.0.0.1", httpx.URL(self.url).port)) == 0
+                return up and self.get("/health").is_success
+            return False
+
+        wait_for(ready, START_S, f"{self.url} to start; see {self.log}")
+        return self
+
+
+@contextlib.contextmanager
+def spawn(command: Sequence[str | Path], port: int, **environment: str) -> Iterator[Server]:
+    """Runs a server that will listen on `port`, and afterwards ends all that it started."""
+    variables = os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT)} | environment
+    with tempfile.NamedTemporaryFile(prefix="server-", suffix=".log", delete=False) as log:
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env=variables, start_new_session=True
+        )
+    server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+    try:
+        yield server
+    finally:
+        family = server.processes() if process.poll() is None else []
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+@contextlib.contextmanager
+def paceline(
+    *flags: str, model: str = DEFAULT_MODEL, config: dict[str, Any] | None = None, **variables: str
+) -> Iterator[Server]:
+    port = free_port()
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        json.dump({"version": 1} | (config or {}), file)
+        file.flush()
+        command = [BIN / "paceline", "serve", model, "--verbose", "--config", file.name]
+        with spawn([*command, "--port", str(port), *flags], port, **variables) as server:
+            yield server.await_ready("Paceline is serving")

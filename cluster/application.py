@@ -1,0 +1,145 @@
+"""Turns a configuration into Serve deployments."""
+
+import math
+from typing import Any
+
+import ray
+from ray import serve
+
+from actors import settings
+from actors.admission import AdmissionActor
+from actors.gateway.actor import Gateway
+from actors.worker import Worker
+from cluster.config import DEFAULT_GROUP, Config, ConfigError, WorkerGroup
+from scheduler.limits import Limits
+from scheduler.messages import Targets
+
+# Serve's own timeout must outlast the drain, which includes handing streams over.
+SHUTDOWN_MARGIN_S = 10
+# Every actor is asynchronous, so Serve need not give it a thread and a hop of its own.
+ENVIRONMENT = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+
+
+def application(config: Config, gateway_node: str | None = None) -> serve.Application:
+    """`gateway_node` pins the gateways to the node with that address."""
+    timeouts = settings.Timeouts(**config.timeouts.model_dump())
+    admission = serve.deployment(
+        AdmissionActor,
+        name="Admission",
+        user_config={"gap_ms": config.gap_ms, "ttft_ms": config.ttft_ms},
+        max_ongoing_requests=1000,
+        **_options(config),
+    ).bind(_queue_limits(config), timeouts)
+    workers = [
+        _worker(config, name, group, timeouts, admission) for name, group in config.groups.items()
+    ]
+    return serve.deployment(
+        serve.ingress()(Gateway),
+        name="Gateway",
+        num_replicas=config.gateways,
+        # The gateway enforces its own limit. Serve's would hide waiting requests from admission.
+        max_ongoing_requests=2 * config.limits.open_requests,
+        max_surge_percent=100,
+        **_options(config, resources={f"node:{gateway_node}": 0.001} if gateway_node else {}),
+    ).bind(_gateway_settings(config), timeouts, admission, workers)
+
+
+def _options(config: Config, **actor_options: Any) -> dict[str, Any]:
+    environment = {"env_vars": ENVIRONMENT}
+    return {
+        "ray_actor_options": {"num_cpus": 0, "runtime_env": environment} | actor_options,
+        "health_check_period_s": 1,
+        "health_check_timeout_s": max(config.timeouts.link_s, 30),
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "graceful_shutdown_timeout_s": config.timeouts.drain_s + SHUTDOWN_MARGIN_S,
+        "logging_config": {"enable_access_log": False},
+    }
+
+
+def _worker(
+    config: Config,
+    name: str,
+    group: WorkerGroup,
+    timeouts: settings.Timeouts,
+    admission: serve.Application,
+) -> serve.Application:
+    cluster_gpus = int(sum(node.get("GPU", 0) for node in _nodes()))
+    on_gpu = config.device == "gpu" or (
+        config.device == "auto" and bool(cluster_gpus or group.accelerator_type)
+    )
+    devices = config.devices_per_replica(group)
+    if not on_gpu and devices > 1:
+        raise ConfigError(f"A replica of {devices} devices needs GPUs, and there are none.")
+    replicas = group.replicas or config.replicas or (cluster_gpus // devices if on_gpu else 0) or 1
+
+    scale: dict[str, Any] = {"num_replicas": replicas}
+    if group.autoscaling is not None:
+        replicas = group.autoscaling.max_replicas
+        scale = {
+            "autoscaling_config": group.autoscaling.model_dump()
+            | {
+                "policy": {"policy_function": "actors.autoscaling:by_demand"},
+                "metrics_interval_s": 1,
+                "look_back_period_s": 5,
+            }
+        }
+    engine = settings.EngineSettings(
+        model=config.model,
+        vllm_args=[*config.vllm_args, *group.vllm_args],
+        targets=Targets(config.gap_ms, config.ttft_ms),
+        gpus=devices if on_gpu else 0,
+        node_share=_node_share(group, replicas),
+        chunk_size=group.chunk_size or config.chunk_size,
+        steady_decode=config.steady_decode,
+        token_major_mrope=config.token_major_mrope,
+    )
+    placement = {"num_cpus": group.cpus or 0, "num_gpus": engine.gpus, "resources": group.resources}
+    if group.accelerator_type is not None:
+        placement["accelerator_type"] = group.accelerator_type
+    return serve.deployment(
+        Worker,
+        name="Worker" if name == DEFAULT_GROUP else f"Worker-{name}",
+        **scale,
+        **_options(config, **placement),
+    ).bind(name, engine, timeouts, admission)
+
+
+def _nodes() -> list[dict[str, float]]:
+    """Each live node's resources. `serve build` has no cluster to ask."""
+    return [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
+
+
+def _node_share(group: WorkerGroup, replicas: int) -> float:
+    nodes = [node for node in _nodes() if node.keys() >= group.resources.keys()]
+    if group.cpus is not None:
+        return min(group.cpus / (max([n.get("CPU", 0) for n in nodes], default=0) or group.cpus), 1)
+    return 1 / math.ceil(replicas / max(len(nodes), 1))
+
+
+def _queue_limits(config: Config) -> Limits:
+    limits = config.limits
+    return Limits(
+        queued_requests=limits.queued_requests,
+        queued_tokens=limits.queued_tokens,
+        tenants=limits.tenants,
+        wait_ms=None if limits.wait_s is None else limits.wait_s * 1000,
+    )
+
+
+def _gateway_settings(config: Config) -> settings.GatewaySettings:
+    keys = [
+        settings.ApiKey(
+            key.key.get_secret_value() if key.key else None, key.env, key.tenant, key.best_priority
+        )
+        for key in config.api_keys
+    ]
+    limits = config.limits
+    request_limits = settings.RequestLimits(
+        limits.body_bytes, limits.json_depth, limits.prompts, limits.n, limits.open_requests
+    )
+    return settings.GatewaySettings(
+        config.model, config.vllm_args, config.host, config.port, keys, request_limits
+    )

@@ -1,0 +1,81 @@
+"""`paceline status`: the cluster's state, for people."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+REFRESH_S = 1.0
+
+
+class UnreachableError(Exception):
+    pass
+
+
+def fetch(url: str, api_key: str | None, path: str = "/cluster") -> Any:
+    if not url.startswith(("http://", "https://")):
+        url = f"http://{url}"
+    url = url.rstrip("/").removesuffix("/v1")
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    try:
+        request = urllib.request.Request(url + path, headers=headers)
+        # The environment's proxy is for the outside world, not for a cluster next door.
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(request, timeout=10) as response:
+            return json.loads(response.read() or "{}")
+    except urllib.error.HTTPError as error:
+        advice = {401: "Give --api-key.", 503: "It is starting, or admission is restarting."}
+        raise UnreachableError(
+            f"{url} answered {error.code}. {advice.get(error.code, 'Is it Paceline?')}"
+        ) from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "reason", error)
+        raise UnreachableError(f"No Paceline at {url} ({cause}). Check --url.") from None
+
+
+def watch(console: Console, url: str, api_key: str | None) -> None:
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            try:
+                live.update(render(fetch(url, api_key)), refresh=True)
+            except UnreachableError as error:
+                live.update(Text(str(error), "red"), refresh=True)
+            time.sleep(REFRESH_S)
+
+
+def render(cluster: dict[str, Any]) -> RenderableType:
+    table = Table("replica", "state", "device", box=None, pad_edge=False, header_style="dim")
+    for heading in ("memory", "chunk", "grant", "running", "backlog", "KV", "gap"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    warnings = []
+    for replica in cluster["replicas"]:
+        used = 1 - replica["free_blocks"] / replica["total_blocks"]
+        table.add_row(
+            Text(replica["id"]),
+            Text(replica["state"], "green" if replica["state"] == "ready" else "yellow"),
+            Text(replica["device"].removeprefix("NVIDIA "), no_wrap=True),
+            gigabytes(replica["memory_bytes"]),
+            *(f"{replica[k]:,}" for k in ("chunk_size", "prefill_budget", "running")),
+            f"{replica['backlog_tokens']:,}",
+            f"{used:.0%}",
+            Text(f"{replica['gap_ms']:.0f} ms", "red" if replica["missing_gap"] else ""),
+        )
+        warnings += [f"{replica['id']}: {warning}" for warning in replica["warnings"]]
+        if replica["missing_gap"]:
+            warnings.append(f"{replica['id']} cannot meet the gap target with this many streams.")
+    queue = cluster["admission"]
+    heading = (
+        f"Replicas: {len(cluster['replicas'])}   Gateways: {len(cluster['gateways'])}   "
+        f"Queued: {queue['queued']:,} ({queue['queued_tokens']:,} tokens)\n"
+    )
+    return Group(Text(heading), table, *(Text(warning, "yellow") for warning in warnings))
+
+
+def gigabytes(size_bytes: int) -> str:
+    return f"{size_bytes / 1e9:.1f} GB" if size_bytes else "unknown"

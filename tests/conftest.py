@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+from cluster.config import Config
+from cluster.download import fetch_model
+from cluster.local_ray import ENVIRONMENT
+
+os.environ.update(ENVIRONMENT)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _model(request):
+    """Fetches the default model once, so that no server that a test starts need ask the hub."""
+    if any(item.get_closest_marker("engine") for item in request.session.items):
+        fetch_model(Config())
+        os.environ["HF_HUB_OFFLINE"] = "1"
