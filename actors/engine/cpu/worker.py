@@ -3,6 +3,7 @@
 # This comes first: it replaces torch's streams and events before other modules bind them.
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip
 
+import gc
 import os
 from typing import Any
 
@@ -52,6 +53,9 @@ class CpuWorker(Worker):
 
     def init_device(self) -> None:
         self.device = torch.device("cpu")
+        # vLLM collects garbage several times as it starts, and each time would walk all that has
+        # been imported. It freezes the heap itself once it has started.
+        gc.freeze()
         install_kernels()
         # The config may have been made in another process.
         current_platform.pre_register_and_update()
