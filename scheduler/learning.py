@@ -1,7 +1,6 @@
 """Each worker learns its own step time: roughly at start-up, then from the steps it runs."""
 
 import math
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import astuple
 from typing import NamedTuple
@@ -25,25 +24,19 @@ TYPICAL = StepTime(
 )
 FIRST_GUESS = StepTime(10.0, 0.05, 0.05, 0.05 / 400, 0.05 / 8000, 0.05)
 
-WINDOW_STEPS = 96
-HALF_LIFE_STEPS = 48
-REFIT_STEPS = 128
-REFIT_MS = 4000.0
+KINDS_OF_STEP = 64
+STEPS_PER_KIND = 16
+HALF_LIFE_STEPS = 200
+# An old step still counts for this much, since it may be the only one of its kind.
+LEAST_WEIGHT = 0.02
+REFIT_STEPS = 512
+REFIT_MS = 8000.0
 # A step this much slower or faster than predicted suggests that the model is out of date.
-SURPRISE = 0.15
+SURPRISE = 0.12
 PRIOR_WEIGHT = 0.002
 ERROR_MEMORY_STEPS = 400
 
-# A short answer is spoilt by a single long gap, so overruns must be about one step in 5,000.
-MARGIN_ERRORS = 3.6
-MAX_MARGIN = 0.3
-
 CALIBRATION_MS = 2500.0
-
-
-def headroom(step_error: float) -> float:
-    """The share of a time limit that can be planned, given how far off predictions are."""
-    return 1 / (1 + min(MARGIN_ERRORS * step_error, MAX_MARGIN))
 
 
 class Round(NamedTuple):
@@ -54,46 +47,74 @@ class Round(NamedTuple):
     output_tokens: int
 
 
+class _History:
+    """The last few steps of each kind.
+
+    A plain window would fill with the chunks of one long prompt, or with an hour of decoding, and
+    the model would forget what everything else costs.
+    """
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self._rows = np.zeros((KINDS_OF_STEP * STEPS_PER_KIND, len(StepShape._fields) + 3))
+        self._lanes: dict[tuple[int, ...], int] = {}
+        self._counts = [0] * KINDS_OF_STEP
+
+    def add(self, shape: StepShape, elapsed_ms: float) -> bool:
+        """Keeps a step, and says whether it is among the first of its kind."""
+        tokens, decodes, context_tokens, pairs, encoder_tokens = shape
+        kind = (
+            tokens.bit_length() // 3,
+            int(pairs / (tokens + 1) / 2048).bit_length() // 2,
+            decodes.bit_length() // 3,
+            (context_tokens // 8192).bit_length() // 3,
+            encoder_tokens > 0,
+        )
+        lane = self._lanes.setdefault(kind, len(self._lanes) % KINDS_OF_STEP)
+        self.steps += 1
+        self._counts[lane] += 1
+        row = lane * STEPS_PER_KIND + self._counts[lane] % STEPS_PER_KIND
+        self._rows[row] = (self.steps, elapsed_ms, 1, *shape)
+        return self._counts[lane] <= 4
+
+    def weighted_rows(self) -> tuple[Floats, Floats]:
+        """Each step's contents over its time, so that a perfect prediction sums to one."""
+        kept = self._rows[self._rows[:, 0] > 0]
+        weights = LEAST_WEIGHT + 0.5 ** ((self.steps - kept[:, 0]) / HALF_LIFE_STEPS)
+        return kept[:, 2:] / kept[:, 1:2], weights
+
+
 class StepTimer:
-    """Fits a `StepTime` to recent steps."""
+    """Fits a `StepTime` to the steps that a worker has run."""
 
     def __init__(self) -> None:
         self.step_time = FIRST_GUESS
         self.error = 0.04
         self.calibrating = False
-        # Apart, so that an hour of decoding does not erase what prefill costs.
-        self._decode_steps: deque[tuple[float, ...]] = deque(maxlen=WINDOW_STEPS)
-        self._prefill_steps: deque[tuple[float, ...]] = deque(maxlen=WINDOW_STEPS)
-        self._encoder_steps: deque[tuple[float, ...]] = deque(maxlen=WINDOW_STEPS)
-        self._steps = 0
+        self._history = _History()
         self._total_ms = 0.0
         self._staleness = 0.0
 
     def observe(self, shape: StepShape, elapsed_ms: float) -> None:
         if not 0 < elapsed_ms < math.inf:
             return
-        if shape.encoder_tokens:
-            window = self._encoder_steps
-        else:
-            window = self._prefill_steps if shape.prefill_tokens else self._decode_steps
-        window.append((1.0, *shape, elapsed_ms))
-        self._steps += 1
+        novel = self._history.add(shape, elapsed_ms)
         self._total_ms += elapsed_ms
 
         miss = abs(elapsed_ms / self.step_time.step_ms(shape) - 1)
         if not self.calibrating:
             # Clipped, so that one stall does not shrink the next thousand chunks.
             clipped = min(miss, 4 * self.error + 0.01)
-            memory = min(self._steps + 8, ERROR_MEMORY_STEPS)
+            memory = min(self._history.steps + 8, ERROR_MEMORY_STEPS)
             self.error = math.sqrt(self.error**2 + (clipped**2 - self.error**2) / memory)
 
         self._staleness += 1 / REFIT_STEPS + elapsed_ms / REFIT_MS
         if miss > SURPRISE:
-            self._staleness += elapsed_ms / 200 + 1 / 16
-        if self._staleness >= 1 or len(window) <= 8:
+            # Slow steps can afford a fit after each surprise; fast ones pay for one every few.
+            self._staleness += elapsed_ms / 100
+        if novel or self.calibrating or self._staleness >= 1:
             self._staleness = 0.0
-            windows = self._decode_steps, self._prefill_steps, self._encoder_steps
-            self.step_time = _fit([np.array(steps) for steps in windows if steps])
+            self.step_time = _fit(*self._history.weighted_rows())
 
     def calibration(self, longest_prompt: int, max_sequences: int) -> Iterator[Round]:
         """Rounds of synthetic requests. Run and `observe` each before asking for the next.
@@ -104,8 +125,7 @@ class StepTimer:
         self.calibrating = True
         yield Round(1, 8, 2)
         # Those steps paid for lazy initialisation.
-        self._decode_steps.clear()
-        self._prefill_steps.clear()
+        self._history = _History()
         self._total_ms = 0.0
         yield Round(1, 8, 4)
         yield Round(min(8, max_sequences), 4, 3)
@@ -118,13 +138,8 @@ class StepTimer:
         self.calibrating = False
 
 
-def _fit(windows: list[Floats]) -> StepTime:
+def _fit(rows: Floats, recency: Floats) -> StepTime:
     """Least squares on relative error, favouring recent steps and discounting outliers."""
-    steps = np.concatenate(windows)
-    recency = np.concatenate([0.5 ** (np.arange(len(w))[::-1] / HALF_LIFE_STEPS) for w in windows])
-    # Divided by its own time, each step is predicted perfectly when its row sums to one.
-    rows = steps[:, :-1] / steps[:, -1:]
-
     # First two numbers only: the cost of a step, and the cost of work in typical proportions.
     shapes = np.array([[1.0, 0, 0, 0, 0, 0], astuple(TYPICAL)]).T
     guess = np.array([FIRST_GUESS.base_ms, FIRST_GUESS.prefill_token_ms])

@@ -4,15 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from scheduler.budget import MIN_CHUNK_TOKENS, headroom, idle_step_ms, prefill_share, step_limit_ms
 from scheduler.chunks import Chunk, Decodes, Prefill, Reservations, blocks_for, next_chunk
-from scheduler.learning import Round, StepTimer, headroom
+from scheduler.learning import Round, StepTimer
 from scheduler.messages import Grant, Targets
 from scheduler.step_time import StepShape, StepTime
+from scheduler.urgency import by_urgency
 
-# However little time the decodes leave, the most urgent prompt gets this much.
-MIN_CHUNK_TOKENS = 16
-# A prompt this many gaps past its deadline goes ahead of everything, whatever its priority.
+# A prompt this many gaps past its deadline has aged. Whatever its priority, it starts as soon as
+# it fits and then goes first in one step of every few.
 PATIENCE_GAPS = 200
+AGED_TURN_STEPS = 4
 
 
 class Room(NamedTuple):
@@ -25,9 +27,41 @@ class Room(NamedTuple):
     """The engine's token budget, less the decodes' tokens."""
 
 
-def idle_step_ms(targets: Targets, gap_ms: float) -> float:
-    """The longest step when nobody is decoding. It is what a new short prompt may wait for."""
-    return max(targets.ttft_ms / 2, 2 * gap_ms)
+class _Space:
+    """The blocks and sequence slots left while one step is planned (rules 4 and 6)."""
+
+    def __init__(
+        self, room: Room, decodes: Decodes, prefills: Sequence[Prefill], reservations: Reservations
+    ) -> None:
+        claims = [reservations.to_finish(prompt) for prompt in prefills if prompt.started]
+        self._reservations = reservations
+        self._free_blocks = room.free_blocks - reservations.for_decodes(decodes)
+        self._unclaimed_blocks = self._free_blocks - sum(claims)
+        self._free_sequences = room.free_sequences
+        self.empty = not claims and not decodes.requests
+
+    def start(self, prompt: Prefill) -> bool:
+        """Claims all that a prompt needs to finish, if there is that much."""
+        needed = self._reservations.to_finish(prompt)
+        # A reservation is a guess, and no reason to leave the device idle.
+        excused = self._reservations.for_prompt(prompt) if self.empty else 0
+        if self._free_sequences <= 0 or needed - excused > self._unclaimed_blocks:
+            return False
+        self._unclaimed_blocks -= needed
+        self._free_sequences -= 1
+        self.empty = False
+        return True
+
+    def stop_starting(self) -> None:
+        self._free_sequences = 0
+
+    def take(self, prompt: Prefill, tokens: int) -> int:
+        """Takes the blocks for as many of a prompt's next `tokens` as there is room for."""
+        block_size, start = self._reservations.block_size, prompt.computed_tokens
+        tokens = min(tokens, (prompt.held_blocks + max(self._free_blocks, 0)) * block_size - start)
+        if tokens > 0:
+            self._free_blocks -= max(blocks_for(start + tokens, block_size) - prompt.held_blocks, 0)
+        return tokens
 
 
 class Pacer:
@@ -41,6 +75,7 @@ class Pacer:
         self.reservations = Reservations(block_size)
         self.grant: Grant | None = None
         self._grant_ends_ms = -math.inf
+        self._plans = 0
 
     @property
     def step_time(self) -> StepTime:
@@ -91,75 +126,61 @@ class Pacer:
         self, decodes: Decodes, room: Room, prefills: Sequence[Prefill], now_ms: float
     ) -> list[Chunk]:
         """This step's chunks, most urgent first."""
-        step_time, reservations = self.step_time, self.reservations
+        step_time = self.step_time
         budget_tokens, spare_ms = self._budget(decodes, now_ms)
         budget_tokens = min(budget_tokens, room.budget_tokens)
-        free_blocks = room.free_blocks - reservations.for_decodes(decodes)
-        free_sequences = room.free_sequences
-        started = [prompt for prompt in prefills if prompt.started]
-        unclaimed_blocks = free_blocks - sum(map(reservations.to_finish, started))
-        alone = not started and not decodes.requests
+        space = _Space(room, decodes, prefills, self.reservations)
+        aged_before_ms = now_ms - PATIENCE_GAPS * self.gap_ms
 
         chunks: list[Chunk] = []
-        for prompt in self._by_urgency(prefills, now_ms):
+        for prompt in self._in_order(prefills, decodes, now_ms, aged_before_ms):
             tokens = self._tokens_within(prompt, spare_ms, must_advance=not chunks)
-            tokens = min(tokens, budget_tokens)
+            tokens = min(tokens, budget_tokens, prompt.remaining_tokens)
             if tokens <= 0:
                 break
-            if prompt.started:
-                room_tokens = (prompt.held_blocks + max(free_blocks, 0)) * self.block_size
-                tokens = min(tokens, room_tokens - prompt.computed_tokens)
-                if tokens <= 0:
-                    continue
-            else:
-                needed = reservations.to_finish(prompt)
-                # A reservation is a guess, and no reason to leave the device idle.
-                excused = reservations.for_prompt(prompt) if alone and not chunks else 0
-                if free_sequences <= 0 or needed - excused > unclaimed_blocks:
-                    if now_ms > prompt.due_ms and not (alone and not chunks):
-                        # Smaller prompts would otherwise take each block as it comes free.
-                        free_sequences = 0
-                    continue
-                unclaimed_blocks -= needed
-                free_sequences -= 1
-
-            chunk = next_chunk(prompt, tokens, reservations.for_prompt(prompt))
+            if not prompt.started and not space.start(prompt):
+                if prompt.due_ms < aged_before_ms and not space.empty:
+                    # Smaller prompts would otherwise take each block as it comes free.
+                    space.stop_starting()
+                continue
+            if (tokens := space.take(prompt, tokens)) <= 0:
+                continue
+            chunk = next_chunk(prompt, tokens, self.reservations.for_prompt(prompt))
             chunks.append(chunk)
             budget_tokens -= chunk.tokens
             spare_ms -= step_time.chunk_ms(chunk.start, chunk.tokens)
             spare_ms -= step_time.encoder_token_ms * chunk.encoder_tokens
-            taken = blocks_for(chunk.start + chunk.tokens, self.block_size) - prompt.held_blocks
-            free_blocks -= max(taken, 0)
         return chunks
 
     def _budget(self, decodes: Decodes, now_ms: float) -> tuple[int, float]:
         """The tokens and the time that this step can spend on prefill."""
         if self.timer.calibrating:
             return self.chunk_size, 1e9
-        gap_ms = self.gap_ms
-        tokens, limit_ms = self.chunk_size, gap_ms
-        if self.grant is not None and now_ms < self._grant_ends_ms:
-            tokens, limit_ms = min(tokens, self.grant.tokens), min(gap_ms, self.grant.step_ms)
-        if not decodes.requests:
-            limit_ms = idle_step_ms(self.targets, gap_ms)
+        tokens, gap_ms = self.chunk_size, self.gap_ms
         decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
-        if decode_ms > gap_ms and decodes.requests:
-            # The target is lost already. Starving the prompts would not bring it back.
-            return tokens, decode_ms / 2
+        limit_ms = step_limit_ms(gap_ms, decode_ms)
+        if self.grant is not None and now_ms < self._grant_ends_ms:
+            tokens, limit_ms = min(tokens, self.grant.tokens), min(limit_ms, self.grant.step_ms)
+        if not decodes.requests:
+            limit_ms = max(idle_step_ms(self.targets, gap_ms), 2 * decode_ms)
         return tokens, limit_ms * headroom(self.timer.error) - decode_ms
 
-    def _by_urgency(self, prefills: Sequence[Prefill], now_ms: float) -> Sequence[Prefill]:
+    def _in_order(
+        self, prefills: Sequence[Prefill], decodes: Decodes, now_ms: float, aged_before_ms: float
+    ) -> Sequence[Prefill]:
         if len(prefills) < 2:
             return prefills
-        step_time, patience_ms = self.step_time, PATIENCE_GAPS * self.gap_ms
-
-        def urgency(prompt: Prefill) -> tuple[float, bool, float]:
-            if now_ms > prompt.due_ms + patience_ms:
-                return -math.inf, False, prompt.due_ms
-            work_ms = step_time.chunk_ms(prompt.computed_tokens, prompt.remaining_tokens)
-            return prompt.priority, now_ms + work_ms > prompt.due_ms, prompt.due_ms
-
-        return sorted(prefills, key=urgency)
+        # Deadlines are judged at full steps, which is what a backlog will be granted.
+        decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
+        full_ms = step_limit_ms(self.gap_ms, decode_ms) * headroom(self.timer.error)
+        share = prefill_share(full_ms - decode_ms, decode_ms)
+        ordered = by_urgency(prefills, self.step_time, share, now_ms)
+        self._plans += 1
+        oldest = min(prefills, key=lambda prompt: prompt.due_ms)
+        its_turn = not oldest.started or self._plans % AGED_TURN_STEPS == 0
+        if oldest.due_ms < aged_before_ms and its_turn:
+            ordered.sort(key=lambda prompt: prompt is not oldest)
+        return ordered
 
     def _tokens_within(self, prompt: Prefill, spare_ms: float, must_advance: bool) -> int:
         """The longest chunk that fits the time, with the encoder runs that it sets off."""

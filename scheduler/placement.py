@@ -1,0 +1,115 @@
+"""Rule 9: which replica a request goes to, and whether it goes yet."""
+
+from collections.abc import Sequence
+from itertools import islice
+from operator import attrgetter
+from typing import NamedTuple
+
+from scheduler.chunks import MAX_RESERVED_TOKENS, blocks_for
+from scheduler.ledger import Outlook, Replica
+from scheduler.queue import Waiter
+from scheduler.urgency import SLACK_LENT
+
+# A request stays in the queue until its replica can start it within this many steps. Any sooner
+# would guess at a future that the next reports will show; any later could leave a step short.
+HORIZON_STEPS = 3
+
+# Costs are in deadlines missed. A prompt that will use the share u of the time that it has left
+# counts u⁴: next to nothing while there is slack, and all of one at the deadline.
+RISK_POWER = 4
+# For each step that it fills. This favours a cached prefix and a fast, lightly used device.
+STEP_COST = 0.01
+# For each request already there, whose stream it would slow.
+STREAM_COST = 0.0003
+
+WEIGH_ALL_UP_TO = 8
+LIGHTEST_WEIGHED = 3
+BEST_CACHED_WEIGHED = 2
+
+
+class Offer(NamedTuple):
+    """What it would mean to place a request on one replica."""
+
+    late: bool
+    cost: float
+    tie_break: int
+    replica: Replica
+    new_tokens: int
+    work_ms: float
+    blocks: int
+    ready: bool
+    """The replica can start it soon."""
+
+
+def shortlist(
+    replicas: Sequence[Replica], matches: Sequence[tuple[int, int]], turn: int
+) -> Sequence[Replica]:
+    """The replicas worth weighing: the lightest, the best cached, and one more in rotation."""
+    if len(replicas) <= WEIGH_ALL_UP_TO:
+        return replicas
+    by_load = sorted(replicas, key=attrgetter("load_ms"))
+    chosen, rest = by_load[:LIGHTEST_WEIGHED], by_load[LIGHTEST_WEIGHED:]
+    if matches:
+        holders = (replica for replica in rest if replica.bit & matches[0][1])
+        chosen += islice(holders, BEST_CACHED_WEIGHED)
+    return [*chosen, rest[turn % len(rest)]]
+
+
+def offer(
+    waiter: Waiter, replica: Replica, cached_tokens: int, now_ms: float, *, insist: bool = False
+) -> Offer | None:
+    """None if the replica has no room for the request, unless the caller insists."""
+    ticket, report, outlook = waiter.ticket, replica.report, replica.outlook(now_ms)
+    new_tokens, step_time = ticket.prompt_tokens - cached_tokens, report.step_time
+    reserved_tokens = min(ticket.max_tokens, MAX_RESERVED_TOKENS) * report.reserve_ratio
+    # A cached prefix may well be in use, and so free. If it is not, the worker holds back.
+    blocks = blocks_for(new_tokens + reserved_tokens, report.block_size)
+    stream_ms = step_time.decode_ms + step_time.context_token_ms * ticket.prompt_tokens
+    full = (
+        blocks > outlook.free_blocks
+        or outlook.requests >= report.max_sequences
+        or outlook.decode_ms + stream_ms > outlook.ceiling_ms
+    )
+    if full and outlook.requests and not insist:
+        return None
+
+    work_ms = step_time.chunk_ms(cached_tokens, new_tokens)
+    work_ms += step_time.encoder_token_ms * ticket.encoder_tokens
+    takes_ms = work_ms / outlook.share
+    starts_in_ms, harm = _make_way(outlook, waiter.due_ms, takes_ms, now_ms)
+    done_in_ms, left_ms = starts_in_ms + takes_ms + outlook.step_ms, waiter.due_ms - now_ms
+    if late := done_in_ms > left_ms:
+        starts_in_ms = _late_start_ms(outlook, waiter.due_ms, takes_ms, now_ms)
+        cost = (starts_in_ms + takes_ms) / outlook.step_ms * STEP_COST
+    else:
+        cost = (done_in_ms / left_ms) ** RISK_POWER + harm + takes_ms / outlook.step_ms * STEP_COST
+    cost += outlook.requests * STREAM_COST
+    ready = starts_in_ms <= HORIZON_STEPS * outlook.step_ms
+    return Offer(late, cost, replica.bit, replica, new_tokens, work_ms, blocks, ready)
+
+
+def _make_way(
+    outlook: Outlook, due_ms: float, takes_ms: float, now_ms: float
+) -> tuple[float, float]:
+    """When a new prompt would start, and the risk that it adds to those that it overtakes."""
+    starts_in_ms = harm = 0.0
+    for other_due_ms, done_in_ms in outlook.on_time:
+        left_ms = other_due_ms - now_ms
+        if other_due_ms <= due_ms:
+            starts_in_ms = done_in_ms
+        elif done_in_ms + takes_ms < left_ms:
+            before, after = done_in_ms / left_ms, (done_in_ms + takes_ms) / left_ms
+            harm += after**RISK_POWER - before**RISK_POWER
+        else:
+            harm += 1
+    return starts_in_ms, harm
+
+
+def _late_start_ms(outlook: Outlook, due_ms: float, takes_ms: float, now_ms: float) -> float:
+    """When a late prompt would start. It follows the rest, unless they have time to lend."""
+    starts_in_ms = sum([ms for other_due_ms, ms in outlook.late if other_due_ms <= due_ms])
+    if outlook.on_time:
+        slack_ms = min([due - now_ms - done_in_ms for due, done_in_ms in outlook.on_time])
+        if starts_in_ms + takes_ms > SLACK_LENT * slack_ms:
+            starts_in_ms += outlook.on_time[-1][1]
+    return starts_in_ms
