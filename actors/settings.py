@@ -25,6 +25,8 @@ class EngineSettings:
 @dataclass(frozen=True)
 class Timeouts:
     drain_s: float
+    gateway_drain_s: float
+    notice_s: float
     failover_s: float
     stall_s: float
     link_s: float

@@ -16,6 +16,7 @@ from scheduler.messages import Targets
 
 # Serve's own timeout must outlast the drain, which includes handing streams over.
 SHUTDOWN_MARGIN_S = 10
+HEAD_NODE = {"node:__internal_head__": 0.001}
 # Every actor is asynchronous, so Serve need not give it a thread and a hop of its own.
 ENVIRONMENT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
@@ -24,18 +25,20 @@ ENVIRONMENT = {
 
 
 def application(config: Config, gateway_node: str | None = None) -> serve.Application:
-    """`gateway_node` pins the gateways to the node with that address."""
+    """Gateways with a port of their own run on the head, or on the node at `gateway_node`."""
     timeouts = settings.Timeouts(**config.timeouts.model_dump())
     admission = serve.deployment(
         AdmissionActor,
         name="Admission",
         user_config={"gap_ms": config.gap_ms, "ttft_ms": config.ttft_ms},
         max_ongoing_requests=1000,
-        **_options(config),
+        # Anywhere else, it would keep an idle GPU node from being given back.
+        **_options(config, timeouts.drain_s, resources=HEAD_NODE),
     ).bind(_queue_limits(config), timeouts)
     workers = [
         _worker(config, name, group, timeouts, admission) for name, group in config.groups.items()
     ]
+    node = {f"node:{gateway_node}": 0.001} if gateway_node else HEAD_NODE if config.port else {}
     return serve.deployment(
         serve.ingress()(Gateway),
         name="Gateway",
@@ -43,18 +46,18 @@ def application(config: Config, gateway_node: str | None = None) -> serve.Applic
         # The gateway enforces its own limit. Serve's would hide waiting requests from admission.
         max_ongoing_requests=2 * config.limits.open_requests,
         max_surge_percent=100,
-        **_options(config, resources={f"node:{gateway_node}": 0.001} if gateway_node else {}),
+        **_options(config, timeouts.notice_s + timeouts.gateway_drain_s, resources=node),
     ).bind(_gateway_settings(config), timeouts, admission, workers)
 
 
-def _options(config: Config, **actor_options: Any) -> dict[str, Any]:
+def _options(config: Config, drain_s: float, **actor_options: Any) -> dict[str, Any]:
     environment = {"env_vars": ENVIRONMENT}
     return {
         "ray_actor_options": {"num_cpus": 0, "runtime_env": environment} | actor_options,
         "health_check_period_s": 1,
         "health_check_timeout_s": max(config.timeouts.link_s, 30),
         "graceful_shutdown_wait_loop_s": 0.1,
-        "graceful_shutdown_timeout_s": config.timeouts.drain_s + SHUTDOWN_MARGIN_S,
+        "graceful_shutdown_timeout_s": drain_s + SHUTDOWN_MARGIN_S,
         "logging_config": {"enable_access_log": False},
     }
 
@@ -96,14 +99,14 @@ def _worker(
         steady_decode=config.steady_decode,
         token_major_mrope=config.token_major_mrope,
     )
-    placement = {"num_cpus": group.cpus or 0, "num_gpus": engine.gpus, "resources": group.resources}
+    placement: dict[str, Any] = {"num_cpus": group.cpus or 0, "num_gpus": engine.gpus, "resources": group.resources}
     if group.accelerator_type is not None:
         placement["accelerator_type"] = group.accelerator_type
     return serve.deployment(
         Worker,
         name="Worker" if name == DEFAULT_GROUP else f"Worker-{name}",
         **scale,
-        **_options(config, **placement),
+        **_options(config, timeouts.drain_s, **placement),
     ).bind(name, engine, timeouts, admission)
 
 

@@ -37,11 +37,11 @@ class _Section(BaseModel):
 
 
 class ApiKey(_Section):
-    key: SecretStr | None = Field(None, min_length=1)
+    key: SecretStr | None = Field(default=None, min_length=1)
     """The key itself. Prefer `env` wherever the configuration is stored."""
-    env: str | None = Field(None, min_length=1)
+    env: str | None = Field(default=None, min_length=1)
     """The environment variable of the gateways that holds the key."""
-    tenant: str | None = Field(None, max_length=128)
+    tenant: str | None = Field(default=None, max_length=128)
     """Its bearer's tenant. With several keys, each is its own tenant unless set."""
     best_priority: int | None = None
     """The lowest `priority` that its bearer gets. With several keys, 0 unless set."""
@@ -58,9 +58,9 @@ class Autoscaling(_Section):
     """The fewest replicas."""
     max_replicas: PositiveInt
     """The most replicas."""
-    upscale_delay_s: float = Field(10, ge=0)
+    upscale_delay_s: float = Field(default=10, ge=0)
     """How long more replicas must be needed before they are added."""
-    downscale_delay_s: float = Field(300, ge=0)
+    downscale_delay_s: float = Field(default=300, ge=0)
     """How long fewer must be enough before some are drained."""
 
     @model_validator(mode="after")
@@ -96,7 +96,7 @@ class WorkerGroup(_Section):
 class Limits(_Section):
     body_bytes: PositiveInt = 64 * 2**20
     """The size of a request's body."""
-    json_depth: PositiveInt = Field(128, le=512)
+    json_depth: PositiveInt = Field(default=128, le=512)
     """How deeply a body may nest."""
     prompts: PositiveInt = 1024
     """Prompts in one request."""
@@ -116,19 +116,23 @@ class Limits(_Section):
 
 class Timeouts(_Section):
     drain_s: PositiveFloat = 120
-    """How long a stopping actor waits for its streams. A worker's then move."""
+    """How long a stopping worker waits for its streams, which then move."""
+    gateway_drain_s: PositiveFloat = 600
+    """How long a stopping gateway waits for its streams, which cannot move."""
+    notice_s: float = Field(0, ge=0)
+    """How long a stopping gateway fails `/health` and still listens, for a load balancer's sake."""
     failover_s: PositiveFloat = 300
     """How long a stream that lost its worker waits for another."""
-    stall_s: float = Field(60, ge=2)
+    stall_s: float = Field(default=60, ge=2)
     """An engine is hung after this long without a step, or ten of its own steps if longer."""
-    link_s: float = Field(10, ge=1)
+    link_s: float = Field(default=10, ge=1)
     """An actor is cut off after this long without an answer."""
 
 
 class Config(_Section):
     version: Literal[1] = 1
     """The version of this format."""
-    model: str = Field(DEFAULT_MODEL, min_length=1)
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
     """A Hugging Face model, or a folder that every node can read."""
     vllm_args: list[str] = []
     """vLLM's own flags, one word to an item."""
@@ -138,9 +142,9 @@ class Config(_Section):
     """How many replicas. Unset, as many as the GPUs allow, or one on CPU."""
     gateways: PositiveInt = 1
     """How many gateways."""
-    host: str = Field("127.0.0.1", min_length=1)
+    host: str = Field(default="127.0.0.1", min_length=1)
     """The address that the gateways listen on, with `port`."""
-    port: int | None = Field(None, ge=1, le=65535)
+    port: int | None = Field(default=None, ge=1, le=65535)
     """The gateways' own port: 8000 under `paceline serve`. Unset, Serve's ingress alone serves."""
     gap_ms: PositiveFloat | None = None
     """The longest wait between two tokens. Unset, 50, or three quiet steps if that is longer."""
@@ -154,7 +158,7 @@ class Config(_Section):
     """Keeps M-RoPE positions token-major. Unset, on for CPU and off for CUDA."""
     api_keys: list[ApiKey] = []
     """With none, `PACELINE_API_KEY` or `VLLM_API_KEY` is the key, if set."""
-    groups: dict[GroupName, WorkerGroup] = Field({DEFAULT_GROUP: WorkerGroup()}, min_length=1)
+    groups: dict[GroupName, WorkerGroup] = Field(default={DEFAULT_GROUP: WorkerGroup()}, min_length=1)
     """Worker groups by name, one for each GPU type."""
     limits: Limits = Limits()
     """Past one of these, a request gets a 4xx that names it."""

@@ -16,6 +16,7 @@ from actors.gateway.door import Door
 from actors.gateway.fleet import Fleet
 from actors.gateway.listener import Listener, is_loopback
 from actors.gateway.outcomes import Outcomes
+from actors.heap import lasting_objects
 from actors.link import Link, Post
 from actors.messages import GatewayJoined, Leaving, Message, Output, Placed, Refused, Roster, Topic
 from actors.replica import AdmissionLine, keep_to_loopback, name_of, node_address
@@ -45,9 +46,10 @@ class Gateway:
         # Here, so that whoever only builds the Serve application need not import vLLM.
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.pop("VLLM_API_KEY", None)  # The door checks it, for every route.
-        from actors.engine.api import ApiServer
-        from actors.engine.client import RemoteCore
-        from actors.gateway.streams import Streams
+        with lasting_objects():
+            from actors.engine.api import ApiServer
+            from actors.engine.client import RemoteCore
+            from actors.gateway.streams import Streams
 
         try:
             self._api = ApiServer(settings.model, settings.vllm_args)
@@ -66,12 +68,17 @@ class Gateway:
             failover_s=timeouts.failover_s,
         )
         self._core = RemoteCore(self._streams)
-        vllm = await self._api.start(self._core, self._streams)
+        with lasting_objects():
+            vllm = await self._api.start(self._core, self._streams)
         pages = {"/health": self._health, "/metrics": self._metrics, "/cluster": self._cluster}
         self._door = Door(vllm, pages, keyring, settings.limits, self._outcomes)
         self._listener = None
         if settings.port is not None:
-            self._listener = Listener(self._door, settings.host, settings.port, timeouts.drain_s)
+            self._listener = Listener(
+                self._door, settings.host, settings.port, timeouts.gateway_drain_s
+            )
+        self._notice_s = timeouts.notice_s
+        self._stopping = False
         self._ticker = asyncio.create_task(self._tick())
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -83,6 +90,8 @@ class Gateway:
 
     async def drain(self) -> None:
         if self._listener is not None:
+            self._stopping = True
+            await asyncio.sleep(self._notice_s)
             await self._listener.close()
 
     async def __del__(self) -> None:
@@ -129,6 +138,8 @@ class Gateway:
                 self._streams.tick()
 
     async def _health(self) -> Response:
+        if self._stopping:
+            raise ApiError(503, "This gateway is stopping.")
         if self._api.broken or not self._fleet.reachable():
             raise ApiError(503, "No replica is ready.")
         return Response()
