@@ -1,0 +1,1 @@
+"""Generates the dashboards, and the parts of the chart that follow from other files."""
