@@ -10,13 +10,15 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.platforms import Platform
 from vllm.platforms.cpu import CpuPlatform
 
 from actors.engine.cpu import WORKER
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+BLOCK_SIZE = 16
+"""Small, because on a CPU every token that a prefix hit misses is costly to compute again."""
 
 # Huge pages for large tensors, which speed up attention's scattered reads of the KV cache. torch
 # reads this once, at its first allocation, which is why it cannot wait for the worker.
@@ -100,11 +102,12 @@ class PortableCpuPlatform(CpuPlatform):
         # An executor of the caller's own may be different.
         if parallel.distributed_executor_backend in ("uni", "mp", "ray", "external_launcher"):
             vllm_config.scheduler_config.async_scheduling = False
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = BLOCK_SIZE
         vllm_config.compilation_config.cudagraph_capture_sizes = []
         # Otherwise a mixture of experts asks for a CUDA stream.
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
-        """Keep vLLM's usual 16 tokens, where `CpuPlatform` would choose 128."""
-        Platform.update_block_size_for_backend.__func__(cls, vllm_config)
+        """The attention backend takes the size that is already set."""
