@@ -5,6 +5,13 @@ from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
+# What a deployment's `autoscaling_config` needs beside its bounds and delays.
+POLICY = {
+    "policy": {"policy_function": "actors.autoscaling:by_demand"},
+    "metrics_interval_s": 1,
+    "look_back_period_s": 5,
+}
+
 
 def by_demand(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     """Serve's own policy counts open calls, and can see neither the queue nor a prompt's size.

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from actors import settings
+from actors import autoscaling, settings
 from actors.admission import AdmissionActor
 from actors.gateway.actor import Gateway
 from actors.worker import Worker
@@ -81,14 +81,7 @@ def _worker(
     scale: dict[str, Any] = {"num_replicas": replicas}
     if group.autoscaling is not None:
         replicas = group.autoscaling.max_replicas
-        scale = {
-            "autoscaling_config": group.autoscaling.model_dump()
-            | {
-                "policy": {"policy_function": "actors.autoscaling:by_demand"},
-                "metrics_interval_s": 1,
-                "look_back_period_s": 5,
-            }
-        }
+        scale = {"autoscaling_config": group.autoscaling.model_dump() | autoscaling.POLICY}
     engine = settings.EngineSettings(
         model=config.model,
         vllm_args=[*config.vllm_args, *group.vllm_args],

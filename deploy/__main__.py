@@ -1,0 +1,31 @@
+"""`python -m deploy` writes the generated files."""
+
+from pathlib import Path
+
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+
+from deploy import dashboards, values
+
+DEPLOY = Path(__file__).parent
+CHART = DEPLOY.parent / "helm" / "paceline"
+
+
+def generated() -> dict[Path, str]:
+    """A chart can read no file outside its folder, so it gets copies."""
+    files = {
+        CHART / "values.schema.json": _json(values.schema()),
+        CHART / "files" / "alerts.yaml": (DEPLOY / "prometheus" / "alerts.yaml").read_text(),
+    }
+    for board in (dashboards.overview().build(), dashboards.scheduler().build()):
+        for folder in (DEPLOY / "grafana", CHART / "files"):
+            files[folder / f"{board.uid}.json"] = _json(board)
+    return files
+
+
+def _json(document: object) -> str:
+    return JSONEncoder(indent=2, sort_keys=True).encode(document) + "\n"
+
+
+if __name__ == "__main__":
+    for path, text in generated().items():
+        path.write_text(text)

@@ -1,0 +1,138 @@
+"""The chart's values: Paceline's own settings, and those that describe Kubernetes objects."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, create_model
+
+from cluster.config import ApiKey, Config, GroupName, WorkerGroup
+
+# The API server checks what is inside one of Kubernetes's own objects.
+Object = dict[str, Any]
+Labels = dict[str, str]
+# YAML and `--set` both read 4096 as a number.
+Flags = list[str | float]
+
+
+class _Section(BaseModel):
+    """Defaults are in values.yaml, and Helm drops a key that is set to null."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class SecretKey(_Section):
+    name: str
+    key: str
+
+
+class Image(_Section):
+    repository: str
+    tag: str | int
+    pullPolicy: Literal["Always", "IfNotPresent", "Never"]
+    pullSecrets: list[Object]
+
+
+class Pod(_Section):
+    resources: Object | None = None
+    nodeSelector: Labels | None = None
+    tolerations: list[Object] | None = None
+    affinity: Object | None = None
+
+
+class WorkerPod(Pod):
+    gpuResource: str | None = None
+    surgePercent: int | None = Field(default=None, ge=0, le=100)
+
+
+class Service(_Section):
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"]
+    port: int = Field(ge=1, le=65535)
+    annotations: Labels
+
+
+class Switch(_Section):
+    enabled: bool
+
+
+class Ingress(Switch):
+    className: str
+    host: str
+    paths: list[str] = Field(min_length=1)
+    tlsSecret: str
+    annotations: Labels
+
+
+class NetworkPolicy(Switch):
+    clients: list[Object]
+    operator: Object
+
+
+class GcsFaultTolerance(_Section):
+    redisAddress: str
+    passwordSecret: SecretKey | None = None
+
+
+class Monitoring(_Section):
+    monitors: bool
+    alerts: bool
+    labels: Labels
+    interval: str = Field(pattern=r"^[0-9]+[sm]$")
+    dashboards: bool
+    dashboardLabels: Labels
+
+
+class Kubernetes(_Section):
+    image: Image
+    hfTokenSecret: SecretKey | None = None
+    rayTokenSecret: str
+    modelCache: Object
+    env: list[Object]
+    podAnnotations: Labels
+    head: Pod
+    gateway: Pod
+    worker: WorkerPod
+    podSecurityContext: Object
+    securityContext: Object
+    service: Service
+    ingress: Ingress
+    podDisruptionBudget: Switch
+    networkPolicy: NetworkPolicy
+    gcsFaultTolerance: GcsFaultTolerance
+    monitoring: Monitoring
+    parent: Object = Field(default={}, alias="global")
+
+
+def _extend(base: type[BaseModel], settings: type[BaseModel], drop: set[str], **types: Any) -> Any:
+    """`base`, with the fields of `settings` but for `drop`, some of them with other `types`."""
+    fields: dict[str, Any] = {
+        name: (types[name], Field(default=None, description=field.description))
+        if name in types
+        else (field.annotation, field)
+        for name, field in settings.model_fields.items()
+        if name not in drop
+    }
+    return create_model(settings.__name__, __base__=base, **fields)
+
+
+class _KeySource(_Section):
+    secret: SecretKey
+
+
+def schema() -> dict[str, Any]:
+    key = _extend(_KeySource, ApiKey, {"key", "env"})
+    # A pod holds one replica, so its selectors and resources take the place of Ray's.
+    placement = {"accelerator_type", "resources", "cpus"}
+    group = _extend(WorkerPod, WorkerGroup, placement, vllm_args=Flags)
+    values = _extend(
+        Kubernetes,
+        Config,
+        {"host", "port"},
+        # With `auto`, the choice would depend on which pods happened to be up first.
+        device=Literal["gpu", "cpu"],
+        vllm_args=Flags,
+        api_keys=list[key],  # type: ignore[valid-type]
+        groups=dict[GroupName, group],  # type: ignore[valid-type]
+    )
+    document: dict[str, Any] = values.model_json_schema()
+    # Or a group with a bad name would go unchecked.
+    document["properties"]["groups"]["additionalProperties"] = False
+    return document

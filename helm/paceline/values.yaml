@@ -1,0 +1,136 @@
+# Keys in snake_case are Paceline's own settings, and any of docs/configuration.md may be added,
+# except `host` and `port`. Keys in camelCase describe Kubernetes objects.
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+# vLLM's flags, one word to an item. A pod gets the GPUs that its parallel sizes call for.
+vllm_args: []
+device: gpu
+
+# These change in place, and restart no engine. So do a group's `replicas` and `autoscaling`.
+replicas: 1
+gateways: 2
+ttft_ms: 500
+# gap_ms: 50
+
+# One group for each GPU type. With none, there is one group of `replicas` workers.
+# A group also takes the keys of `worker`, which replace those below.
+groups: {}
+#  h100:
+#    autoscaling: {min_replicas: 2, max_replicas: 8}
+#    nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
+#  l40s:
+#    replicas: 2
+#    vllm_args: [--tensor-parallel-size, 2]
+#    nodeSelector: {nvidia.com/gpu.product: NVIDIA-L40S}
+
+# With none, anyone who reaches the Service can use the model.
+api_keys: []
+#  - secret: {name: llm-keys, key: search}
+#    tenant: search
+
+# Ray's drain and the pods' grace periods follow from these.
+timeouts:
+  drain_s: 120
+  gateway_drain_s: 600
+  # Time for the readiness probe to fail, and for the Service to drop the pod.
+  notice_s: 10
+
+image:
+  # Required: the image built from deploy/Dockerfile.
+  repository: ""
+  # Empty, the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The Hugging Face token, as {name: SECRET, key: KEY}.
+hfTokenSecret: null
+# A Secret with Ray's token under `auth_token`. Empty, the chart makes one and keeps it.
+rayTokenSecret: ""
+# A volume source, such as {persistentVolumeClaim: {claimName: models}}, mounted at /models in
+# gateways and workers. Downloads go to /models/huggingface. Empty, each pod downloads its own.
+modelCache: {}
+# More environment variables for every pod.
+env: []
+podAnnotations: {}
+
+head:
+  resources:
+    requests: {cpu: 2, memory: 6Gi}
+    limits: {memory: 6Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+gateway:
+  resources:
+    requests: {cpu: 2, memory: 6Gi}
+    limits: {memory: 6Gi}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+worker:
+  resources:
+    requests: {cpu: 4, memory: 24Gi}
+    limits: {memory: 24Gi}
+  gpuResource: nvidia.com/gpu
+  # Above 0, an update starts this share of new replicas before it stops old ones, on spare GPUs.
+  surgePercent: 0
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  # /metrics takes no key, so it stays inside.
+  paths: [/v1]
+  tlsSecret: ""
+  annotations: {}
+
+# Evictions leave each group at most one pod short of its least count.
+podDisruptionBudget:
+  enabled: true
+
+networkPolicy:
+  enabled: true
+  # Peers that may reach the gateways and Ray's metrics, Prometheus among them. Empty, anyone.
+  clients: []
+  operator:
+    namespaceSelector: {}
+    podSelector:
+      matchLabels: {app.kubernetes.io/component: kuberay-operator}
+
+# With a Redis, the cluster outlives its head pod.
+gcsFaultTolerance:
+  redisAddress: ""
+  passwordSecret: null
+
+monitoring:
+  # These two need the Prometheus operator, and whichever `labels` it selects.
+  monitors: false
+  alerts: false
+  labels: {}
+  interval: 15s
+  # A ConfigMap for Grafana's sidecar.
+  dashboards: false
+  dashboardLabels: {grafana_dashboard: "1"}
