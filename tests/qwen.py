@@ -92,52 +92,63 @@ def build(name: str, folder: Path) -> Path:
 
 def _model(name: str, ids: dict[str, int]) -> Any:
     rope = {"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True}
-    text = dict(
-        vocab_size=49_216,
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        max_position_embeddings=2048,
-        rope_parameters=rope | {"rope_theta": 10_000.0},
-        bos_token_id=1,
-        eos_token_id=2,
-    )
-    experts = dict(head_dim=64, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=96)
-    vision = dict(depth=2, hidden_size=64, intermediate_size=128, num_heads=2, out_hidden_size=128)
-    deepstack = dict(deepstack_visual_indexes=[0], num_position_embeddings=64)
-    shared = dict(
-        image_token_id=ids["image_token"],
-        video_token_id=ids["video_token"],
-        vision_start_token_id=ids["vision_bos_token"],
-        vision_end_token_id=ids["vision_eos_token"],
-    )
+    text = {
+        "vocab_size": 49_216,
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "max_position_embeddings": 2048,
+        "rope_parameters": rope | {"rope_theta": 10_000.0},
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    experts = {
+        "head_dim": 64,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 96,
+    }
+    vision = {
+        "depth": 2,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_heads": 2,
+        "out_hidden_size": 128,
+    }
+    deepstack = {"deepstack_visual_indexes": [0], "num_position_embeddings": 64}
+    shared = {
+        "image_token_id": ids["image_token"],
+        "video_token_id": ids["video_token"],
+        "vision_start_token_id": ids["vision_bos_token"],
+        "vision_end_token_id": ids["vision_eos_token"],
+    }
     if name == "qwen2.5-vl":
         text["rope_parameters"] |= {"mrope_section": [8, 12, 12], "mrope_interleaved": False}
-        vision |= dict(fullatt_block_indexes=[1], window_size=56, tokens_per_second=2)
+        vision |= {"fullatt_block_indexes": [1], "window_size": 56, "tokens_per_second": 2}
         config = hf.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **shared)
         return hf.Qwen2_5_VLForConditionalGeneration(config)
     vision |= deepstack
     if name == "qwen3-vl":
-        text |= dict(head_dim=64)
+        text |= {"head_dim": 64}
         config = hf.Qwen3VLConfig(text_config=text, vision_config=vision, **shared)
         return hf.Qwen3VLForConditionalGeneration(config)
     if name == "qwen3-vl-moe":
-        text |= experts | dict(tie_word_embeddings=False, norm_topk_prob=True)
+        text |= experts | {"tie_word_embeddings": False, "norm_topk_prob": True}
         config = hf.Qwen3VLMoeConfig(text_config=text, vision_config=vision, **shared)
         return hf.Qwen3VLMoeForConditionalGeneration(config)
     config = hf.Qwen3OmniMoeThinkerConfig(
-        text_config=text | experts | dict(shared_expert_intermediate_size=0),
-        vision_config=vision | dict(image_size=128, apply_vit_abs_pos_embed=True),
-        audio_config=dict(
-            encoder_layers=1,
-            encoder_attention_heads=2,
-            encoder_ffn_dim=128,
-            d_model=64,
-            output_dim=128,
-            downsample_hidden_size=16,
-        ),
+        text_config=text | experts | {"shared_expert_intermediate_size": 0},
+        vision_config=vision | {"image_size": 128, "apply_vit_abs_pos_embed": True},
+        audio_config={
+            "encoder_layers": 1,
+            "encoder_attention_heads": 2,
+            "encoder_ffn_dim": 128,
+            "d_model": 64,
+            "output_dim": 128,
+            "downsample_hidden_size": 16,
+        },
         audio_token_id=ids["audio_token"],
         audio_start_token_id=ids["audio_bos_token"],
         audio_end_token_id=ids["audio_eos_token"],
@@ -148,17 +159,17 @@ def _model(name: str, ids: dict[str, int]) -> Any:
 
 
 def _processor(name: str, tokenizer: Any) -> Any:
-    pixels = dict(
-        patch_size=14 if name == "qwen2.5-vl" else 16,
-        image_mean=[0.5] * 3,
-        image_std=[0.5] * 3,
-        size={"shortest_edge": 32 * 32, "longest_edge": 512 * 512},
-    )
-    parts = dict(
-        tokenizer=tokenizer,
-        chat_template=_CHAT_TEMPLATE,
-        image_processor=hf.Qwen2VLImageProcessor(**pixels),
-    )
+    pixels = {
+        "patch_size": 14 if name == "qwen2.5-vl" else 16,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+        "size": {"shortest_edge": 32 * 32, "longest_edge": 512 * 512},
+    }
+    parts = {
+        "tokenizer": tokenizer,
+        "chat_template": _CHAT_TEMPLATE,
+        "image_processor": hf.Qwen2VLImageProcessor(**pixels),
+    }
     if name.startswith("qwen3-vl"):
         return hf.Qwen3VLProcessor(video_processor=hf.Qwen3VLVideoProcessor(**pixels), **parts)
     parts["video_processor"] = hf.Qwen2VLVideoProcessor(**pixels)

@@ -22,7 +22,7 @@ def plain_attention(query, key, value, scale, window, soft_cap):
 
 
 def step(attention, cache, tables, spans, queries, keys, values, threads):
-    """Run each request's tokens from `start` to `end`, laid out as a fused projection leaves them."""
+    """Run a span of each request's tokens, laid out as a fused projection leaves them."""
     block_size = cache.shape[2]
     parts = [
         [x[i][start:end] for i, (start, end) in spans.items()] for x in (queries, keys, values)

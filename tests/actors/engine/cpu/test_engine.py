@@ -15,18 +15,18 @@ pytestmark = pytest.mark.engine
 
 PROMPT = list(range(1000, 1070))
 STOP = 2
-SIZES = dict(
-    vocab_size=49_152,
-    hidden_size=64,
-    intermediate_size=128,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    head_dim=32,
-    max_position_embeddings=256,
-    initializer_range=0.2,
-    eos_token_id=STOP,
-)
+SIZES = {
+    "vocab_size": 49_152,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+    "eos_token_id": STOP,
+}
 
 
 def save(config, folder):
@@ -40,7 +40,7 @@ def save(config, folder):
 def start(folder, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        sizes = dict(max_num_batched_tokens=23, max_num_seqs=8, kv_cache_memory_bytes=2**22)
+        sizes = {"max_num_batched_tokens": 23, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**22}
         return LLM(str(folder), dtype="float32", **sizes, **options)
 
 
@@ -95,7 +95,7 @@ def test_logprobs_of_a_chunked_prompt_and_its_answer_match_transformers(llm, mod
 
 
 def test_a_seeded_answer_is_the_same_in_a_batch_and_when_continued(llm):
-    options = dict(temperature=1.3, top_p=0.95, top_k=500, min_p=0.001, max_tokens=12)
+    options = {"temperature": 1.3, "top_p": 0.95, "top_k": 500, "min_p": 0.001, "max_tokens": 12}
     alone = tokens(llm, seed=5, **options)
     batch = llm.generate([PROMPT] * 3, [SamplingParams(seed=s, **options) for s in (4, 5, 6)])
     answers = [list(result.outputs[0].token_ids) for result in batch]
@@ -114,7 +114,7 @@ def test_sampling_narrowed_to_one_token_is_greedy(llm, narrowing):
 
 def test_bias_and_penalties_follow_their_formulas(llm, model):
     bias = {1001: 12.0, 7: 11.0, 8: 10.0}
-    penalties = dict(repetition_penalty=1.2, frequency_penalty=0.7, presence_penalty=0.4)
+    penalties = {"repetition_penalty": 1.2, "frequency_penalty": 0.7, "presence_penalty": 0.4}
     answer = tokens(llm, logit_bias=bias, max_tokens=20, **penalties)
     assert 1 < len(set(answer)) < len(answer)
     all_logits = reference_logits(model, PROMPT + answer).clone()
@@ -140,7 +140,7 @@ def test_only_allowed_tokens_are_drawn(llm):
 def test_structured_output_follows_its_schema(llm):
     schema = {"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 2, "maxItems": 2}
     grammar = StructuredOutputsParams(json=schema)
-    options = dict(temperature=1, seed=0, max_tokens=150, structured_outputs=grammar)
+    options = {"temperature": 1, "seed": 0, "max_tokens": 150, "structured_outputs": grammar}
     answer = json.loads(generate(llm, **options).outputs[0].text)
     assert len(answer) == 2
     assert set(answer) <= {"a", "b"}
