@@ -50,11 +50,14 @@ def watch(console: Console, url: str, api_key: str | None) -> None:
 
 
 def render(cluster: dict[str, Any]) -> RenderableType:
-    table = Table("replica", "state", "device", box=None, pad_edge=False, header_style="dim")
+    table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
+    for heading in ("replica", "state", "device"):
+        # Only the device's name gives way in a narrow terminal.
+        table.add_column(heading, no_wrap=heading != "device")
     for heading in ("memory", "chunk", "grant", "running", "backlog", "KV", "gap"):
         table.add_column(heading, justify="right", no_wrap=True)
     warnings = []
-    for replica in cluster["replicas"]:
+    for replica in sorted(cluster["replicas"], key=lambda r: (r["group"], r["id"])):
         used = 1 - replica["free_blocks"] / replica["total_blocks"]
         table.add_row(
             Text(replica["id"]),
@@ -74,7 +77,8 @@ def render(cluster: dict[str, Any]) -> RenderableType:
         f"Replicas: {len(cluster['replicas'])}   Gateways: {len(cluster['gateways'])}   "
         f"Queued: {queue['queued']:,} ({queue['queued_tokens']:,} tokens)\n"
     )
-    return Group(Text(heading), table, *(Text(warning, "yellow") for warning in warnings))
+    body = table if table.rows else Text("No replica is ready.", "yellow")
+    return Group(Text(heading), body, *(Text(warning, "yellow") for warning in warnings))
 
 
 def gigabytes(size_bytes: int) -> str:

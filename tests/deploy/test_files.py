@@ -1,0 +1,73 @@
+"""What can be checked of deploy/ with nothing running."""
+
+import re
+import tomllib
+
+import pytest
+import yaml
+from ray.serve.schema import ServeDeploySchema
+
+from actors.autoscaling import POLICY
+from benchmarks.servers import ROOT
+from cluster import build_app
+from deploy.__main__ import CHART, DEPLOY, generated
+from tests.deploy.chart import program, run
+
+ALERTS = yaml.safe_load((DEPLOY / "prometheus" / "alerts.yaml").read_text())["groups"][0]["rules"]
+DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
+
+
+def test_generated_files_are_current():
+    stale = [path.name for path, text in generated().items() if path.read_text() != text]
+    assert not stale, "Run `make generate`."
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus"),
+    [
+        ("cpu", {"Worker": 0}),
+        ("gpu", {"Worker": 1}),
+        ("mixed", {"Worker-h100": 2, "Worker-a100": 4}),
+    ],
+)
+def test_serve_config_builds_the_deployments_that_it_names(name, gpus):
+    config = yaml.safe_load((DEPLOY / "serve" / f"{name}.yaml").read_text())
+    (application,) = ServeDeploySchema.model_validate(config).applications
+    gateway = build_app(application.args)._bound_deployment
+    workers = [worker._bound_deployment for worker in gateway.init_args[-1]]
+
+    assert {worker.name: worker.ray_actor_options["num_gpus"] for worker in workers} == gpus
+    assert [d.name for d in application.deployments] == ["Admission", "Gateway", *gpus]
+    assert "node:__internal_head__" in gateway.ray_actor_options["resources"]
+    for deployment in config["applications"][0]["deployments"]:
+        assert POLICY.items() <= deployment.get("autoscaling_config", POLICY).items()
+
+
+def test_alerts_fire_when_they_should_and_not_before():
+    folder = DEPLOY / "prometheus"
+    run(program("promtool"), "check", "config", folder / "prometheus.yaml")
+    run(program("promtool"), "test", "rules", folder / "alerts_test.yaml")
+
+
+@pytest.mark.parametrize("alert", [rule["alert"] for rule in ALERTS])
+def test_alert_has_a_test_case_and_advice(alert):
+    assert f"alertname: {alert}\n" in (DEPLOY / "prometheus" / "alerts_test.yaml").read_text()
+    assert f"### {alert}\n" in (ROOT / "docs" / "operations.md").read_text()
+
+
+def test_image_gets_all_that_the_wheel_is_built_from():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    lines = re.findall(r"^COPY (.+) \S+$", DOCKERFILE, re.MULTILINE)
+    copied = {source for line in lines for source in line.split()}
+    assert copied >= {*packages, "pyproject.toml", project["project"]["readme"]}
+    assert copied == set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE))
+    assert all((ROOT / source).exists() for source in copied)
+
+
+def test_image_and_chart_agree_with_the_pins_and_each_other():
+    pins = dict(re.findall(r"(\S+)==(\S+)", (ROOT / "requirements.txt").read_text()))
+    assert f"FROM vllm/vllm-openai:v{pins['vllm']}\n" in DOCKERFILE
+    assert f"rayVersion: {pins['ray']}\n" in (CHART / "templates" / "rayservice.yaml").read_text()
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    assert f"USER {values['podSecurityContext']['runAsUser']}\n" in DOCKERFILE
