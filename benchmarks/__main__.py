@@ -1,11 +1,8 @@
-"""`python -m benchmarks NAME [--json]` runs `run()` of the module that `NAMES` gives."""
+"""`python -m benchmarks NAME [--json]` calls `run()` of the module of that name."""
 
 import argparse
 import importlib
 import json
-
-from rich.console import Console
-from rich.table import Table
 
 from benchmarks.results import Results
 
@@ -17,6 +14,8 @@ NAMES = (
     "token-path",
     "cpu-step",
     "mrope",
+    "long-prompt",
+    "soak",
     "head-to-head",
 )
 
@@ -28,14 +27,7 @@ def main() -> None:
     arguments = parser.parse_args()
     module = importlib.import_module(f"benchmarks.{arguments.name.replace('-', '_')}")
     results: Results = module.run()
-
-    table = Table("case", "ours", "baseline", "unit", "ratio", "kind", title=arguments.name)
-    for name, case in results.cases.items():
-        figures = f"{case.ours:,.5g}", f"{case.baseline:,.5g}", case.unit, f"{case.ratio:.2f}"
-        table.add_row(name, *figures, case.kind)
-    Console().print(table)
-    for note in results.notes:
-        print(note)
+    results.show(arguments.name)
     if arguments.json:
         cases = {
             name: {"ours": c.ours, "baseline": c.baseline, "unit": c.unit, "ratio": c.ratio}

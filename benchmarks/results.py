@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rich.console import Console
+from rich.table import Table
+
 Kind = Literal["measured", "modelled GPU", "simulated"]
 
 
@@ -27,3 +30,12 @@ class Results:
     cases: dict[str, Case]
     notes: list[str] = field(default_factory=list)
     """Further findings, printed under the table."""
+
+    def show(self, title: str) -> None:
+        table = Table("case", "ours", "baseline", "unit", "ratio", "kind", title=title)
+        for name, case in self.cases.items():
+            figures = f"{case.ours:,.5g}", f"{case.baseline:,.5g}", case.unit, f"{case.ratio:.2f}"
+            table.add_row(name, *figures, case.kind)
+        Console().print(table)
+        for note in self.notes:
+            print(note)

@@ -13,7 +13,7 @@ from cluster.tables import TableError
 
 MS_PER_UNIT = {"s": 1e3, "ms": 1.0, "us": 1e-3, "ns": 1e-6}
 
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'’\s_])\d{3}(\1\d{3})*")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.'\u2019\s_])\d{3}(\1\d{3})*")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:[.,]\d+)?)")
 # Spreadsheets count days from 1900. These are the years 2009 to 2064.
@@ -50,7 +50,7 @@ def times_ms(cells: Sequence[Cell], unit: str | None, usual_unit: str) -> tuple[
 
 
 def _number(text: str) -> float | None:
-    text = re.sub(r"(?<=\d)['’\s](?=\d{3}\b)", "", text)
+    text = re.sub(r"(?<=\d)['\u2019\s](?=\d{3}\b)", "", text)
     if len(marks := re.findall("[,.]", text)) > 1:
         # The last mark is the decimal one, unless they are all alike.
         if not re.fullmatch(r"\d{1,3}([,.]\d{3})+([,.]\d+)?", text):

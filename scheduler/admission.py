@@ -1,4 +1,4 @@
-"""The one queue, and the decisions that empty it. Messages and the time go in; decisions come out."""
+"""The one queue, and the decisions that empty it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -201,14 +201,20 @@ class Admission:
                 return None
 
         best = self._best_offer(waiter, pool, matches, now_ms)
-        if best and (ticket.resumed or (best.ready and not (best.late and self._hopefuls_wait()))):
+        if best and (ticket.resumed or self._goes_now(waiter, best, pool)):
             return self._place(waiter, best, now_ms)
         self._queue.set_aside(waiter)
         self._held[waiter] = None
         return None
 
-    def _hopefuls_wait(self) -> bool:
-        return any(not waiter.late for waiter in self._held)
+    def _goes_now(self, waiter: Waiter, offer: Offer, pool: Pool) -> bool:
+        if not offer.ready or not offer.late:
+            return offer.ready
+        # A start that will miss its deadline gets only the time that nobody else can use.
+        if any(not held.late for held in self._held):
+            return False
+        # While a backlog is clearing, a start that is on time may still turn up.
+        return waiter.late or not any(replica.backlog_tokens for replica in pool.replicas)
 
     def _best_offer(
         self,

@@ -2,7 +2,7 @@
 
 from scheduler.messages import Targets
 
-# However little time the decodes leave, the most urgent prompt gets this much.
+# However little time the decodes leave, the most urgent prompt gets the time of this many.
 MIN_CHUNK_TOKENS = 16
 LEAST_PREFILL_SHARE = 0.02
 

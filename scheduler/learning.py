@@ -33,6 +33,7 @@ REFIT_STEPS = 512
 REFIT_MS = 8000.0
 # A step this much slower or faster than predicted suggests that the model is out of date.
 SURPRISE = 0.12
+ROUGH_FIT_STEPS = 32
 PRIOR_WEIGHT = 0.002
 ERROR_MEMORY_STEPS = 400
 
@@ -94,6 +95,7 @@ class StepTimer:
         self._history = _History()
         self._total_ms = 0.0
         self._staleness = 0.0
+        self._prior: Floats = np.array(astuple(FIRST_GUESS))
 
     def observe(self, shape: StepShape, elapsed_ms: float) -> None:
         if not 0 < elapsed_ms < math.inf:
@@ -114,7 +116,17 @@ class StepTimer:
             self._staleness += elapsed_ms / 100
         if novel or self.calibrating or self._staleness >= 1:
             self._staleness = 0.0
-            self.step_time = _fit(*self._history.weighted_rows())
+            self._fit()
+
+    def _fit(self) -> None:
+        """Least squares on relative error, favouring recent steps and discounting outliers."""
+        rows, weights = self._history.weighted_rows()
+        # Only early on. Under load every step is planned to take the same time, and the rough
+        # model would conclude that their contents cost nothing.
+        if self.calibrating or self._history.steps <= ROUGH_FIT_STEPS:
+            self._prior = _rough_fit(rows, weights)
+        prior = self._prior / np.median(rows @ self._prior)
+        self.step_time = StepTime(*_robust_solve(rows, weights, prior, PRIOR_WEIGHT).tolist())
 
     def calibration(self, longest_prompt: int, max_sequences: int) -> Iterator[Round]:
         """Rounds of synthetic requests. Run and `observe` each before asking for the next.
@@ -138,14 +150,12 @@ class StepTimer:
         self.calibrating = False
 
 
-def _fit(rows: Floats, recency: Floats) -> StepTime:
-    """Least squares on relative error, favouring recent steps and discounting outliers."""
-    # First two numbers only: the cost of a step, and the cost of work in typical proportions.
+def _rough_fit(rows: Floats, weights: Floats) -> Floats:
+    """Two numbers only: the cost of a step, and the cost of work in typical proportions."""
     shapes = np.array([[1.0, 0, 0, 0, 0, 0], astuple(TYPICAL)]).T
     guess = np.array([FIRST_GUESS.base_ms, FIRST_GUESS.prefill_token_ms])
     guess /= np.median(rows @ shapes @ guess)
-    rough = shapes @ _robust_solve(rows @ shapes, recency, guess, PRIOR_WEIGHT / 1000)
-    return StepTime(*_robust_solve(rows, recency, rough, PRIOR_WEIGHT).tolist())
+    return shapes @ _robust_solve(rows @ shapes, weights, guess, PRIOR_WEIGHT / 1000)
 
 
 def _robust_solve(rows: Floats, recency: Floats, prior: Floats, prior_weight: float) -> Floats:

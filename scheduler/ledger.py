@@ -85,6 +85,7 @@ class Replica:
         """Its name in the prefix index."""
         self.charges: dict[str, Charge] = {}
         self.wants_snapshot = False
+        self._outlook: Outlook | None = None
         self._placed_work_ms, self._placed_ms = 0.0, now_ms
         self.update(report, targets, now_ms)
 
@@ -94,7 +95,10 @@ class Replica:
 
     @property
     def backlog_tokens(self) -> int:
-        return self.report.backlog_tokens + sum([c.new_tokens for c in self.charges.values()])
+        tokens = self.report.backlog_tokens
+        for charge in self.charges.values():
+            tokens += charge.new_tokens
+        return tokens
 
     def update(self, report: Report, targets: Targets, now_ms: float) -> None:
         self.report, self.reported_ms = report, now_ms
@@ -133,7 +137,7 @@ class Replica:
 
     def _changed(self) -> None:
         # Reports outnumber looks at any one replica, so only a rough figure is kept up to date.
-        self._outlook: Outlook | None = None
+        self._outlook = None
         report, step_time = self.report, self.report.step_time
         requests = report.running + len(self.charges)
         self.load_ms = (

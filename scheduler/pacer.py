@@ -185,7 +185,9 @@ class Pacer:
     def _tokens_within(self, prompt: Prefill, spare_ms: float, must_advance: bool) -> int:
         """The longest chunk that fits the time, with the encoder runs that it sets off."""
         step_time, start = self.step_time, prompt.computed_tokens
-        least = MIN_CHUNK_TOKENS if must_advance else 0
+        least = 0
+        if must_advance:
+            least = max(step_time.tokens_within(step_time.chunk_ms(0, MIN_CHUNK_TOKENS), start), 1)
         tokens = max(step_time.tokens_within(spare_ms, start), least)
         for item_start, item_tokens in prompt.media:
             before_item = max(item_start - start, 0)

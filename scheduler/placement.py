@@ -17,6 +17,8 @@ HORIZON_STEPS = 3
 # Costs are in deadlines missed. A prompt that will use the share u of the time that it has left
 # counts u⁴: next to nothing while there is slack, and all of one at the deadline.
 RISK_POWER = 4
+# Making another prompt late also wastes the work that has gone into it.
+BROKEN_DEADLINE_COST = 2
 # For each step that it fills. This favours a cached prefix and a fast, lightly used device.
 STEP_COST = 0.01
 # For each request already there, whose stream it would slow.
@@ -101,7 +103,7 @@ def _make_way(
             before, after = done_in_ms / left_ms, (done_in_ms + takes_ms) / left_ms
             harm += after**RISK_POWER - before**RISK_POWER
         else:
-            harm += 1
+            harm += BROKEN_DEADLINE_COST
     return starts_in_ms, harm
 
 

@@ -9,7 +9,7 @@ from scheduler.step_time import StepTime
 
 # A late prompt may use this much of the time that the others can spare. The rest is kept for
 # prompts that have yet to arrive.
-SLACK_LENT = 0.25
+SLACK_LENT = 0.1
 
 
 def by_urgency(

@@ -1,5 +1,6 @@
 """Runs a policy on a workload, and finds the highest rate that it serves well."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,8 +14,9 @@ from scheduler.simulation.workload import Profile, Workload
 Policy = Paceline | Routed
 
 GOOD_SHARE = 0.99
-# The search for a capacity gives up this many times above or below where it began.
-SEARCH_RANGE = 64
+# A capacity is looked for between these multiples of the steady-state limit.
+LEAST_OF_LIMIT = 1 / 64
+MOST_OF_LIMIT = 8
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,14 @@ class Scenario:
     targets: Targets = field(default_factory=Targets)
     seed: int = 0
     good_share: float = GOOD_SHARE
-    on_run: Callable[[float], None] | None = None
-    """Told each rate before it is simulated, to show progress."""
+    on_run: Callable[[float, Score], None] | None = None
+    """Given each run's rate and score before it starts, to show progress."""
 
     def run(self, policy: Policy, rate_rps: float, give_up_below: float = 0.0) -> Score:
-        if self.on_run:
-            self.on_run(rate_rps)
         workload = self.workload.at_rate(rate_rps)
         score = Score(workload, self.fleet, self.targets, give_up_below)
+        if self.on_run:
+            self.on_run(rate_rps, score)
         policy.run(workload, self.fleet, self.targets, score, self.seed)
         return score
 
@@ -47,8 +49,8 @@ class Scenario:
 
         `near_rps` is a guess, which saves runs.
         """
-        start_rps = rate_rps = near_rps or 0.8 * self.limit_rps()
-        stride = 1 + 4 * tolerance if near_rps else 1.2
+        rate_rps = near_rps or 0.8 * self.limit_rps
+        stride = 1 + (2 * tolerance if near_rps else 0.08)
         good_rps, bad_rps = 0.0, math.inf
         while bad_rps > good_rps * (1 + tolerance):
             if self.sustains(policy, rate_rps):
@@ -60,10 +62,11 @@ class Scenario:
             else:
                 rate_rps = rate_rps * stride if good_rps else rate_rps / stride
                 stride = min(stride**2, 2)
-                if not 1 / SEARCH_RANGE < rate_rps / start_rps < SEARCH_RANGE:
+                if not LEAST_OF_LIMIT < rate_rps / self.limit_rps < MOST_OF_LIMIT:
                     break
         return good_rps
 
+    @functools.cached_property
     def limit_rps(self) -> float:
         """The steady-state limit: even arrivals, full steps, one endless cache and no KV bound."""
         seen: set[int] = set()

@@ -24,6 +24,9 @@ DECIDE_EVERY_MS = 20.0
 class Paceline:
     """Paceline with its defaults."""
 
+    def __str__(self) -> str:
+        return "defaults"
+
     def run(
         self,
         workload: Workload,
@@ -94,11 +97,14 @@ class Cluster:
             self.at(jobs[index + 1].request.arrival_ms, self._arrive, index + 1)
         self.ask(jobs[index])
 
-    def ask(self, job: Job, gateway: str = "gateway") -> None:
+    def gateway_of(self, job: Job) -> str:
+        return "gateway"
+
+    def ask(self, job: Job) -> None:
         request = job.request
         ticket = Ticket(
             id=job.id,
-            gateway=gateway,
+            gateway=self.gateway_of(job),
             prompt_tokens=job.tokens,
             max_tokens=MAX_TOKENS,
             priority=request.priority,

@@ -29,6 +29,16 @@ class Routed:
     fastest_only: bool = False
     """Leaves the slower devices unused."""
 
+    def __str__(self) -> str:
+        parts = [self.router, *(f"{name}: {settings}" for name, settings in self.stock.items())]
+        if self.queue_above_tokens is not None:
+            parts.append(f"queues above {self.queue_above_tokens} tokens")
+        if self.weighted:
+            parts.append("weighted by speed")
+        if self.fastest_only:
+            parts.append("fastest devices alone")
+        return "; ".join(parts)
+
     def run(
         self,
         workload: Workload,

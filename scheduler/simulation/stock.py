@@ -20,6 +20,13 @@ class StockSettings:
     long_prefill_token_threshold_adaptive: bool = False
     cache_aware_admission_window: int = 0
 
+    def __str__(self) -> str:
+        threshold = f"{self.long_prefill_token_threshold or 'off'}"
+        if self.long_prefill_token_threshold_adaptive:
+            threshold += " adaptive"
+        window = self.cache_aware_admission_window or "off"
+        return f"budget {self.max_num_batched_tokens}, threshold {threshold}, window {window}"
+
 
 class StockEngine(Engine):
     def __init__(

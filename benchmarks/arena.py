@@ -1,0 +1,166 @@
+"""One contest between Paceline and `vllm serve` behind `vllm-router`, on equal terms."""
+
+import contextlib
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from benchmarks import servers
+from benchmarks.replay import Replay, replay
+from benchmarks.results import Case, Kind, Results
+from benchmarks.workloads import scenario
+from cluster.config import DEFAULT_MODEL
+from cluster.profiles import export_profile, profile_from_json
+from scheduler.messages import Targets
+from scheduler.simulation.capacity import GOOD_SHARE, Scenario
+from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.routed import Routed
+from scheduler.simulation.stock import StockSettings
+from scheduler.simulation.workload import Profile, Request, Workload
+
+# The simulator's name for each of vllm-router's policies that it has.
+POLICIES = {"cache-aware": "cache_aware", "two-choices": "power_of_two"}
+# Rates are tried this far apart, and the last interval is then halved.
+STRIDE = 1.25
+MOST_TRIES = 7
+RELAXED_GAP_MS = 600_000
+
+
+def scaled_blend(requests: int, shrink_prompts: int, shrink_outputs: int, longest: int) -> Workload:
+    """Part of `blend`, from the middle, where its two traces are both in full flow."""
+    blend = scenario("blend").workload
+    span_tokens, start = blend.span_tokens // shrink_prompts, len(blend.requests) // 2
+    scaled = (
+        Request(
+            request.arrival_ms,
+            math.ceil(request.prompt_tokens / shrink_prompts),
+            math.ceil(request.output_tokens / shrink_outputs) + 1,
+            request.prefix_keys,
+        )
+        for request in blend.requests[start:]
+    )
+    fitting = (r for r in scaled if r.prompt_tokens + r.output_tokens < longest)
+    return Workload(list(itertools.islice(fitting, requests)), span_tokens)
+
+
+@dataclass
+class Arena:
+    name: str
+    kind: Kind
+    workload: Workload
+    targets: Targets
+    flags: Sequence[str]
+    """vLLM's, for both sides."""
+    budgets: Sequence[int]
+    """The values of `max_num_batched_tokens` in the peer's grid."""
+    default_budget: int | None = None
+    """vLLM's default on the device, where the engine cannot see it for itself."""
+    profile: Profile | None = None
+    """Unset, it is what Paceline learns of the device."""
+    model: str = DEFAULT_MODEL
+    replicas: int = 2
+    gpus_each: int = 0
+    finalists: int = 1
+    """How many of the grid's best, as simulated, are then run for real."""
+    notes: list[str] = field(default_factory=list)
+
+    def contest(self) -> Results:
+        with self._paceline(self.targets.gap_ms) as server:
+            profile = self.profile or self._learned_profile(server)
+            simulation = Scenario(self.workload, [profile] * self.replicas, self.targets)
+            predicted_rps = simulation.capacity_rps(Paceline())
+            ours_rps, ours = self._capacity("Paceline", server.url, profile, predicted_rps)
+        peer_rps = 0.0
+        for predicted_rps, peer in self._best_peers(simulation)[: self.finalists]:
+            with self._peer(POLICIES[peer.router], _flags(peer.stock[profile.name])) as url:
+                peer_rps = max(peer_rps, self._capacity(str(peer), url, profile, predicted_rps)[0])
+
+        budget = ["--max-num-batched-tokens", str(self.default_budget)]
+        with self._peer("cache_aware", budget if self.default_budget else []) as url:
+            defaults = self._replay(url, ours_rps)
+            peer_tokens = self._saturate(url)
+        with self._paceline(RELAXED_GAP_MS) as server:
+            ours_tokens = self._saturate(server.url)
+        share = defaults.attainment(self.targets, profile.step_time)
+        self._note(f"the peer's defaults keep {share:.0%} good at Paceline's capacity")
+        cases = {
+            "goodput": Case(ours_rps, peer_rps, "requests/s", self.kind, True),
+            "worst-gap": Case(ours.worst_gap_s, defaults.worst_gap_s, "s", self.kind, False),
+            "throughput": Case(ours_tokens, peer_tokens, "tokens/s", self.kind, True),
+        }
+        return Results({f"{self.name}-{name}": case for name, case in cases.items()}, self.notes)
+
+    def _best_peers(self, simulation: Scenario) -> list[tuple[float, Routed]]:
+        grid = [
+            Routed(router, {simulation.fleet[0].name: StockSettings(budget, threshold)})
+            for router in POLICIES
+            for budget in self.budgets
+            for threshold in (0, budget // 4, budget // 2)
+        ]
+        ranked = [(simulation.capacity_rps(peer, tolerance=0.03), peer) for peer in grid]
+        return sorted(ranked, key=lambda entry: -entry[0])
+
+    def _capacity(
+        self, who: str, url: str, profile: Profile, predicted_rps: float
+    ) -> tuple[float, Replay]:
+        """The highest rate tried at which enough requests were good, and that run."""
+        good_rps, bad_rps, rate_rps = 0.0, math.inf, predicted_rps
+        runs: dict[float, Replay] = {}
+        while len(runs) < MOST_TRIES and bad_rps > good_rps * STRIDE**0.75:
+            runs[rate_rps] = self._replay(url, rate_rps)
+            share = runs[rate_rps].attainment(self.targets, profile.step_time)
+            print(f"{self.name}, {who}: {share:.1%} good at {rate_rps:.2f}/s", file=sys.stderr)
+            good_rps, bad_rps = (rate_rps, bad_rps) if share >= GOOD_SHARE else (good_rps, rate_rps)
+            if good_rps and bad_rps < math.inf:
+                rate_rps = math.sqrt(good_rps * bad_rps)
+            else:
+                rate_rps = good_rps * STRIDE if good_rps else bad_rps / STRIDE
+        if not good_rps:
+            # Its capacity is somewhere below. The bound flatters it, so the note says so.
+            self._note(f"{who} met the targets at no rate tried; {bad_rps:.2f} is an upper bound")
+            return bad_rps, runs[bad_rps]
+        self._note(f"{who} sustains {good_rps:.2f}/s; the simulator says {predicted_rps:.2f}")
+        return good_rps, runs[good_rps]
+
+    def _learned_profile(self, server: servers.Server) -> Profile:
+        sample = Workload(self.workload.requests[:20], self.workload.span_tokens)
+        replay(server.url, self.model, sample.at_rate(2))
+        return profile_from_json("learned", export_profile(server.cluster()["replicas"][0]))
+
+    def _replay(self, url: str, rate_rps: float) -> Replay:
+        return replay(url, self.model, self.workload.at_rate(rate_rps))
+
+    def _saturate(self, url: str) -> float:
+        everything = self._replay(url, rate_rps=100)
+        if len(everything.served) < everything.requests:
+            raise RuntimeError(f"{url} served {len(everything.served)} of {everything.requests}.")
+        return everything.tokens_per_s
+
+    def _paceline(self, gap_ms: float | None) -> contextlib.AbstractContextManager[servers.Server]:
+        config = {"replicas": self.replicas, "gap_ms": gap_ms, "ttft_ms": self.targets.ttft_ms}
+        if self.profile is not None:
+            config["chunk_size"] = self.profile.chunk_size
+        return servers.paceline(*self.flags, model=self.model, config=config)
+
+    @contextlib.contextmanager
+    def _peer(self, policy: str, flags: Sequence[str]) -> Iterator[str]:
+        with (
+            servers.vllm_serve(
+                self.replicas, *self.flags, *flags, model=self.model, gpus_each=self.gpus_each
+            ) as replicas,
+            servers.vllm_router(replicas, policy) as router,
+        ):
+            yield router.url
+
+    def _note(self, text: str) -> None:
+        self.notes.append(f"{self.name}: {text}.")
+
+
+def _flags(settings: StockSettings) -> list[str]:
+    budget = settings.max_num_batched_tokens
+    return [
+        *("--max-num-batched-tokens", str(budget), "--max-num-seqs", str(min(budget, 1024))),
+        *("--long-prefill-token-threshold", str(settings.long_prefill_token_threshold)),
+    ]

@@ -1,0 +1,13 @@
+"""Simulated capacity: Paceline with its defaults against the best tuned peer."""
+
+from benchmarks import peers, workloads
+from benchmarks.results import Results
+
+
+def run() -> Results:
+    return workloads.compare(_best_peer)
+
+
+def _best_peer(name: str) -> workloads.Capacity:
+    winner = peers.winners()[name]
+    return workloads.capacity(name, winner.peer, winner.near_rps)

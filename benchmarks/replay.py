@@ -1,0 +1,77 @@
+"""Replays a workload against a server with `vllm bench serve`, vLLM's own load generator."""
+
+import argparse
+import contextlib
+import io
+import itertools
+import json
+import tempfile
+from dataclasses import dataclass
+
+from vllm.benchmarks import serve
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from benchmarks.judge import is_good
+from scheduler.messages import Targets
+from scheduler.simulation.workload import Workload
+from scheduler.step_time import StepTime
+
+# The generator makes a span's tokens from its id. No id is used twice, so every run starts cold.
+_span_ids = itertools.count()
+
+
+@dataclass(frozen=True)
+class Replay:
+    requests: int
+    served: list[tuple[int, float, list[float]]]
+    """For each request that ended well: its prompt tokens, first-token time and gaps."""
+    tokens_per_s: float
+
+    def attainment(self, targets: Targets, step_time: StepTime) -> float:
+        return sum(is_good(*request, targets, step_time) for request in self.served) / self.requests
+
+    @property
+    def worst_gap_s(self) -> float:
+        return max(gap_s for _, _, gaps_s in self.served for gap_s in gaps_s)
+
+
+def replay(url: str, model: str, workload: Workload) -> Replay:
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as trace:
+        trace.writelines(f"{json.dumps(row)}\n" for row in _rows(workload))
+        trace.flush()
+        with contextlib.redirect_stdout(io.StringIO()):
+            result = serve.main(_arguments(url, model, workload, trace.name))
+    columns = (result[name] for name in ("errors", "input_lens", "ttfts", "itls"))
+    served = [(n, ttft, gaps) for error, n, ttft, gaps in zip(*columns, strict=True) if not error]
+    return Replay(len(workload.requests), served, result["total_token_throughput"])
+
+
+def _rows(workload: Workload) -> list[dict[str, object]]:
+    renamed: dict[int, int] = {}
+    rows: list[dict[str, object]] = []
+    for request in workload.requests:
+        spans = [renamed.setdefault(key, next(_span_ids)) for key in request.prefix_keys]
+        while len(spans) * workload.span_tokens < request.prompt_tokens:
+            spans.append(next(_span_ids))
+        rows.append(
+            {
+                "timestamp": request.arrival_ms / 1000,
+                "input_length": request.prompt_tokens,
+                "output_length": request.output_tokens,
+                "hash_ids": spans,
+            }
+        )
+    return rows
+
+
+def _arguments(url: str, model: str, workload: Workload, trace: str) -> argparse.Namespace:
+    parser = FlexibleArgumentParser()
+    serve.add_cli_args(parser)
+    return parser.parse_args(
+        [
+            *("--base-url", url, "--model", model, "--temperature", "0"),
+            *("--dataset-name", "timed_trace", "--dataset-path", trace),
+            *("--timed-trace-chunk-hash-size", str(workload.span_tokens)),
+            *("--num-prompts", str(len(workload.requests)), "--save-detailed", "--disable-tqdm"),
+        ]
+    )

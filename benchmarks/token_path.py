@@ -1,0 +1,82 @@
+"""CPU for each streamed token, over all of a server's processes, with 256 streams."""
+
+import asyncio
+import contextlib
+import random
+import statistics
+import sys
+from collections.abc import Iterator, Sequence
+
+from benchmarks import servers
+from benchmarks.client import Stream, connect
+from benchmarks.results import Case, Results
+from benchmarks.servers import Server
+
+STREAMS = 256
+ROUNDS = 3
+# At an H100's own pace two cores fall behind, and vLLM then merges tokens into fewer chunks.
+SLOWDOWN = 3
+STEP_S = 0.045
+IDLE_REQUESTS = 40
+
+Side = Sequence[Server]
+"""A server's processes, the one that clients call first."""
+
+
+def _stream(length: int) -> Stream:
+    return Stream(random.choices(range(1000, 40_000), k=32), length)
+
+
+async def _cpu_us_per_token(side: Side, length: int) -> float:
+    async with connect(side[0].url) as session:
+        before_s = sum(server.cpu_s() for server in side)
+        streams = await asyncio.gather(*(_stream(length).run(session) for _ in range(STREAMS)))
+        spent_s = sum(server.cpu_s() for server in side) - before_s
+    if short := [stream for stream in streams if len(stream.tokens) != length]:
+        raise RuntimeError(f"{len(short)} streams fell short: {short[0].error}")
+    return 1e6 * spent_s / (STREAMS * length)
+
+
+async def _idle_first_token_ms(server: Server) -> float:
+    times_ms = []
+    async with connect(server.url) as session:
+        for _ in range(IDLE_REQUESTS):
+            await asyncio.sleep(0.05)
+            times_ms.append(1000 * (await _stream(1).run(session)).first_token_s)
+    return statistics.median(times_ms)
+
+
+@contextlib.contextmanager
+def _handle_streaming() -> Iterator[Server]:
+    port = servers.free_port()
+    command = [sys.executable, "-m", "benchmarks.handle_streaming", str(port), str(STEP_S)]
+    with servers.spawn(command, port) as server:
+        yield server.await_ready()
+
+
+def _alternate(ours: Side, theirs: Side, their_length: int) -> Case:
+    samples: tuple[list[float], list[float]] = [], []
+    for _ in range(ROUNDS + 1):
+        samples[0].append(asyncio.run(_cpu_us_per_token(ours, 300)))
+        samples[1].append(asyncio.run(_cpu_us_per_token(theirs, their_length)))
+    ours_us, theirs_us = (statistics.median(warm) for _, *warm in samples)
+    return Case(ours_us, theirs_us, "µs a token", "modelled GPU", higher_is_better=False)
+
+
+def run() -> Results:
+    flags = servers.modelled_flags(slowdown=SLOWDOWN, host_ms=0)
+    cases = {}
+    with servers.paceline(*flags) as ours:
+        with _handle_streaming() as handles:
+            cases["ray-handle"] = _alternate([ours], [handles], their_length=60)
+        with servers.vllm_serve(1, *flags) as (bare,), servers.vllm_router([bare]) as router:
+            cases["vllm-serve"] = _alternate([ours], [router, bare], their_length=300)
+            ours_ms, bare_ms = (asyncio.run(_idle_first_token_ms(s)) for s in (ours, bare))
+    with servers.paceline(*flags, "--gateways", "2") as two:
+        two_us = statistics.median(asyncio.run(_cpu_us_per_token([two], 300)) for _ in range(3))
+        two_ms = asyncio.run(_idle_first_token_ms(two))
+    notes = [
+        f"Idle, a first token takes {ours_ms - bare_ms:.1f} ms longer than from bare `vllm serve`.",
+        f"With two gateways: {two_us:.0f} µs a token, and {two_ms - bare_ms:.1f} ms longer.",
+    ]
+    return Results(cases, notes)

@@ -1,0 +1,63 @@
+"""What must hold in a simulated cluster, whatever befalls it."""
+
+from scheduler.budget import MIN_CHUNK_TOKENS, idle_step_ms, step_limit_ms
+from scheduler.messages import Placement, Ticket
+from scheduler.simulation.cache import Holding
+from scheduler.simulation.cluster import Cluster
+from scheduler.simulation.paced import PacedEngine
+
+
+class BrokenInvariantError(AssertionError):
+    pass
+
+
+def require(holds: bool, invariant: str) -> None:
+    if not holds:
+        raise BrokenInvariantError(f"It is no longer true that {invariant}.")
+
+
+def check_step(engine: PacedEngine) -> None:
+    """Of a step that has just begun."""
+    pacer, profile, step_time = engine.pacer, engine.profile, engine.pacer.step_time
+    tokens = sum(tokens for _, tokens in engine.chunks)
+    require(tokens <= profile.chunk_size, "a step's prefill fits the chunk size")
+    require(bool(tokens or engine.decoding), "a replica with requests makes progress")
+    running = len(engine.decoding) + len(engine.prefilling)
+    require(running <= profile.max_sequences, "a replica keeps to its sequence slots")
+
+    decodes = len(engine.decoding)
+    decode_ms = step_time.decode_step_ms(decodes, engine.context_tokens - decodes)
+    limit_ms = step_limit_ms(pacer.gap_ms, decode_ms)
+    if not decodes:
+        limit_ms = idle_step_ms(pacer.targets, pacer.gap_ms)
+    prefill_ms = sum(step_time.chunk_ms(job.computed - n, n) for job, n in engine.chunks)
+    within = decode_ms + prefill_ms <= limit_ms
+    require(within or tokens <= MIN_CHUNK_TOKENS, "a step is planned within its time")
+
+    cache = engine.cache
+    require(0 <= cache.free_blocks <= cache.total_blocks, "no block is made or lost")
+
+
+def check_at_rest(cluster: Cluster) -> None:
+    """Of a cluster whose last request ended some seconds ago."""
+    admission = cluster.admission
+    require(admission.queued_requests == admission.queued_tokens == 0, "the queue empties")
+    living = {worker.id: worker.engine for worker in cluster.workers.values() if worker.alive}
+    views = admission.replicas()
+    require({view.id for view in views} == set(living), "admission knows the living replicas")
+    for view in views:
+        report, engine = view.report, living[view.id]
+        require(not engine.requests and not engine.context_tokens, "workers keep no request")
+        require(report.free_blocks == report.total_blocks, "all blocks come back")
+        require(report.reserved_blocks == 0, "all reservations come back")
+        require(view.backlog_tokens == 0, "every charge is confirmed or expires")
+
+    for job in cluster.score.jobs[-20:]:
+        keys, tokens = job.request.prefix_keys, job.request.prompt_tokens
+        admission.submit(Ticket("probe", "probe", tokens, 1, prefix_keys=keys), cluster.now_ms)
+        for placed in admission.decide(cluster.now_ms):
+            if isinstance(placed, Placement):
+                _, cached = living[placed.replica_id].cache.find(keys, tokens + 1, Holding())
+                new_tokens = max(tokens - cached, 1)
+                require(placed.charged_tokens == new_tokens, "the prefix index follows the caches")
+        admission.cancel("probe")

@@ -1,0 +1,28 @@
+"""One cluster of four modelled GPUs and two gateways, for this folder's tests."""
+
+import pytest
+
+from benchmarks.servers import modelled_flags, paceline, wait_for
+from tests.cluster.modelled.setup import CONFIG, FATAL, HANGING, KEYS
+
+
+@pytest.fixture(scope="package")
+def started():
+    # Slowed, so that two cores can feed four of them.
+    flags = modelled_flags(slowdown=3, fatal_token=FATAL, hanging_token=HANGING)
+    with paceline(*flags, config=CONFIG, BOB_KEY=KEYS["bob"]) as running:
+        running.api_key = KEYS["alice"]
+        yield running
+
+
+@pytest.fixture
+def server(started):
+    """The cluster, idle and at full strength, whatever the last test did to it."""
+
+    def whole():
+        cluster = started.cluster()
+        running = [replica["running"] for replica in cluster["replicas"]]
+        return running == [0] * 4 and len(cluster["gateways"]) == 2
+
+    wait_for(whole, 300)
+    return started

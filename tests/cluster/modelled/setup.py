@@ -1,0 +1,9 @@
+FATAL, HANGING = 666, 667
+KEYS = {"alice": "alice-s3cret", "bob": "bob-s3cret"}
+CONFIG = {
+    "replicas": 4,
+    "gateways": 2,
+    "api_keys": [{"key": KEYS["alice"], "best_priority": -5}, {"env": "BOB_KEY"}],
+    "limits": {"queued_tokens": 1_000_000, "body_bytes": 2_000_000},
+    "timeouts": {"stall_s": 8},
+}

@@ -1,0 +1,59 @@
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.servers import BIN, free_port
+
+
+def paceline(*words, **variables):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"} | variables
+    command = [BIN / "paceline", *words]
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=400)
+
+
+def assert_one_message(result, cause):
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: ") and cause in result.stderr
+    assert "Traceback" not in result.stdout + result.stderr
+
+
+def test_help_imports_nothing_heavy():
+    code = "import sys, cluster.cli; print({'torch', 'ray', 'vllm', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    assert all(name in paceline("--help").stdout for name in ("serve", "status", "simulate"))
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--replicas", "0"], "replicas"),
+        (["./no/such/model"], "There is no model at ./no/such/model"),
+        (["nobody/nothing"], "'nobody/nothing' is not here"),
+    ],
+)
+def test_what_can_be_known_early_is_said_before_ray_starts(words, cause):
+    result = paceline("serve", *words, "--port", str(free_port()))
+    assert_one_message(result, cause)
+    assert not result.stdout
+
+
+def test_a_busy_port_is_named_even_if_its_holder_would_share_it():
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as holder:
+        port = holder.getsockname()[1]
+        assert_one_message(paceline("serve", "--port", str(port)), f"127.0.0.1:{port}")
+
+
+def test_status_with_no_cluster():
+    assert_one_message(paceline("status", "--url", f"127.0.0.1:{free_port()}"), "No Paceline at")
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--max-modl-len", "5"], "--max-modl-len"), (["--kv-cache-memory-bytes", "9T"], "memory")],
+)
+def test_a_failed_start_gives_one_message(flags, cause):
+    assert_one_message(paceline("serve", "--port", str(free_port()), *flags), cause)

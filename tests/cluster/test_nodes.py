@@ -1,0 +1,79 @@
+"""Two Ray nodes, each in a network namespace of its own, joined by a cable that can be cut."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+from benchmarks.client import connect
+from benchmarks.servers import BIN, modelled_flags, spawn
+from tests import rays
+from tests.streams import assert_whole, fresh, start, until
+
+pytestmark = pytest.mark.engine
+
+HEAD, OTHER, PORT = "10.99.0.1", "10.99.0.2", 8000
+GB = 10**9
+
+
+def with_memory(folder, limit_bytes):
+    """A command prefix under which the cgroup limit and the machine's memory are `limit_bytes`.
+
+    A real cgroup cannot offer more than the machine has, and chunk sizes differ only from 40 GB.
+    """
+    (meminfo := folder / f"meminfo-{limit_bytes}").write_text(
+        "".join(f"{n}: {200 * GB // 1024} kB\n" for n in ("MemTotal", "MemFree", "MemAvailable"))
+        + "".join(f"{n}: 0 kB\n" for n in ("Buffers", "Cached", "Shmem", "Active", "Inactive"))
+    )
+    script = (
+        f"mount --bind {meminfo} /proc/meminfo && mount -t tmpfs none /sys/fs/cgroup && "
+        f"mkdir /sys/fs/cgroup/memory && cd /sys/fs/cgroup && "
+        f"echo {limit_bytes} | tee memory.max > memory/memory.limit_in_bytes && "
+        'echo 0 | tee memory.current > memory/memory.usage_in_bytes && cd / && exec "$@"'
+    )
+    return ["unshare", "--mount", "sh", "-c", script, "sh"]
+
+
+@pytest.fixture
+def two_nodes(tmp_path):
+    with contextlib.ExitStack() as stack:
+        near, far = (stack.enter_context(rays.namespace()) for _ in range(2))
+        near.run(
+            "ip", "link", "add", "cable", "type", "veth", "peer", "cable", "netns", f"{far.pid}"
+        )
+        for space, ip in ((near, HEAD), (far, OTHER)):
+            space.run("ip", "address", "add", f"{ip}/24", "dev", "cable")
+            space.run("ip", "link", "set", "cable", "up")
+        stack.enter_context(near.entered())
+
+        small, large = with_memory(tmp_path, 30 * GB), far.command(*with_memory(tmp_path, 50 * GB))
+        head = stack.enter_context(rays.node("--num-cpus=1", ip=HEAD, prefix=small))
+        stack.enter_context(rays.node("--num-cpus=1", head=head, ip=OTHER, prefix=large))
+        settings = {"groups": {"default": {"replicas": 2, "cpus": 1}}, "timeouts": {"link_s": 4}}
+        (config := tmp_path / "config.yaml").write_text(json.dumps(settings))
+        command = [BIN / "paceline", "serve", "--ray-address", head.address, "--config", config]
+        flags = ["--verbose", *modelled_flags(slowdown=3)]
+        server = stack.enter_context(spawn([*command, *flags], PORT, **head.environment))
+        yield server.await_ready("Paceline is serving"), near
+
+
+def test_each_node_sizes_its_own_chunks_and_cutting_one_off_loses_no_stream(two_nodes):
+    server, near = two_nodes
+
+    def replicas(field):
+        return {replica["node"]: replica[field] for replica in server.cluster()["replicas"]}
+
+    async def scenario():
+        async with connect(server.url) as session:
+            streams = [fresh(100, 200) for _ in range(8)]
+            running = start(streams, session)
+            await until(lambda: all(len(stream.tokens) > 5 for stream in streams))
+            assert replicas("running")[OTHER]
+            near.run("ip", "link", "set", "cable", "down")
+            assert_whole(await running)
+
+    assert replicas("memory_bytes") == {HEAD: 30 * GB, OTHER: 50 * GB}
+    assert replicas("chunk_size") == {HEAD: 2048, OTHER: 4096}
+    asyncio.run(scenario())
+    assert server.metric("paceline_failovers_total") > 0

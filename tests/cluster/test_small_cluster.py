@@ -1,0 +1,57 @@
+"""One real replica with a tiny cache and the fast path off, started as a newcomer would."""
+
+import re
+import signal
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+from benchmarks.servers import BIN, free_port, spawn
+from tests.reference import assert_as_transformers, greedy, story
+
+pytestmark = pytest.mark.engine
+
+
+@pytest.fixture(scope="module")
+def server():
+    port = free_port()
+    flags = ["--port", str(port), "--chunk-size", "23", "--no-steady-decode", "--dtype=float32"]
+    flags += ["--max-model-len", "200", "--block-size", "16", "--num-gpu-blocks-override", "17"]
+    with spawn([BIN / "paceline", "serve", *flags], port) as started:
+        yield started.await_ready("Ctrl-C")
+
+
+@pytest.fixture
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def test_the_summary_is_short_and_the_logs_are_elsewhere(server):
+    summary = server.log.read_text()
+    assert len(summary.splitlines()) < 12
+    assert f"curl {server.url}/v1/chat/completions" in summary
+    assert re.search(r"cpu, [\d.]+ GB, chunks up to 23 tokens", summary)
+    assert "V1 LLM engine" in Path(re.search(r"Logs are in (\S+)\. ", summary)[1]).read_text()
+
+
+def test_in_small_chunks_with_the_fast_path_off(client, server):
+    completion = greedy(client, story("wind", 9), 8)
+    assert_as_transformers(completion)
+    assert server.metric("paceline_chunks_total") >= completion.usage.prompt_tokens / 23
+    assert server.metric("paceline_steady_decode_hits_total") == 0
+    assert server.metric("paceline_steady_decode_fallbacks_total", reason="off") > 8
+
+
+def test_after_a_preemption(client, server):
+    assert_as_transformers(greedy(client, ["The cat", "A ship", "My aunt"], 95))
+    assert server.metric("paceline_preemptions_total") > 0
+
+
+def test_ctrl_c_leaves_no_process_behind(server):
+    family = server.processes()
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(60) == 0
+    assert len(family) > 5
+    assert psutil.wait_procs(family, timeout=5)[1] == []

@@ -1,0 +1,121 @@
+"""The real pacer and admission together, on simulated devices."""
+
+from dataclasses import replace
+
+import pytest
+
+from cluster.profiles import H100
+from scheduler.messages import Targets
+from scheduler.simulation.capacity import Scenario
+from scheduler.simulation.cluster import Cluster, Paceline
+from scheduler.simulation.routed import Routed
+from scheduler.simulation.routers import ROUTERS
+from scheduler.simulation.scoring import Score
+from scheduler.simulation.stock import StockSettings
+from scheduler.simulation.tuning import best_peer
+from scheduler.simulation.workload import Request, Workload
+from tests.scheduler.support import CPU, conversations
+
+SMALL = replace(H100, total_blocks=4000)
+
+
+def serve(requests, fleet, policy=None):
+    workload = Workload(sorted(requests, key=lambda request: request.arrival_ms), 128)
+    score = Score(workload, fleet, Targets())
+    (policy or Paceline()).run(workload, fleet, Targets(), score, seed=0)
+    return score
+
+
+def wait_ms(job):
+    return job.first_token_ms - job.request.arrival_ms
+
+
+def test_two_prompts_of_60_percent_of_the_cache_both_finish():
+    score = serve([Request(0, int(0.6 * SMALL.kv_tokens), 50)] * 2, [SMALL])
+    assert [job.generated for job in score.jobs] == [50, 50]
+
+
+def test_five_prompts_of_22_percent_run_with_no_preemption():
+    score = serve([Request(0, int(0.22 * SMALL.kv_tokens), 200)] * 5, [SMALL])
+    assert [job.generated for job in score.jobs] == [200] * 5
+    assert score.preemptions == 0
+
+
+def test_a_prompt_that_can_never_fit_holds_nobody_up():
+    score = serve([Request(0, SMALL.kv_tokens + 1, 10), Request(1, 100, 10)], [SMALL])
+    assert score.refused == 1
+    assert not score.jobs[1].spoilt
+
+
+def test_streams_that_outgrow_their_reservations_are_preempted_and_still_finish():
+    tiny = replace(H100, total_blocks=600)
+    score = serve([Request(n * 500, 100, 3000) for n in range(20)], [tiny])
+    assert score.preemptions > 0
+    assert {job.generated for job in score.jobs} == {3000}
+
+
+@pytest.mark.parametrize("with_stream", [True, False])
+def test_on_a_cpu_a_long_prompt_neither_freezes_a_stream_nor_blocks_a_short_prompt(with_stream):
+    requests = [Request(0, 20, 200)] * with_stream + [Request(1000, 3000, 1), Request(2000, 20, 1)]
+    workload = Workload(requests)
+    score = Score(workload, [CPU], Targets())
+    cluster = Cluster(workload, [CPU], Targets(), score, seed=0)
+    score.gap_ms = 5 * CPU.step_time.quiet_ms
+    cluster.run()
+    *_, long, short = score.jobs
+    assert score.jobs[0].slow_gaps == 0
+    assert wait_ms(short) < wait_ms(long) / 5
+
+
+def test_a_long_prompt_spoils_a_stream_under_the_stock_scheduler_and_not_under_paceline():
+    requests = [Request(0, 100, 300), Request(100, 60_000, 1)]
+    stock = Routed("lmetric", {"h100": StockSettings()})
+    assert serve(requests, [H100], stock).jobs[0].spoilt
+    assert serve(requests, [H100]).attainment == 1
+
+
+def test_a_tenant_that_floods_the_queue_does_not_push_another_past_its_deadline():
+    flood = [Request(n, 2000, 20, tenant="flood") for n in range(300)]
+    polite = [Request(100 + 400 * n, 2000, 20, tenant="polite") for n in range(20)]
+    score = serve(flood + polite, [H100])
+    assert score.spoilt > 200
+    assert not any(job.spoilt for job in score.jobs if job.request.tenant == "polite")
+
+
+def test_a_low_priority_request_finishes_under_endless_urgent_ones():
+    urgent = [Request(20 * n, 2000, 2, priority=-1) for n in range(2200)]
+    score = serve([*urgent, Request(1000, 5000, 2, priority=1)], [H100])
+    [patient] = [job for job in score.jobs if job.request.priority == 1]
+    assert patient.generated == 2
+    assert patient.last_token_ms < urgent[-1].arrival_ms
+
+
+@pytest.mark.parametrize(
+    ("longest", "output"), [(16_000, 100), (400, 1000)], ids=["prefill-heavy", "decode-heavy"]
+)
+def test_goodput_holds_under_three_times_the_load(longest, output):
+    fleet = [replace(H100, step_time=replace(H100.step_time, decode_ms=0.4))]
+    scenario = Scenario(conversations(0, 500, longest=longest, output=output), fleet)
+    capacity_rps = scenario.capacity_rps(Paceline(), tolerance=0.1)
+    overload = replace(scenario, workload=conversations(0, 1500, longest=longest, output=output))
+    score = overload.run(Paceline(), 3 * capacity_rps)
+    assert score.open == 0
+    assert 3 * capacity_rps * score.attainment >= 0.9 * capacity_rps
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+def test_every_peer_serves_a_light_load_well_and_repeats_from_its_seed(router):
+    scenario = Scenario(conversations(1, 100), [H100] * 3)
+    peer = Routed(router, {"h100": StockSettings(1024)}, queue_above_tokens=2048)
+    first, second = scenario.run(peer, 60), scenario.run(peer, 60)
+    assert first.attainment == 1
+    assert list(map(wait_ms, first.jobs)) == list(map(wait_ms, second.jobs))
+
+
+def test_tuning_picks_the_budget_that_keeps_the_gap_and_finds_the_edge_of_its_capacity():
+    scenario = Scenario(conversations(2, 400), [H100])
+    grid = [StockSettings(8192), StockSettings(1024), StockSettings(64)]
+    peer, capacity_rps = best_peer(scenario, ["lmetric"], grid)
+    assert peer.stock == {"h100": StockSettings(1024)}
+    assert scenario.sustains(peer, capacity_rps)
+    assert not scenario.sustains(peer, 1.1 * capacity_rps)

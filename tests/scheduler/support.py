@@ -1,0 +1,75 @@
+"""Devices, messages and seeded workloads for the scheduler's tests."""
+
+import random
+from dataclasses import replace
+
+from cluster.profiles import A100_40, H100
+from scheduler.admission import Admission
+from scheduler.limits import Limits
+from scheduler.messages import Placement, Report, Targets, Ticket
+from scheduler.pacer import Pacer
+from scheduler.simulation.workload import Profile, Request, Workload
+from scheduler.step_time import StepTime
+
+SPAN = 128
+# About what two cores make of a 135M model.
+CPU = Profile("cpu", StepTime(60, 3, 6, 5e-3, 7e-4, 3), total_blocks=1024, chunk_size=2048)
+DEVICES = H100, A100_40, CPU
+
+
+def exact_pacer(profile=H100, **targets):
+    """A pacer that knows its device's step time, and knows that it does."""
+    pacer = Pacer(Targets(**targets), profile.chunk_size, profile.block_size)
+    pacer.timer.step_time, pacer.timer.error = profile.step_time, 0.0
+    return pacer
+
+
+def report(profile=H100, sequence=1, **changes):
+    idle = Report(
+        sequence=sequence,
+        model="",
+        chunk_size=profile.chunk_size,
+        block_size=profile.block_size,
+        total_blocks=profile.total_blocks,
+        max_sequences=profile.max_sequences,
+        step_time=profile.step_time,
+        step_error=0.03,
+        free_blocks=profile.total_blocks,
+        reserve_ratio=0.1,
+        snapshot=sequence == 1,
+    )
+    return replace(idle, **changes)
+
+
+def no_room(sequence=1):
+    return report(sequence=sequence, running=10, decodes=10, free_blocks=0)
+
+
+def admission_over(targets=None, limits=None, **reports):
+    admission = Admission(targets or Targets(), limits or Limits(), 1, SPAN)
+    for replica_id, first_report in reports.items():
+        admission.report(replica_id, first_report, 0)
+    return admission
+
+
+def ticket(name, prompt_tokens=1000, gateway="gateway", **fields):
+    return Ticket(str(name), gateway, prompt_tokens, max_tokens=100, **fields)
+
+
+def placed(decisions):
+    """Ticket to replica, in the order of placement."""
+    return {d.ticket_id: d.replica_id for d in decisions if isinstance(d, Placement)}
+
+
+def conversations(seed, requests, rate_rps=10.0, longest=4000, output=100, span=SPAN):
+    """Requests of very mixed lengths, half of which go on from an earlier prompt."""
+    rng, made, now_ms = random.Random(seed), [], 0.0
+    for _ in range(requests):
+        now_ms += rng.expovariate(rate_rps / 1000)
+        tokens = int(20 * (longest / 20) ** rng.random())
+        earlier = rng.choice(made[-20:]).prefix_keys if made and rng.random() < 0.5 else []
+        # The last token is the request's own, so that no two prompts are the same.
+        keys = earlier[: (tokens - 1) // span]
+        keys += [rng.getrandbits(63) for _ in range(tokens // span - len(keys))]
+        made.append(Request(now_ms, tokens, rng.randint(1, output), keys))
+    return Workload(made, span)
