@@ -1,7 +1,7 @@
 """Images, video and audio through a running cluster, against transformers.
 
 A cluster is slow to start, so each model runs here in one M-RoPE layout. The tests in
-tests/actors/engine/mrope run every model in both.
+tests/actors/engine/mrope run it in the other.
 """
 
 import base64

@@ -131,11 +131,11 @@ class PagedAttention(AttentionImpl):
         return output
 
     def _rows(self, heads: torch.Tensor) -> tuple[torch.Tensor, int]:
-        """`[tokens, heads, head_size]` with each token's heads side by side, and its stride."""
-        token_stride, head_stride, stride = heads.stride()
-        if head_stride == self.head_size and stride == 1:
-            return heads, token_stride
-        return heads.contiguous(), heads.shape[1] * self.head_size
+        """The tensor with each token's heads side by side, and its stride from token to token."""
+        strides = heads.stride()
+        if strides[1:] in ((1,), (self.head_size, 1)):
+            return heads, strides[0]
+        return heads.contiguous(), heads[0].numel()
 
     def _describe(self, query: torch.Tensor, value: torch.Tensor, cache: torch.Tensor) -> Layer:
         """The kernels read raw memory, so check here that it is laid out as they assume."""

@@ -1,10 +1,13 @@
 """Points a loaded model's commonest layers at faster code. Anything unusual keeps vLLM's own."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -27,6 +30,8 @@ def accelerate(model: nn.Module) -> None:
             layer.forward = _silu_and_mul
         elif native is RotaryEmbedding.forward_native:
             _fuse_rotation(layer)
+        elif type(layer).forward is Attention.forward:
+            _call_attention_directly(layer)
         elif isinstance(layer, LinearBase | ParallelLMHead):
             _pack_weight(layer)
     for layer in model.modules():
@@ -74,6 +79,21 @@ def _pack_weight(layer: nn.Module) -> None:
             layer.forward = lambda x: (product(x, None, bias), None)
         else:
             layer.forward = lambda x: product(x, None, bias)
+
+
+def _call_attention_directly(layer: nn.Module) -> None:
+    """vLLM reshapes all four tensors first, and passes through wrappers for GPU features."""
+    name, attend = layer.layer_name, layer.impl.forward
+    width = layer.num_heads * layer.head_size_v
+
+    def forward(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        batches = get_forward_context().attn_metadata
+        if args or kwargs or batches is None:
+            return Attention.forward(layer, query, key, value, *args, **kwargs)
+        output = query.new_empty(query.shape[0], width)
+        return attend(layer, query, key, value, layer.kv_cache, batches[name], output)
+
+    layer.forward = forward
 
 
 def _fuse_rms_norm(layer: nn.Module) -> None:

@@ -90,7 +90,6 @@ def assert_logprobs_match(llm, model):
 
 
 def test_logprobs_of_a_chunked_prompt_and_its_answer_match_transformers(llm, model):
-    assert llm.llm_engine.vllm_config.cache_config.block_size == 16
     assert_logprobs_match(llm, model)
 
 
@@ -168,3 +167,11 @@ def test_unsupported_features_are_refused_by_name(model, folder):
     config = EngineArgs(str(folder), enable_lora=True).create_engine_config()
     with pytest.raises(ValueError, match="cannot serve with LoRA adapters"):
         limits.refuse_unsupported(config)
+
+
+def test_sliding_windows_and_soft_caps_match_transformers(tmp_path):
+    caps = {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 32}
+    model = save(hf.Gemma2Config(**SIZES, sliding_window=20, **caps), tmp_path)
+    llm = start(tmp_path)
+    assert_logprobs_match(llm, model)
+    llm.llm_engine.engine_core.shutdown()

@@ -1,10 +1,9 @@
-"""Each Qwen model on the CPU platform, in both layouts, against transformers."""
+"""Each Qwen model on the CPU platform against transformers."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import product
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,13 @@ from tests import qwen
 pytestmark = pytest.mark.engine
 
 LAYOUTS = {"token-major": True, "axis-major": False}
+# What tests/cluster/test_media.py does not run.
+ENGINES = [
+    ("qwen3-vl", "axis-major"),
+    ("qwen3-vl-moe", "token-major"),
+    ("qwen2.5-vl", "token-major"),
+    ("qwen3-omni", "axis-major"),
+]
 CHUNK_TOKENS = 32
 ANSWER = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
 
@@ -82,7 +88,7 @@ def checkpoints(tmp_path_factory) -> Callable[[str], Path]:
     return cache(partial(qwen.build, folder=tmp_path_factory.mktemp("qwen")))
 
 
-@pytest.fixture(scope="module", params=list(product(qwen.MODELS, LAYOUTS)), ids="-".join)
+@pytest.fixture(scope="module", params=ENGINES, ids="-".join)
 def served(request, checkpoints) -> Iterator[Served]:
     name, layout = request.param
     with serving(checkpoints(name), LAYOUTS[layout]) as llm:
