@@ -49,7 +49,8 @@ class Admission:
         self._span_tokens = span_tokens
         self._fleet = Fleet(limits.prefix_keys)
         self._queue = Queue()
-        self._held: dict[Waiter, None] = {}
+        self._held: dict[Waiter, Offer | None] = {}
+        """Waiters passed over since the last review, each with the offer that it awaits."""
         self._unserved: dict[Waiter, None] = {}
         """Waiters whose model has no replica."""
         self._pushed_out: list[Refusal] = []
@@ -204,17 +205,31 @@ class Admission:
         if best and (ticket.resumed or self._goes_now(waiter, best, pool)):
             return self._place(waiter, best, now_ms)
         self._queue.set_aside(waiter)
-        self._held[waiter] = None
+        self._held[waiter] = best
         return None
 
     def _goes_now(self, waiter: Waiter, offer: Offer, pool: Pool) -> bool:
-        if not offer.ready or not offer.late:
-            return offer.ready
+        if not offer.ready or self._jumps_a_turn(waiter, offer):
+            return False
+        if not offer.late:
+            return True
         # A start that will miss its deadline gets only the time that nobody else can use.
         if any(not held.late for held in self._held):
             return False
         # While a backlog is clearing, a start that is on time may still turn up.
         return waiter.late or not any(replica.backlog_tokens for replica in pool.replicas)
+
+    def _jumps_a_turn(self, waiter: Waiter, offer: Offer) -> bool:
+        """Whether this would take the place that another tenant, further ahead, is waiting for."""
+        return any(
+            awaited is not None
+            and awaited.replica is offer.replica
+            and not awaited.late
+            and held.ticket.tenant != waiter.ticket.tenant
+            and self._queue.standing(held) < self._queue.standing(waiter)
+            and not placement.much_smaller(offer.work_ms, awaited.work_ms)
+            for held, awaited in self._held.items()
+        )
 
     def _best_offer(
         self,
@@ -252,7 +267,7 @@ class Admission:
             ticket.prompt_tokens,
             offer.blocks,
         )
-        replica.charge(ticket.id, charge, now_ms)
+        replica.charge(ticket, charge, now_ms)
         self._remove(waiter, served_tokens=offer.new_tokens)
         grant, due_in_ms = self.grant(replica.id, now_ms), waiter.due_ms - now_ms
         return Placement(ticket.id, ticket.gateway, replica.id, grant, due_in_ms, offer.new_tokens)

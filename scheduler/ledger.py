@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from scheduler.budget import headroom, prefill_share, step_limit_ms
-from scheduler.messages import QUIET_STEPS_PER_GAP, Report, Targets
+from scheduler.messages import QUIET_STEPS_PER_GAP, Report, Targets, Ticket
 
 # Decodes may fill this much of the gap. The rest is for their growth, and for some prefill.
-DECODE_SHARE_OF_GAP = 0.9
+DECODE_SHARE_OF_GAP = 0.8
 # Placed work counts towards a replica's recent load with this half-life.
 LOAD_HALF_LIFE_GAPS = 200
 
@@ -30,6 +30,7 @@ class Outlook:
         "ceiling_ms",
         "decode_ms",
         "free_blocks",
+        "largest_work_ms",
         "late",
         "on_time",
         "requests",
@@ -64,13 +65,14 @@ class Outlook:
         self.share = prefill_share(spare_ms, mean_decode_ms)
         """Of the replica's time, for prefill."""
 
-        self.work_ms = busy_ms = 0.0
+        self.work_ms = self.largest_work_ms = busy_ms = 0.0
         self.on_time: list[tuple[float, float]] = []
         """(when it is due, ms from now until it is done) for each prompt, in order."""
         self.late: list[tuple[float, float]] = []
         """(when it is due, ms that it will take)."""
         for due_ms, work_ms in sorted(prompts):
             self.work_ms += work_ms
+            self.largest_work_ms = max(self.largest_work_ms, work_ms)
             if now_ms + busy_ms + work_ms < due_ms:
                 busy_ms += work_ms / self.share
                 self.on_time.append((due_ms, busy_ms))
@@ -85,6 +87,8 @@ class Replica:
         """Its name in the prefix index."""
         self.charges: dict[str, Charge] = {}
         self.wants_snapshot = False
+        self._claims: dict[tuple[str, int], float] = {}
+        """Until when each (tenant, priority) may have a prompt here. Reports do not say."""
         self._outlook: Outlook | None = None
         self._placed_work_ms, self._placed_ms = 0.0, now_ms
         self.update(report, targets, now_ms)
@@ -112,8 +116,12 @@ class Replica:
             }
         self._changed()
 
-    def charge(self, ticket_id: str, charge: Charge, now_ms: float) -> None:
-        self.charges[ticket_id] = charge
+    def charge(self, ticket: Ticket, charge: Charge, now_ms: float) -> None:
+        self.charges[ticket.id] = charge
+        owner, until_ms = (ticket.tenant, ticket.priority), max(charge.due_ms, charge.expires_ms)
+        if owner not in self._claims:
+            self._claims = {owner: ms for owner, ms in self._claims.items() if ms > now_ms}
+        self._claims[owner] = max(self._claims.get(owner, until_ms), until_ms)
         self._placed_work_ms = self._recent_work_ms(now_ms) + charge.work_ms
         self._placed_ms = now_ms
         self._changed()
@@ -121,6 +129,18 @@ class Replica:
     def refund(self, ticket_id: str) -> None:
         if self.charges.pop(ticket_id, None):
             self._changed()
+
+    def yields_to(self, ticket: Ticket, now_ms: float) -> bool:
+        """Whether every prompt here has a lower priority."""
+        priorities = [priority for (_, priority), ms in self._claims.items() if ms > now_ms]
+        return bool(priorities) and ticket.priority < min(priorities)
+
+    def serves_a_rival_of(self, ticket: Ticket, now_ms: float) -> bool:
+        """Whether another tenant, of no lower priority, may have a prompt here."""
+        return any(
+            tenant != ticket.tenant and priority <= ticket.priority and until_ms > now_ms
+            for (tenant, priority), until_ms in self._claims.items()
+        )
 
     def outlook(self, now_ms: float) -> Outlook:
         if self._outlook is None:

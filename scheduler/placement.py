@@ -19,10 +19,15 @@ HORIZON_STEPS = 3
 RISK_POWER = 4
 # Making another prompt late also wastes the work that has gone into it.
 BROKEN_DEADLINE_COST = 2
+# One tenant may push another's prompt only this far towards its deadline.
+RIVAL_SHARE = 0.8
 # For each step that it fills. This favours a cached prefix and a fast, lightly used device.
 STEP_COST = 0.01
 # For each request already there, whose stream it would slow.
 STREAM_COST = 0.0003
+
+# The last of a replica's cache, slots and step time is kept for requests that can be on time.
+ROOM_FOR_THE_LATE = 0.9
 
 WEIGH_ALL_UP_TO = 8
 LIGHTEST_WEIGHED = 3
@@ -67,10 +72,11 @@ def offer(
     # A cached prefix may well be in use, and so free. If it is not, the worker holds back.
     blocks = blocks_for(new_tokens + reserved_tokens, report.block_size)
     stream_ms = step_time.decode_ms + step_time.context_token_ms * ticket.prompt_tokens
+    usable = ROOM_FOR_THE_LATE if waiter.late else 1
     full = (
-        blocks > outlook.free_blocks
-        or outlook.requests >= report.max_sequences
-        or outlook.decode_ms + stream_ms > outlook.ceiling_ms
+        blocks > outlook.free_blocks - (1 - usable) * report.total_blocks
+        or outlook.requests >= usable * report.max_sequences
+        or outlook.decode_ms + stream_ms > usable * outlook.ceiling_ms
     )
     if full and outlook.requests and not insist:
         return None
@@ -78,7 +84,9 @@ def offer(
     work_ms = step_time.chunk_ms(cached_tokens, new_tokens)
     work_ms += step_time.encoder_token_ms * ticket.encoder_tokens
     takes_ms = work_ms / outlook.share
-    starts_in_ms, harm = _make_way(outlook, waiter.due_ms, takes_ms, now_ms)
+    starts_in_ms, harm, tightest = _make_way(outlook, waiter.due_ms, takes_ms, now_ms)
+    if starts_in_ms > outlook.step_ms and replica.yields_to(ticket, now_ms):
+        starts_in_ms = 0.0
     done_in_ms, left_ms = starts_in_ms + takes_ms + outlook.step_ms, waiter.due_ms - now_ms
     if late := done_in_ms > left_ms:
         starts_in_ms = _late_start_ms(outlook, waiter.due_ms, takes_ms, now_ms)
@@ -87,24 +95,33 @@ def offer(
         cost = (done_in_ms / left_ms) ** RISK_POWER + harm + takes_ms / outlook.step_ms * STEP_COST
     cost += outlook.requests * STREAM_COST
     ready = starts_in_ms <= HORIZON_STEPS * outlook.step_ms
+    if ready and tightest > RIVAL_SHARE and not replica.yields_to(ticket, now_ms):
+        # Making a prompt late is worth it only for a much smaller one, and never across tenants.
+        worth_it = tightest < 1 or much_smaller(work_ms, outlook.largest_work_ms)
+        ready = worth_it and not replica.serves_a_rival_of(ticket, now_ms)
     return Offer(late, cost, replica.bit, replica, new_tokens, work_ms, blocks, ready)
+
+
+def much_smaller(size: float, other_size: float) -> bool:
+    return 2 * size < other_size
 
 
 def _make_way(
     outlook: Outlook, due_ms: float, takes_ms: float, now_ms: float
-) -> tuple[float, float]:
-    """When a new prompt would start, and the risk that it adds to those that it overtakes."""
-    starts_in_ms = harm = 0.0
+) -> tuple[float, float, float]:
+    """When a new prompt would start, and what that does to the prompts that it overtakes.
+
+    That is the risk that it adds, and the largest share of its time left that any would then use.
+    """
+    starts_in_ms = harm = tightest = 0.0
     for other_due_ms, done_in_ms in outlook.on_time:
-        left_ms = other_due_ms - now_ms
         if other_due_ms <= due_ms:
             starts_in_ms = done_in_ms
-        elif done_in_ms + takes_ms < left_ms:
+        elif (left_ms := other_due_ms - now_ms) > 0:
             before, after = done_in_ms / left_ms, (done_in_ms + takes_ms) / left_ms
-            harm += after**RISK_POWER - before**RISK_POWER
-        else:
-            harm += BROKEN_DEADLINE_COST
-    return starts_in_ms, harm
+            harm += after**RISK_POWER - before**RISK_POWER if after < 1 else BROKEN_DEADLINE_COST
+            tightest = max(tightest, after)
+    return starts_in_ms, harm, tightest
 
 
 def _late_start_ms(outlook: Outlook, due_ms: float, takes_ms: float, now_ms: float) -> float:

@@ -89,6 +89,10 @@ class Queue:
         if not tenant.waiters:
             del self._tenants[ticket.tenant]
 
+    def standing(self, waiter: Waiter) -> tuple[int, int]:
+        """Lower for a waiter whose tenant has the better claim to the next turn."""
+        return waiter.ticket.priority, self._tenants[waiter.ticket.tenant].served_tokens
+
     def first(self) -> Waiter | None:
         return self._turns[0][-1].line[0][-1] if self._turns else None
 

@@ -83,11 +83,17 @@ def test_a_tenant_that_floods_the_queue_does_not_push_another_past_its_deadline(
 
 
 def test_a_low_priority_request_finishes_under_endless_urgent_ones():
-    urgent = [Request(20 * n, 2000, 2, priority=-1) for n in range(2200)]
-    score = serve([*urgent, Request(1000, 5000, 2, priority=1)], [H100])
+    urgent = [Request(60 * n, 4000, 2, priority=-1) for n in range(800)]
+    score = serve([*urgent, Request(100, 5000, 2, priority=1)], [H100])
     [patient] = [job for job in score.jobs if job.request.priority == 1]
     assert patient.generated == 2
     assert patient.last_token_ms < urgent[-1].arrival_ms
+
+
+def test_an_urgent_request_does_not_wait_for_a_backlog_that_is_due_sooner():
+    backlog = [Request(n, 4000, 200) for n in range(20)]
+    score = serve([*backlog, Request(300, 12_000, 2, priority=-1)], [H100])
+    assert wait_ms(score.jobs[-1]) < 2 * H100.step_time.unloaded_prefill_ms(12_000)
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,8 @@ def accept_any_grant(pacer, grant, now_ms):
     pacer.grant = grant
 
 
-def never_expire(replica, ticket_id, charge, now_ms):
-    replica.charges[f"{ticket_id}-{now_ms}"] = charge._replace(expires_ms=1e18, work_ms=0, blocks=0)
+def never_expire(replica, ticket, charge, now_ms):
+    replica.charges[f"{ticket.id}-{now_ms}"] = charge._replace(expires_ms=1e18, work_ms=0, blocks=0)
 
 
 def never_evict(index, bit, added, evicted, update=PrefixIndex.update):
