@@ -4,22 +4,26 @@ import re
 import signal
 from pathlib import Path
 
+import anthropic
 import openai
 import psutil
 import pytest
 
 from benchmarks.servers import BIN, free_port, spawn
+from cluster.config import DEFAULT_MODEL
 from tests.reference import assert_as_transformers, greedy, story
 
 pytestmark = pytest.mark.engine
 
 
 @pytest.fixture(scope="module")
-def server():
+def server(tmp_path_factory):
     port = free_port()
+    config = tmp_path_factory.mktemp("small") / "config.yaml"
+    config.write_text("timeouts: {failover_s: 1}\ngroups: {default: {cpus: 1}}")
     flags = ["--port", str(port), "--chunk-size", "23", "--no-steady-decode", "--dtype=float32"]
-    flags += ["--max-model-len", "200", "--block-size", "16", "--num-gpu-blocks-override", "17"]
-    with spawn([BIN / "paceline", "serve", *flags], port) as started:
+    flags += ["--max-model-len", "200", "--block-size", "16", "--num-gpu-blocks-override", "25"]
+    with spawn([BIN / "paceline", "serve", "--config", config, *flags], port) as started:
         yield started.await_ready("Ctrl-C")
 
 
@@ -45,8 +49,25 @@ def test_in_small_chunks_with_the_fast_path_off(client, server):
 
 
 def test_after_a_preemption(client, server):
-    assert_as_transformers(greedy(client, ["The cat", "A ship", "My aunt"], 95))
+    assert_as_transformers(greedy(client, ["The cat", "A ship", "My aunt", "No"], 100))
     assert server.metric("paceline_preemptions_total") > 0
+
+
+def test_a_stream_that_cannot_go_on_ends_in_an_error_on_every_route(client, server):
+    story = {"model": DEFAULT_MODEL, "stream": True, "extra_body": {"ignore_eos": True}}
+    ask = [{"role": "user", "content": "Tell a long story."}]
+    claude = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+    worker = psutil.Process(server.cluster()["replicas"][0]["pid"])
+    streams = [
+        client.completions.create(prompt="Once", max_tokens=30, **story),
+        client.chat.completions.create(messages=ask, max_tokens=30, **story),
+        client.responses.create(input=ask, max_output_tokens=30, **story),
+        claude.messages.create(messages=ask, max_tokens=30, **story),
+    ]
+    worker.kill()
+    for stream in streams:
+        with pytest.raises((openai.APIError, anthropic.APIError), match="cannot go on"):
+            list(stream)
 
 
 def test_ctrl_c_leaves_no_process_behind(server):

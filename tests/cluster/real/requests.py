@@ -8,8 +8,9 @@ CITY = {
 
 
 def tool(schema):
+    function = {"name": "weather", "parameters": schema, "strict": True}
     return {
-        "tools": [{"type": "function", "function": {"name": "weather", "parameters": schema}}],
+        "tools": [{"type": "function", "function": function}],
         "tool_choice": {"type": "function", "function": {"name": "weather"}},
     }
 

@@ -38,6 +38,7 @@ def test_choices_differ_and_a_seed_repeats_them(client):
 
 
 def test_several_prompts_with_a_stop_string(client, server):
+    cancelled = server.metric("paceline_requests_total", outcome="cancelled")
     completion = client.completions.create(
         model=MODEL,
         prompt=["1, 2, 3,", "a, b, c,"],
@@ -46,7 +47,7 @@ def test_several_prompts_with_a_stop_string(client, server):
         stop=[" 6", " f"],
     )
     assert [choice.text for choice in completion.choices] == [" 4, 5,", " d, e,"]
-    assert server.metric("paceline_requests_total", outcome="cancelled") == 0
+    assert server.metric("paceline_requests_total", outcome="cancelled") == cancelled
 
 
 def test_a_json_schema_and_a_named_tool_are_obeyed(client):
