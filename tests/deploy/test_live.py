@@ -1,0 +1,172 @@
+"""Serve configs on a separately started Ray, in a network namespace since they listen widely.
+
+Each test deploys what it needs. In this order, most find it already there.
+"""
+
+import json
+import math
+import re
+import sys
+
+import httpx
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.servers import ROOT, START_S, wait_for
+from cluster.config import Timeouts
+from tests import rays
+from tests.deploy import live
+from tests.deploy.chart import run
+from tests.deploy.clients import Clients
+from tests.deploy.live import JOB, KEY, URL, alive, cluster, engines, get, modelled_release
+
+pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
+
+
+@pytest.fixture(scope="module")
+def serve():
+    release = modelled_release()
+    # Two pods of each group: an update starts the new gateway before it stops the old.
+    groups = release.cluster["workerGroupSpecs"]
+    resources = {name: 2 for group in groups for name in group["resources"]}
+    flags = [f"--resources={json.dumps(resources)}", "--num-cpus=0", "--num-gpus=0"]
+    flags += ["--include-dashboard=true", "--dashboard-agent-listen-port=52365"]
+    with (
+        rays.namespace() as namespace,
+        namespace.entered(),
+        rays.node(*flags, variables=live.pod_variables(release)) as node,
+    ):
+        yield live.Serve(node)
+
+
+@pytest.fixture
+def clients(serve):
+    with Clients(URL, KEY) as clients:
+        yield clients
+
+
+def autoscaled(drain_s, **scaling):
+    scaling = {"max_replicas": 2, "upscale_delay_s": 1, "downscale_delay_s": 3} | scaling
+    return modelled_release(drain_s, groups={"default": {"autoscaling": scaling}})
+
+
+def occupy_every_replica(clients):
+    while not all(replica["running"] for replica in cluster()["replicas"]):
+        assert len(clients.held) < 32, "A replica is given no streams."
+        clients.hold()
+    clients.repeat(prompt_tokens=200, output_tokens=10)
+
+
+def test_cpu_config_answers_takes_a_target_in_place_and_stops_when_idle(serve, tmp_path):
+    file = ROOT / "deploy" / "serve" / "cpu.yaml"
+    serve.command("run", "--non-blocking", file)
+    serve.settle(replicas=1)
+    request = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
+    reply = httpx.post(f"{URL}/v1/completions", json=request, timeout=120, trust_env=False)
+    assert "Paris" in reply.json()["choices"][0]["text"]
+
+    before, config = engines(), yaml.safe_load(file.read_text())
+    config["applications"][0]["deployments"][0]["user_config"]["gap_ms"] = 900
+    (tmp_path / "changed.yaml").write_text(json.dumps(config))
+    serve.command("deploy", tmp_path / "changed.yaml")
+    wait_for(lambda: cluster()["replicas"][0]["gap_ms"] == 900)
+    serve.settle(replicas=1)
+    assert engines() == before
+
+    # Any update stops the replica, and this one is what the next test needs.
+    serve.submit(modelled_release())
+    wait_for(lambda: not before & engines(), START_S, "the drain to begin")
+    wait_for(lambda: not alive(before), Timeouts().drain_s / 2, "an exit well within the drain")
+
+
+def test_charts_config_passes_its_probes_and_its_test_hook(serve):
+    release = serve.deploy(replicas=1)
+    for pod in release.pods:
+        for kind in ("livenessProbe", "readinessProbe"):
+            probe = release.container(pod)[kind]["httpGet"]
+            assert get(probe["path"], f"http://127.0.0.1:{probe['port']}", key="none").is_success
+    assert get("/v1/models", key="wrong").status_code == 401
+
+    (hook,) = release.spec("Pod")["containers"]
+    variables = {variable["name"]: KEY for variable in hook["env"]} | {"PACELINE_URL": URL}
+    assert "answers" in run(sys.executable, *hook["command"][1:], env=variables)
+
+
+def test_manual_lists_the_metrics_that_there_are(serve):
+    serve.deploy(replicas=1)
+    names = {
+        family.name + "_total" * (family.type == "counter")
+        for family in text_string_to_metric_families(get("/metrics").text)
+    }
+    rows = re.findall(r"^\| `(paceline_\w+)`", (ROOT / "docs/operations.md").read_text(), re.M)
+    assert set(rows) == {name for name in names if not name.startswith("vllm:")}
+
+
+def test_dashboards_and_alerts_find_their_series(serve, clients, tmp_path):
+    release = serve.deploy(replicas=1)
+    queries = [
+        target["expr"].replace("$job", JOB).replace("$__rate_interval", "1m")
+        for file in (ROOT / "deploy" / "grafana").iterdir()
+        for panel in json.loads(file.read_text())["panels"]
+        for target in panel.get("targets", ())
+    ]
+    (group,) = release.spec("PrometheusRule")["groups"]
+    selectors = [s for rule in group["rules"] for s in re.findall(r"\w+\{.*?\}", rule["expr"])]
+    assert queries and len(selectors) >= len(group["rules"])
+
+    with live.prometheus(release, tmp_path) as prometheus:
+        clients.repeat(prompt_tokens=500, output_tokens=10)
+        # Traffic between two scrapes gives every rate something to show.
+        answers = f'sum(increase(paceline_requests_total{{job="{JOB}"}}[1m])) > 3'
+        clients.wait_for(lambda: prometheus.values(answers), "scrapes")
+        empty = [
+            query
+            for query in queries + selectors
+            if not any(map(math.isfinite, prometheus.values(query)))
+        ]
+        assert not empty
+        assert prometheus.values("up") == [1]
+
+        def rules():
+            return prometheus.api("rules")["groups"][0]["rules"]
+
+        wait_for(lambda: all(rule["health"] != "unknown" for rule in rules()))
+        assert {rule["health"] for rule in rules()} == {"ok"}
+
+
+def test_a_few_huge_prompts_add_a_replica_and_restart_none(serve, clients):
+    serve.deploy(replicas=1)
+    before = engines()
+    serve.submit(autoscaled(drain_s=1, downscale_delay_s=300))
+    for _ in range(2):
+        clients.repeat(prompt_tokens=30_000, output_tokens=2)
+    clients.wait_for(lambda: len(engines()) == 2, "a second replica")
+    assert engines() > before
+
+
+def test_rolling_update_fails_no_request_and_moves_long_streams(serve, clients, tmp_path):
+    release = serve.deploy(replicas=2)
+    old = engines() | {cluster()["admission"]["pid"]}
+    with live.prometheus(release, tmp_path) as prometheus:
+        occupy_every_replica(clients)
+        serve.submit(modelled_release(replicas=2, drain_s=2))
+        clients.wait_for(lambda: not alive(old) and len(engines()) == 2, "the new replicas")
+        clients.await_progress()
+
+        gateways = "count(count by (gateway) (count_over_time(paceline_requests_total[1h]))) == 2"
+        clients.wait_for(lambda: prometheus.values(gateways), "a scrape of the new gateway")
+        for counter in ("paceline_requests_total", "paceline_prefill_tokens_total"):
+            assert prometheus.values(f"sum(resets({counter}[1h]))") == [0]
+
+
+def test_cheap_streams_give_a_replica_back_and_lose_nothing(serve, clients):
+    serve.deploy(replicas=2, drain_s=2)
+    before = engines()
+    occupy_every_replica(clients)
+    while len(clients.held) < 12:
+        clients.hold()
+    serve.submit(autoscaled(drain_s=2))
+    clients.wait_for(lambda: len(alive(before)) == 1, "a replica to stop")
+    clients.await_progress()
+    assert engines() < before
