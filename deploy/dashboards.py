@@ -1,5 +1,6 @@
 """The Grafana dashboards."""
 
+import itertools
 from string import ascii_uppercase
 
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
@@ -86,10 +87,11 @@ def _dashboard(uid: str, title: str, rows: dict[str, list[Panel]]) -> dashboard.
     board = board.refresh("30s").tooltip(DashboardCursorSync.CROSSHAIR)
     board = board.with_variable(source).with_variable(job)
     board = board.link(link.include_vars(True).keep_time(True))
+    ids = itertools.count(1)
     for heading, panels in rows.items():
-        board.with_row(dashboard.Row(heading))
+        board.with_row(dashboard.Row(heading).id(next(ids)))
         for panel in panels:
-            board.with_panel(panel)
+            board.with_panel(panel.id(next(ids)))
     return board
 
 
