@@ -37,9 +37,10 @@ class Clients:
 
     def __exit__(self, *_):
         self._stop.set()
-        with self._http, self._threads:
-            for client in self._clients:
-                client.result()
+        self._threads.shutdown()
+        self._http.close()
+        for client in self._clients:
+            client.result()
 
     def hold(self):
         """Opens a stream that outlasts any drain."""

@@ -52,6 +52,7 @@ def autoscaled(drain_s, **scaling):
 
 
 def occupy_every_replica(clients):
+    wait_for(lambda: not any(replica["running"] for replica in cluster()["replicas"]), what="idle")
     while not all(replica["running"] for replica in cluster()["replicas"]):
         assert len(clients.held) < 32, "A replica is given no streams."
         clients.hold()
