@@ -57,6 +57,7 @@ def rotate(
     stride: int,
     position_address: int,
     table_address: int,
+    table_rows: int,
     head_size: int,
     rotary_size: int,
 ) -> None:
@@ -65,6 +66,8 @@ def rotate(
     positions = pointer(position_address, np.int64(0))
     half = rotary_size // 2
     for token in range(tokens):
+        if not 0 <= positions[token] < table_rows:
+            raise IndexError("A position lies beyond the model's rotary table.")
         angles = positions[token] * rotary_size
         for head in range(token * stride, token * stride + width, head_size):
             for i in range(0, half, LANES):

@@ -142,7 +142,7 @@ def _fuse_rotation(layer: nn.Module) -> None:
         return
     table = layer.cos_sin_cache.contiguous()
     dtype, element = table.dtype, ELEMENTS[table.dtype]
-    sizes = layer.head_size, layer.rotary_dim
+    sizes = len(table), layer.head_size, layer.rotary_dim
 
     def fits(heads: Tensor) -> bool:
         return heads.dtype == dtype and heads.ndim == 2 and heads.stride(1) == 1

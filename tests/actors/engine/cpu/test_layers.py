@@ -54,3 +54,10 @@ def test_rotation_of_a_fused_projection(dtype, rotary_size, neox):
     layer = RotaryEmbedding(64, rotary_size, 100, 10_000, neox, dtype)
     query, key, _ = noise(dtype, 4, 320).split([192, 64, 64], dim=1)
     assert_same(layer, dtype, torch.tensor([0, 99, 7, 8]), query, key)
+
+
+def test_a_position_beyond_the_rotary_table_is_an_error():
+    layer = RotaryEmbedding(64, 64, 100, 10_000, True, torch.float32)
+    accelerate(layer)
+    with pytest.raises(IndexError, match="rotary table"):
+        layer(torch.tensor([100]), torch.zeros(1, 64), torch.zeros(1, 64))
