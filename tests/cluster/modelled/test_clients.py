@@ -1,7 +1,6 @@
 """Clients that leave, dawdle, or send what they should not."""
 
 import asyncio
-import contextlib
 import json
 import random
 import socket
@@ -45,16 +44,22 @@ def actor_logs(server):
 def test_a_thousand_clients_leave_at_random_and_nothing_of_them_remains(server):
     chance = random.Random(0)
 
-    async def leave(session):
-        await asyncio.sleep(chance.uniform(0, 8))
-        stream = fresh(chance.choice([10, 500, 4000]), 50_000)
-        options = chance.choice([{}, {"n": 2}, {"stream": False, "stream_options": None}])
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stream.run(session, **options), chance.uniform(0, 1.5))
+    async def leave(session, turns):
+        stream = fresh(chance.choice([10, 100, 2000]), 50_000)
+        options = chance.choice([{}, {}, {"n": 2}, {"stream": False, "stream_options": None}])
+        # Some go by the clock, wherever they have got to, and some in the middle of their answer.
+        tokens = 0 if "stream" in options else chance.choice([0, 1, 3])
+        async with turns:
+            running = asyncio.create_task(stream.run(session, **options))
+            await asyncio.sleep(chance.uniform(0, 0.5))
+            while len(stream.tokens) < tokens and not running.done():  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+            assert running.cancel(), stream.error
 
     async def scenario():
+        turns = asyncio.Semaphore(60)
         async with connect(server.url, server.api_key) as session:
-            await asyncio.gather(*(leave(session) for _ in range(1000)))
+            await asyncio.gather(*(leave(session, turns) for _ in range(1000)))
 
     cancelled = server.metric("paceline_requests_total", outcome="cancelled")
     asyncio.run(scenario())

@@ -20,7 +20,7 @@ def replica_ids(server):
     return {replica["id"] for replica in server.cluster()["replicas"]}
 
 
-def during_streams(server, disturb, length=300):
+def during_streams(server, disturb, length=200):
     """Calls `disturb` while every replica has streams, which must then all end whole."""
 
     async def scenario():
@@ -81,7 +81,10 @@ def test_a_request_that_kills_workers_is_given_up_and_takes_no_other_with_it(ser
 
 
 def test_without_admission_streams_go_on_and_new_requests_are_served(server):
-    async def disturb(session, streams):
+    async def disturb(session, _streams):
+        streams = [fresh(100, 100_000) for _ in range(8)]
+        endless = start(streams, session)
+        await until(lambda: all(stream.tokens for stream in streams))
         # With the controller stopped, no new actor can be what serves them.
         controller.suspend()
         try:
@@ -91,7 +94,8 @@ def test_without_admission_streams_go_on_and_new_requests_are_served(server):
             assert all(len(s.tokens) > n for s, n in zip(streams, before, strict=True))
         finally:
             controller.resume()
-        await until(lambda: sum(r["running"] for r in server.cluster()["replicas"]) == 16)
+        await until(lambda: sum(r["running"] for r in server.cluster()["replicas"]) == 8)
+        endless.cancel()
         assert server.cluster()["admission"]["pid"] != old_pid
 
     (controller,) = (p for p in server.processes() if p.name().startswith("ray::ServeController"))
@@ -99,7 +103,7 @@ def test_without_admission_streams_go_on_and_new_requests_are_served(server):
         server.cluster()["admission"]["pid"],
         server.metric("paceline_failovers_total"),
     )
-    during_streams(server, disturb, length=900)
+    during_streams(server, disturb)
     assert server.metric("paceline_failovers_total") == failovers
 
 
