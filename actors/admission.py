@@ -43,6 +43,7 @@ class AdmissionActor:
         self._core = Admission(Targets(), limits, time.time_ns() // 10**6, SPAN_TOKENS)
         self._post = Post(self, timeouts.link_s)
         self._links: dict[str, Link] = {}
+        self._addresses: dict[Link, str] = {}
         self._workers: dict[str, WorkerJoined] = {}
         self._gateways: dict[str, GatewayJoined] = {}
         self._reports: dict[str, Report] = {}
@@ -65,9 +66,10 @@ class AdmissionActor:
     def receive(self, link: Link, message: Message) -> None:
         match message:
             case Reported(report):
-                last = self._reports.get(link.peer)
-                self._reports[link.peer] = report
-                self._core.report(link.peer, report, now_ms())
+                worker = self._addresses[link]
+                last = self._reports.get(worker)
+                self._reports[worker] = report
+                self._core.report(worker, report, now_ms())
                 if last is None or last.draining != report.draining:
                     self._announce()
             case Submit(ticket):
@@ -75,27 +77,27 @@ class AdmissionActor:
                     link.send(Refused(refusal))
             case Cancel(ticket_id):
                 self._core.cancel(ticket_id)
-            case WorkerJoined():
-                self._adopt(link)
-                self._workers[link.peer] = message
-            case GatewayJoined():
-                self._adopt(link)
-                self._gateways[link.peer] = message
+            case WorkerJoined(address):
+                self._adopt(link, address)
+                self._workers[address] = message
+            case GatewayJoined(address):
+                self._adopt(link, address)
+                self._gateways[address] = message
                 self._announce()
         if not self._deciding:
             self._deciding = True
             self._post.loop.call_soon(self._decide)
 
     def lost(self, link: Link) -> None:
-        if self._links.get(link.peer) is not link:
+        if (address := self._addresses.pop(link, None)) is None:
             return
-        del self._links[link.peer]
-        if self._gateways.pop(link.peer, None):
-            self._core.drop_gateway(link.peer)
-        if self._workers.pop(link.peer, None):
-            self._core.remove_replica(link.peer)
-            self._reports.pop(link.peer, None)
-            self._granted.pop(link.peer, None)
+        del self._links[address]
+        if self._gateways.pop(address, None):
+            self._core.drop_gateway(address)
+        if self._workers.pop(address, None):
+            self._core.remove_replica(address)
+            self._reports.pop(address, None)
+            self._granted.pop(address, None)
         if not self._post.closed:
             self._announce()
 
@@ -105,10 +107,10 @@ class AdmissionActor:
             return msgspec.json.encode(cluster)
         return metrics.pack(status.gauges(cluster), admission=name_of(self._post.address))
 
-    def _adopt(self, link: Link) -> None:
-        if stale := self._links.get(link.peer):
+    def _adopt(self, link: Link, address: str) -> None:
+        if stale := self._links.get(address):
             stale.close()
-        self._links[link.peer] = link
+        self._links[address], self._addresses[link] = link, address
 
     def _announce(self) -> None:
         serving = [self._workers[w] for w, report in self._reports.items() if not report.draining]

@@ -8,6 +8,7 @@ depends on all the tokens before it, so any that is lost, repeated or misplaced 
 """
 
 import os
+import random
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,8 @@ class Options:
     step_time: list[float]
     kv_tokens: int
     host_ms: float = 0.5
+    noise: float = 0.0
+    """The standard deviation of a step's time, as a share of it."""
     instant: bool = False
     """Counts the device's time in `Worker.elapsed_ms` without waiting for it."""
     fatal_token: int | None = None
@@ -75,6 +78,7 @@ class Worker(WorkerBase):
         self._sequences: dict[str, _Sequence] = {}
         self._busy_until_s = 0.0
         self.elapsed_ms = 0.0
+        self.instant = self._options.instant
         self._timed_steps = 0
         self._records: list[SchedulerIterationDetails] = []
 
@@ -108,6 +112,7 @@ class Worker(WorkerBase):
             return EMPTY_MODEL_RUNNER_OUTPUT
         self._step = step
         self._step_ms = self._step_time.step_ms(self._take(step))
+        self._step_ms *= random.gauss(1, self._options.noise)
         while time.perf_counter() - started_s < self._options.host_ms / 1000:
             pass
         return None
@@ -129,7 +134,7 @@ class Worker(WorkerBase):
             ]
             self._timed_steps += 1
         self.elapsed_ms += self._step_ms
-        if not self._options.instant:
+        if not self.instant:
             self._busy_until_s = max(self._busy_until_s, time.monotonic()) + self._step_ms / 1000
         return _Step(output, self._busy_until_s)
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,10 +18,12 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from actors.resources import cpu_cores
 from cluster.config import DEFAULT_MODEL
-from cluster.local_ray import ENVIRONMENT
+from cluster.local_ray import ENVIRONMENT, LOOPBACK
 from cluster.profiles import H100
 from scheduler.simulation.workload import Profile
+from scheduler.step_time import StepTime
 
 T = TypeVar("T")
 
@@ -35,7 +37,7 @@ def modelled_flags(
 ) -> list[str]:
     """vLLM's flags for the modelled GPU, under either Paceline or `vllm serve`."""
     model = {
-        "step_time": [slowdown * cost_ms for cost_ms in astuple(profile.step_time)],
+        "step_time": astuple(slowed(profile, slowdown).step_time),
         "kv_tokens": profile.total_blocks * profile.block_size,
     }
     return [
@@ -45,6 +47,11 @@ def modelled_flags(
         *("--block-size", str(profile.block_size)),
         *("--max-num-seqs", str(profile.max_sequences), "--async-scheduling"),
     ]
+
+
+def slowed(profile: Profile, slowdown: float) -> Profile:
+    costs_ms = (slowdown * cost_ms for cost_ms in astuple(profile.step_time))
+    return replace(profile, step_time=StepTime(*costs_ms))
 
 
 def free_port() -> int:
@@ -74,7 +81,7 @@ class Server:
         return httpx.get(self.url + path, headers=headers, timeout=30, trust_env=False)
 
     def cluster(self) -> dict[str, Any]:
-        return wait_for(lambda: (r := self.get("/cluster")).is_success and r.json())
+        return wait_for(lambda: r.json() if (r := self.get("/cluster")).is_success else {})
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series with this name and these labels."""
@@ -118,9 +125,7 @@ def spawn(command: Sequence[str | Path], port: int, **environment: str) -> Itera
     """Runs a server that will listen on `port`, and afterwards ends all that it started."""
     variables = os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT)} | environment
     with tempfile.NamedTemporaryFile(prefix="server-", suffix=".log", delete=False) as log:
-        process = subprocess.Popen(
-            command, stdout=log, stderr=log, env=variables, start_new_session=True
-        )
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=variables, process_group=0)
     server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
     try:
         yield server
@@ -142,6 +147,35 @@ def paceline(
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         json.dump({"version": 1} | (config or {}), file)
         file.flush()
-        command = [BIN / "paceline", "serve", model, "--verbose", "--config", file.name]
+        command = [str(BIN / "paceline"), "serve", model, "--verbose", "--config", file.name]
         with spawn([*command, "--port", str(port), *flags], port, **variables) as server:
             yield server.await_ready("Paceline is serving")
+
+
+@contextlib.contextmanager
+def vllm_serve(
+    count: int, *flags: str, model: str = DEFAULT_MODEL, gpus_each: int = 0
+) -> Iterator[list[Server]]:
+    """Stock replicas, which share the machine out as Paceline's would."""
+    with contextlib.ExitStack() as stack:
+        replicas = []
+        for index in range(count):
+            variables = {"OMP_NUM_THREADS": str(max(int(cpu_cores()) // count, 1))}
+            if gpus_each:
+                gpus = range(index * gpus_each, (index + 1) * gpus_each)
+                variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
+            port = free_port()
+            command = [str(BIN / "vllm"), "serve", model, "--host", LOOPBACK, "--port", str(port)]
+            command += ["--disable-uvicorn-access-log", *flags]
+            replicas.append(stack.enter_context(spawn(command, port, **variables)))
+        yield [replica.await_ready() for replica in replicas]
+
+
+@contextlib.contextmanager
+def vllm_router(replicas: Sequence[Server], policy: str = "cache_aware") -> Iterator[Server]:
+    port = free_port()
+    command = [str(BIN / "vllm-router"), "--host", LOOPBACK, "--port", str(port)]
+    command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
+    command += ["--policy", policy, "--log-level", "error", "--worker-startup-check-interval", "1"]
+    with spawn([*command, "--worker-urls", *(replica.url for replica in replicas)], port) as router:
+        yield router.await_ready()

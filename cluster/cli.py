@@ -9,6 +9,8 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from cluster.simulate import simulate
+
 app = typer.Typer(
     help="Serve one model on many GPUs, with every stream at a steady pace.",
     no_args_is_help=True,
@@ -114,6 +116,9 @@ def status(
     ] = None,
     watch: Annotated[bool, _option("Keep the view up to date.", "--watch")] = False,
     as_json: Annotated[bool, _option("Print what GET /cluster returns.", "--json")] = False,
+    profile: Annotated[
+        str | None, _option("Print this replica's profile, for simulate.", metavar="REPLICA")
+    ] = None,
 ) -> None:
     """Show the queue, and each replica's load and grant."""
     from cluster import status as view
@@ -121,12 +126,22 @@ def status(
     console = Console(highlight=False)
     with _one_message(view.UnreachableError):
         cluster = view.fetch(url, api_key)
-        if as_json:
+        if profile is not None:
+            from cluster.profiles import export_profile
+
+            replicas = {replica["id"]: replica for replica in cluster["replicas"]}
+            if profile not in replicas:
+                raise typer.BadParameter(f"the replicas are {', '.join(replicas) or 'none'}.")
+            print(json.dumps(export_profile(replicas[profile]), indent=2))
+        elif as_json:
             print(json.dumps(cluster, indent=2))
         elif watch:
             view.watch(console, url, api_key)
         else:
             console.print(view.render(cluster))
+
+
+app.command()(simulate)
 
 
 def main() -> None:

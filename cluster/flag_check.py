@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+from actors.heap import lasting_objects
 from actors.settings import StartupError
 from cluster.config import Config
 
@@ -41,7 +42,8 @@ class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
 
 
 if __name__ == "__main__":
-    from actors.engine.arguments import parse
+    with lasting_objects():
+        from actors.engine.arguments import parse
 
     model, flag_lists = json.load(sys.stdin)
     try:

@@ -166,9 +166,8 @@ class Launch:
             "messages": [{"role": "user", "content": "Hello!"}],
         }
         key = ' -H "Authorization: Bearer $PACELINE_API_KEY"' if self._key else ""
-        say(
-            f"\n  curl {self._url}/v1/chat/completions{key} --json {shlex.quote(json.dumps(request))}"
-        )
+        body = shlex.quote(json.dumps(request))
+        say(f"\n  curl {self._url}/v1/chat/completions{key} --json {body}")
         say(f"\nLogs are in {self._log}. Ctrl-C stops the cluster.", "dim")
 
     def _say(self, text: str, style: str | None = None) -> None:

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from actors.settings import StartupError
+
 LOOPBACK = "127.0.0.1"
 OBJECT_STORE_BYTES = 1 << 30
 
@@ -18,6 +20,8 @@ ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # By default its actors, and so the engines, yield the CPU to every other process.
     "RAY_worker_niceness": "0",
+    # Spare worker processes would never be used, and take cores from the start-up.
+    "RAY_enable_worker_prestart": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": LOOPBACK,
     "GLOO_SOCKET_IFNAME": "lo",
@@ -44,15 +48,7 @@ def local_ray() -> Iterator[None]:
     ) as folder:
         try:
             os.environ["HOME"] = str(private_home(Path(folder)))
-            ray.init(
-                address="local",
-                include_dashboard=False,
-                object_store_memory=OBJECT_STORE_BYTES,
-                # The actors get the real one back, with the user's model cache and token.
-                runtime_env={"env_vars": {"HOME": home}},
-                _node_ip_address=LOOPBACK,
-                _temp_dir=folder,
-            )
+            _start(folder, home)
             os.environ["HOME"] = home
             yield
         finally:
@@ -63,3 +59,20 @@ def local_ray() -> Iterator[None]:
                     process.kill()
             ray.shutdown()
             psutil.wait_procs(descendants, timeout=10)
+
+
+def _start(folder: str, home: str) -> None:
+    import ray
+
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            # The actors get the real one back, with the user's model cache and token.
+            runtime_env={"env_vars": {"HOME": home}},
+            _node_ip_address=LOOPBACK,
+            _temp_dir=folder,
+        )
+    except Exception as error:  # Ray raises a plain Exception when it times out.
+        raise StartupError(f"Ray did not start: {error}") from error

@@ -15,3 +15,7 @@ def _model(request):
     if any(item.get_closest_marker("engine") for item in request.session.items):
         fetch_model(Config())
         os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz", type=int, default=15, help="random requests for each route")

@@ -10,6 +10,7 @@ import traceback
 import msgspec
 
 from actors.engine_process import frame
+from actors.heap import lasting_objects
 from actors.messages import EngineFailed
 from actors.settings import EngineSettings
 
@@ -23,8 +24,9 @@ def main() -> None:
     worker.set_inheritable(False)
     settings = msgspec.json.decode(sys.stdin.buffer.read(), type=EngineSettings)
     try:
-        from actors.engine.loop import EngineLoop
-        from actors.engine.startup import start_engine
+        with lasting_objects():
+            from actors.engine.loop import EngineLoop
+            from actors.engine.startup import start_engine
 
         loop = EngineLoop(start_engine(settings), worker)
     except Exception as error:

@@ -1,22 +1,25 @@
 """Builds vLLM's API server in a gateway, which has no device and loads no weights."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
-from fastapi import FastAPI
 from prometheus_client.metrics_core import Metric
+from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
-from vllm.utils.gc_utils import freeze_gc_heap
 
 from actors.engine import arguments as vllm_arguments
 from actors.engine.client import TASKS, Cluster, ClusterLLM, RemoteCore
 from actors.engine.fingerprint import fingerprint
+from actors.engine.logs import hide_client_text, without_message
 from actors.engine.media import restrict_fetching
 from actors.engine.stats import vllm_metrics
+
+logger = logging.getLogger("ray.serve")
 
 
 class ApiServer:
@@ -27,16 +30,24 @@ class ApiServer:
         self._longest = self._config.model_config.max_model_len
         self.model = fingerprint(self._arguments)
 
-    async def start(self, core: RemoteCore, cluster: Cluster) -> FastAPI:
+    async def start(self, core: RemoteCore, cluster: Cluster) -> ASGIApp:
         restrict_fetching(self._arguments.allowed_media_domains or ())
         app = build_app(self._arguments, TASKS, self._config.model_config)
         engine = ClusterLLM(self._config, core, cluster)
         await init_app_state(engine, app.state, self._arguments, TASKS)
         # vLLM's error handler sets `should_exit` on this when its engine has died.
-        self._server = app.state.server = SimpleNamespace(should_exit=False)
+        app.state.server = SimpleNamespace(should_exit=False)
         self._engine = engine
-        freeze_gc_heap()
-        return app
+        hide_client_text()
+
+        async def quietly(scope: Scope, receive: Receive, send: Send) -> None:
+            try:
+                await app(scope, receive, send)
+            except Exception as error:
+                # Starlette has answered already, and raises only so that the server may log it.
+                logger.warning("A request failed:\n%s", without_message(error))
+
+        return quietly
 
     @property
     def broken(self) -> bool:

@@ -94,10 +94,17 @@ class RemoteCore:
         self._outputs.put_nowait(EngineCoreOutputs(outputs=[ending]))
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
+        try:
+            encoded = wire.encode_request(request)
+        except (OverflowError, TypeError, ValueError) as error:
+            # Raising would leave the request in vLLM's output processor for ever.
+            refusal = CALLER.get().error = ApiError(400, f"A parameter is out of range: {error}")
+            self.fail(request.request_id, refusal)
+            return
         media = request.mm_features or ()
         job = Job(
             id=request.request_id,
-            request=wire.encode_request(request),
+            request=encoded,
             prompt_tokens=len(request.prompt_token_ids),
             max_tokens=request.sampling_params.max_tokens,
             encoder_tokens=sum(item.mm_position.get_num_embeds() for item in media),

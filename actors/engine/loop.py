@@ -14,6 +14,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request
 
 from actors.engine import wire
+from actors.engine.logs import hide_client_text
 from actors.engine.startup import Engine
 from actors.engine.stats import EngineStats
 from actors.engine_process import FRAME_HEADER, frame
@@ -60,6 +61,7 @@ class EngineLoop:
         self._snapshot = False
 
     def run(self) -> None:
+        hide_client_text()
         self._send([self._ready])
         threading.Thread(target=self._read, daemon=True).start()
         while True:

@@ -15,6 +15,7 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import IterationDetails, SchedulerOutput
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
@@ -104,10 +105,16 @@ class PacedScheduler(Scheduler):
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
-    ) -> Any:
+    ) -> dict[int, EngineCoreOutputs]:
         if scheduler_output.total_num_scheduled_tokens:
             self._clock.finished(model_runner_output.iteration_records, self.now_ms())
-        return super().update_from_output(scheduler_output, model_runner_output)
+        taken, rest = self._steady.take_tokens(scheduler_output, model_runner_output)
+        by_client: dict[int, EngineCoreOutputs] = super().update_from_output(
+            rest, model_runner_output
+        )
+        for client, outputs in taken.items():
+            by_client.setdefault(client, EngineCoreOutputs()).outputs += outputs
+        return by_client
 
     def _started(self) -> list[Request]:
         if not self._inflight_prefills:

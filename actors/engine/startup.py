@@ -76,7 +76,7 @@ def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
     model = config.model_config
     if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
         raise StartupError(
-            f"{model.model} is not a decoder that generates text, which is all that Paceline serves."
+            f"{model.model} is not a decoder that generates text. Paceline serves only those."
         )
     scheduler = config.scheduler_config
     scheduler.scheduler_cls = AsyncPacedScheduler if scheduler.async_scheduling else PacedScheduler

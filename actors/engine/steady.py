@@ -1,16 +1,20 @@
 """Steady decode: builds a step that only adds a token to each running request.
 
-It gives what `Scheduler.schedule` would give and leaves the same state behind, so it relies on that
-method throughout. `test_steady.py` compares the two after every step.
+It gives what `Scheduler.schedule` and `update_from_output` would give, and leaves the same state
+behind, so it relies on those methods throughout. `test_steady.py` compares them after every step.
 """
 
 import enum
+from collections import defaultdict
+from dataclasses import replace
 
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.request import Request
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
 
 
 class Fallback(enum.Enum):
@@ -43,16 +47,12 @@ class SteadyDecode:
             return Fallback.PREFILL
 
         batch = self._batch()
-        block_size = scheduler.block_size
-        computed = [request.num_computed_tokens for request in batch]
         free_blocks = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
-        if free_blocks < len(batch) and free_blocks < sum(n % block_size == 0 for n in computed):
-            return Fallback.NO_FREE_BLOCKS
-
-        scheduler.current_step += 1
-        output = self._output(batch, computed)
-        self._advance(batch, output)
-        return output
+        if free_blocks < len(batch):
+            crossing = sum(r.num_computed_tokens % scheduler.block_size == 0 for r in batch)
+            if free_blocks < crossing:
+                return Fallback.NO_FREE_BLOCKS
+        return self._advance(batch)
 
     def _batch(self) -> list[Request]:
         """The decodes, less those whose last token is already on its way."""
@@ -70,25 +70,55 @@ class SteadyDecode:
             and length < request.num_prompt_tokens + request.max_tokens
         ]
 
-    def _output(self, batch: list[Request], computed: list[int]) -> SchedulerOutput:
+    def _advance(self, batch: list[Request]) -> SchedulerOutput:
+        """One pass, which visits the cache only for requests that begin or have filled a block."""
+        scheduler, is_async = self._scheduler, self._is_async
+        cache = scheduler.kv_cache_manager
+        (manager,) = cache.coordinator.single_type_managers
+        block_size = manager.block_size
+        ids, computed, generated, structured, with_media = [], [], [], [], []
+        new_block_ids: list[tuple[list[int], ...] | None] = [None] * len(batch)
+        for request in batch:
+            start, unknown = request.num_computed_tokens, request.num_output_placeholders
+            length = start + 1
+            if start % block_size == 0:
+                (block,) = manager.allocate_new_blocks(request.request_id, length, length)
+                new_block_ids[len(ids)] = ([block.block_id],)
+            if (length - unknown) % block_size == 0:
+                cache.cache_blocks(request, length - unknown)
+            ids.append(request.request_id)
+            computed.append(start)
+            generated.append(length - request.num_prompt_tokens)
+            if request.structured_output_request is not None:
+                structured.append(unknown)
+            if request.mm_features:
+                with_media.append(request)
+            request.num_computed_tokens = length
+            request.num_in_flight_tokens += 1
+            if is_async:
+                request.num_output_placeholders = unknown + 1
+                request.num_output_placeholder_steps += 1
+
+        output = self._output(CachedRequestData(ids, [], new_block_ids, computed, generated))
+        output.has_structured_output_requests = bool(structured)
+        output.pending_structured_output_tokens = any(structured)
+        for request in with_media:
+            scheduler._free_encoder_inputs(request)
+        scheduler.current_step += 1
+        scheduler.finished_req_ids = set()
+        scheduler.reset_preempted_req_ids = set()
+        return output
+
+    def _output(self, decodes: CachedRequestData) -> SchedulerOutput:
         scheduler = self._scheduler
-        ids = [request.request_id for request in batch]
-        tokens = dict.fromkeys(ids, 1)
-        cached = CachedRequestData(
-            req_ids=ids,
-            new_token_ids=[],
-            new_block_ids=self._allocate(batch),
-            num_computed_tokens=computed,
-            # A decode has computed all its tokens but the newest, counting any still in flight.
-            num_output_tokens=[r.num_computed_tokens + 1 - r.num_prompt_tokens for r in batch],
-        )
+        tokens = dict.fromkeys(decodes.req_ids, 1)
         media = scheduler.encoder_cache_manager
         holds_media = bool(scheduler._pending_encoder_input_ids)
         return SchedulerOutput(
             scheduled_new_reqs=[],
-            scheduled_cached_reqs=cached,
+            scheduled_cached_reqs=decodes,
             num_scheduled_tokens=tokens,
-            total_num_scheduled_tokens=len(ids),
+            total_num_scheduled_tokens=len(tokens),
             scheduled_spec_decode_tokens={},
             scheduled_encoder_inputs={},
             preempted_req_ids=scheduler.reset_preempted_req_ids,
@@ -102,38 +132,59 @@ class SteadyDecode:
             new_block_ids_to_zero=scheduler._get_new_block_ids_to_zero(),
         )
 
-    def _allocate(self, batch: list[Request]) -> list[tuple[list[int], ...] | None]:
-        """Visits the cache only for requests that begin a block or have just filled one."""
-        cache = self._scheduler.kv_cache_manager
-        (manager,) = cache.coordinator.single_type_managers
-        block_size = manager.block_size
-        new_block_ids: list[tuple[list[int], ...] | None] = [None] * len(batch)
-        for index, request in enumerate(batch):
-            length = request.num_computed_tokens + 1
-            if length % block_size == 1 % block_size:
-                blocks = manager.allocate_new_blocks(request.request_id, length, length)
-                new_block_ids[index] = ([block.block_id for block in blocks],)
-            known = length - request.num_output_placeholders
-            if known % block_size == 0:
-                cache.cache_blocks(request, known)
-        return new_block_ids
+    def take_tokens(
+        self, step: SchedulerOutput, result: ModelRunnerOutput
+    ) -> tuple[dict[int, list[EngineCoreOutput]], SchedulerOutput]:
+        """Appends each token that is all that its request gets, and that does not end it.
 
-    def _advance(self, batch: list[Request], output: SchedulerOutput) -> None:
-        """What `_update_after_schedule` does, for requests known to be past their prompts."""
-        scheduler, is_async = self._scheduler, self._is_async
-        for request in batch:
-            request.num_computed_tokens += 1
-            request.num_in_flight_tokens += 1
+        Returns those outputs by client, and the rest of the step for `update_from_output`.
+        """
+        scheduler = self._scheduler
+        outputs: dict[int, list[EngineCoreOutput]] = defaultdict(list)
+        extras = result.prompt_logprobs_dict or result.prompt_token_id_logprobs_dict
+        extras = extras or result.num_nans_in_logits or scheduler.return_sampling_mask
+        if self._never is not None or extras or scheduler.perf_metrics:
+            return outputs, step
+
+        rest = step.num_scheduled_tokens.copy()
+        requests, longest = scheduler.requests, scheduler.max_model_len
+        block_size = scheduler.block_size
+        for request_id, tokens in zip(result.req_ids, result.sampled_token_ids, strict=False):
+            request = requests.get(request_id)
+            if request is None or len(tokens) != 1 or rest[request_id] != 1:
+                continue
+            (token,), params, history = tokens, request.sampling_params, request._all_token_ids
+            length = len(history) + 1
+            if (
+                # A request that has just started or been preempted has an event to report.
+                request.events
+                or request.status is not RequestStatus.RUNNING
+                or request.num_stale_output_tokens
+                or request.structured_output_request is not None
+                or request.trace_headers
+                or params.num_logprobs is not None
+                or params.repetition_detection is not None
+                or token == params.eos_token_id
+                or token in params.stop_token_ids_set
+                or length >= longest
+                or length >= request.num_prompt_tokens + request.max_tokens
+            ):
+                continue
+            del rest[request_id]
+            request.num_in_flight_tokens -= 1
             if request.mm_features:
                 scheduler._free_encoder_inputs(request)
-            if request.structured_output_request is not None:
-                output.has_structured_output_requests = True
-                output.pending_structured_output_tokens |= request.num_output_placeholders > 0
-            if is_async:
-                request.num_output_placeholders += 1
-                request.num_output_placeholder_steps += 1
-        scheduler.finished_req_ids = set()
-        scheduler.reset_preempted_req_ids = set()
+            history.append(token)
+            request._output_token_ids.append(token)
+            if length % block_size == 0:
+                request.update_block_hashes()
+            if request.num_output_placeholders:
+                request.num_output_placeholders -= 1
+                request.num_output_placeholder_steps -= 1
+                if (length - 1) % block_size == 0:
+                    scheduler.kv_cache_manager.cache_blocks(request, length - 1)
+            outputs[request.client_index].append(EngineCoreOutput(request_id, tokens))
+        return outputs, replace(step, num_scheduled_tokens=rest)
 
 
 def _standing_obstacle(scheduler: Scheduler) -> Fallback | None:

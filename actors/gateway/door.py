@@ -90,12 +90,16 @@ class Door:
                 return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
             CALLER.set(caller)
-            await self._vllm(scope, replay, _HeldResponse(caller, scope, receive, send).send)
+            response = _HeldResponse(caller, scope, receive, send)
+            await self._vllm(scope, replay, response.send)
+            await response.finish()
         finally:
             self._open -= held
 
     def _hold(self, streams: int) -> int:
         most = self._limits.open_requests
+        if streams >= most > 1:
+            raise ApiError(400, f"Prompts times n is over the limit of {most} (open_requests).")
         if self._open + streams > most:
             message = f"This gateway is at its limit of {most} requests (open_requests)."
             raise ApiError(429, message, retry_after_s=1)
@@ -126,23 +130,30 @@ class _HeldResponse:
         self._send = send
         self._held: list[Message] = []
         self._released = False
-        self._replaced = False
+        self._ended = False
 
     async def send(self, message: Message) -> None:
+        if self._ended:
+            return
         if self._released:
+            self._ended = not message.get("more_body")
             await self._send(message)
-        elif self._replaced:
-            pass
         elif self._caller.error is not None:
-            self._replaced = True
+            self._ended = True
             await _response(self._caller.error)(*self._client)
         else:
             self._held.append(message)
             is_body = message["type"] == "http.response.body"
             if is_body and (self._caller.admitted or not message.get("more_body")):
-                self._released = True
+                self._released, self._ended = True, not message.get("more_body")
                 while self._held:
                     await self._send(self._held.pop(0))
+
+    async def finish(self) -> None:
+        """On an error, the Responses API breaks off without a word. This says what happened."""
+        if self._caller.error is not None:
+            event = b"event: error\ndata: %b\n\n" % _response(self._caller.error).body
+            await self.send({"type": "http.response.body", "body": event})
 
 
 def _response(error: ApiError) -> Response:

@@ -1,9 +1,9 @@
-"""The steady-decode path against vLLM's own `schedule`, which is what runs with the switch off."""
+"""The steady-decode path against vLLM's own methods, which are what runs with the switch off."""
 
 import random
-from dataclasses import asdict, replace
 
 import pytest
+from msgspec import structs
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.core.sched.interface import PauseState
@@ -50,7 +50,14 @@ def snapshot(engine):
 def comparable(step):
     new = [(r.req_id, r.block_ids, r.num_computed_tokens) for r in step.scheduled_new_reqs]
     updates = {name: list(items) for name, items in step.encoder_input_updates.items()}
-    return asdict(replace(step, scheduled_new_reqs=new, encoder_input_updates=updates))
+    return vars(step) | {"scheduled_new_reqs": new, "encoder_input_updates": updates}
+
+
+def told(outputs):
+    return {
+        o.request_id: structs.replace(o, events=[event.type for event in o.events or ()])
+        for o in outputs
+    }
 
 
 def random_request(engine, name, seed):
@@ -59,7 +66,7 @@ def random_request(engine, name, seed):
     prompt = shared + chance.choices(range(500, 900), k=chance.randint(12, 120))
     length = chance.randint(1, 200)
     params = {"max_tokens": length, "temperature": 0}
-    options = {"priority": chance.randint(0, 1)}
+    options = {"priority": chance.randint(0, 1), "client_index": chance.randint(0, 2)}
     kind = chance.random()
     if kind < 0.3:
         params["stop_token_ids"] = [chance.choice(answer(prompt, length))]
@@ -103,10 +110,7 @@ def test_every_step_and_block_is_as_vllm_would_have_it(asynchronous, block_size,
             engine.scheduler.set_pause_state(pause if 0.1 < event < 0.12 else PauseState.UNPAUSED)
 
         hits = fast.scheduler.tally.steady_decode_hits
-        outputs = [
-            [(o.request_id, o.new_token_ids, o.finish_reason) for o in e.step()] for e in engines
-        ]
-        assert outputs[0] == outputs[1]
+        assert told(fast.step()) == told(full.step())
         assert [comparable(step) for step in steps[0]] == [comparable(step) for step in steps[1]]
         assert snapshot(fast) == snapshot(full)
         steps[0].clear()
