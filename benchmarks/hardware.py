@@ -51,7 +51,7 @@ def _questions() -> list[Any]:
 
 def _answers(url: str) -> list[Answer]:
     """A model that takes no images refuses that question, and its answer is empty."""
-    answers = []
+    answers: list[Answer] = []
     for question in _questions():
         request = {"messages": [{"role": "user", "content": question}], "max_tokens": 48}
         response = httpx.post(

@@ -92,7 +92,11 @@ def _worker(
         steady_decode=config.steady_decode,
         token_major_mrope=config.token_major_mrope,
     )
-    placement: dict[str, Any] = {"num_cpus": group.cpus or 0, "num_gpus": engine.gpus, "resources": group.resources}
+    placement: dict[str, Any] = {
+        "num_cpus": group.cpus or 0,
+        "num_gpus": engine.gpus,
+        "resources": group.resources,
+    }
     if group.accelerator_type is not None:
         placement["accelerator_type"] = group.accelerator_type
     return serve.deployment(

@@ -119,7 +119,7 @@ class Timeouts(_Section):
     """How long a stopping worker waits for its streams, which then move."""
     gateway_drain_s: PositiveFloat = 600
     """How long a stopping gateway waits for its streams, which cannot move."""
-    notice_s: float = Field(0, ge=0)
+    notice_s: float = Field(default=0, ge=0)
     """How long a stopping gateway fails `/health` and still listens, for a load balancer's sake."""
     failover_s: PositiveFloat = 300
     """How long a stream that lost its worker waits for another."""
@@ -158,7 +158,9 @@ class Config(_Section):
     """Keeps M-RoPE positions token-major. Unset, on for CPU and off for CUDA."""
     api_keys: list[ApiKey] = []
     """With none, `PACELINE_API_KEY` or `VLLM_API_KEY` is the key, if set."""
-    groups: dict[GroupName, WorkerGroup] = Field(default={DEFAULT_GROUP: WorkerGroup()}, min_length=1)
+    groups: dict[GroupName, WorkerGroup] = Field(
+        default={DEFAULT_GROUP: WorkerGroup()}, min_length=1
+    )
     """Worker groups by name, one for each GPU type."""
     limits: Limits = Limits()
     """Past one of these, a request gets a 4xx that names it."""

@@ -76,7 +76,8 @@ class SteadyDecode:
         cache = scheduler.kv_cache_manager
         (manager,) = cache.coordinator.single_type_managers
         block_size = manager.block_size
-        ids, computed, generated, structured, with_media = [], [], [], [], []
+        ids: list[str] = []
+        computed, generated, structured, with_media = [], [], [], []
         new_block_ids: list[tuple[list[int], ...] | None] = [None] * len(batch)
         for request in batch:
             start, unknown = request.num_computed_tokens, request.num_output_placeholders

@@ -152,7 +152,7 @@ class _HeldResponse:
     async def finish(self) -> None:
         """On an error, the Responses API breaks off without a word. This says what happened."""
         if self._caller.error is not None:
-            event = b"event: error\ndata: %b\n\n" % _response(self._caller.error).body
+            event = b"event: error\ndata: %b\n\n" % bytes(_response(self._caller.error).body)
             await self.send({"type": "http.response.body", "body": event})
 
 

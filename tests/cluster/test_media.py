@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import openai
+import psutil
 import pytest
 from PIL import Image
 
@@ -35,7 +36,7 @@ class Served:
     reference: qwen.Reference
     kinds: tuple[str, ...]
 
-    def ask(self, messages, max_tokens=8):
+    def ask(self, messages, max_tokens=8, **options):
         return self.client.chat.completions.create(
             model="qwen",
             messages=messages,
@@ -43,6 +44,7 @@ class Served:
             temperature=0,
             logprobs=True,
             extra_body={"ignore_eos": True, "return_token_ids": True},
+            **options,
         )
 
     def error(self, messages, completion, **options):
@@ -162,3 +164,18 @@ def test_media_are_fetched_only_from_allowed_hosts_even_after_a_redirect(served,
         with pytest.raises(openai.BadRequestError, match="--allowed-media-domains"):
             served.ask(at(url))
     assert "/hidden" not in media_host.paths
+
+
+@pytest.mark.parametrize("served", ["qwen3-vl"], indirect=True)
+def test_an_answer_about_an_image_carries_on_after_its_worker_is_killed(served):
+    chat = qwen.chat(qwen.image(12))
+    worker = psutil.Process(served.server.cluster()["replicas"][0]["pid"])
+    tokens, logprobs = [], []
+    for chunk in served.ask(chat, max_tokens=300, stream=True):
+        if new := chunk.choices[0].logprobs:
+            if not tokens:
+                worker.kill()
+            tokens += chunk.choices[0].token_ids
+            logprobs += [token.logprob for token in new.content]
+    assert len(tokens) == 300 and served.server.metric("paceline_failovers_total") == 1
+    assert served.reference.error(chat, tokens, logprobs) < qwen.TOLERANCE
