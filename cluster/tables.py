@@ -28,9 +28,11 @@ class Row(NamedTuple):
 
 def read_rows(path: Path, is_header: Callable[[Sequence[str]], bool]) -> list[Row]:
     """The rows under the first line that `is_header` accepts, or a JSON file's objects."""
-    text = _read_text(path)
-    if re.match(r"\s*(\{|\[\s*[{\]])", text):
-        return list(_json_rows(text))
+    # Blanked rather than removed, so that errors still name the right line.
+    text = re.sub(r"(?m)^```.*", "", _read_text(path))
+    uncommented = re.sub(r"(?m)^[ \t]*(#|//).*", "", text)
+    if re.match(r"\s*(\{|\[\s*[{\]])", uncommented):
+        return list(_json_rows(uncommented))
     try:
         return list(_text_rows(text, is_header))
     except csv.Error as error:

@@ -48,6 +48,7 @@ FORMS = {
     "times of day": with_times("9:00:00", "9:00:01.5", "9:01:01"),
     "unix milliseconds": with_times(1700000000000, 1700000001500, 1700000061000),
     "mooncake": mooncake(*((*row, [7]) for row in EXPECTED)),
+    "fenced, with a comment": "```\n// log\n" + mooncake(*((*r, []) for r in EXPECTED)) + "\n```",
     "JSON array": json.dumps(
         [{"t": ms / 1000, "isl": i, "osl": o} for ms, i, o in EXPECTED], indent=2
     ),
