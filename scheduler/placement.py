@@ -72,13 +72,14 @@ def offer(
     # A cached prefix may well be in use, and so free. If it is not, the worker holds back.
     blocks = blocks_for(new_tokens + reserved_tokens, report.block_size)
     stream_ms = step_time.decode_ms + step_time.context_token_ms * ticket.prompt_tokens
-    usable = ROOM_FOR_THE_LATE if waiter.late else 1
-    full = (
-        blocks > outlook.free_blocks - (1 - usable) * report.total_blocks
-        or outlook.requests >= usable * report.max_sequences
-        or outlook.decode_ms + stream_ms > usable * outlook.ceiling_ms
+    fullness = max(
+        1 - (outlook.free_blocks - blocks) / report.total_blocks,
+        (outlook.requests + 1) / report.max_sequences,
+        (outlook.decode_ms + stream_ms) / outlook.ceiling_ms,
     )
-    if full and outlook.requests and not insist:
+    if insist or not outlook.requests:
+        fullness = 0
+    if fullness > 1:
         return None
 
     work_ms = step_time.chunk_ms(cached_tokens, new_tokens)
@@ -89,6 +90,8 @@ def offer(
         starts_in_ms = 0.0
     done_in_ms, left_ms = starts_in_ms + takes_ms + outlook.step_ms, waiter.due_ms - now_ms
     if late := done_in_ms > left_ms:
+        if fullness > ROOM_FOR_THE_LATE and not ticket.resumed:
+            return None
         starts_in_ms = _late_start_ms(outlook, waiter.due_ms, takes_ms, now_ms)
         cost = (starts_in_ms + takes_ms) / outlook.step_ms * STEP_COST
     else:

@@ -52,7 +52,7 @@ def check_at_rest(cluster: Cluster) -> None:
         require(report.reserved_blocks == 0, "all reservations come back")
         require(view.backlog_tokens == 0, "every charge is confirmed or expires")
 
-    for job in cluster.score.jobs[-20:]:
+    for job in cluster.score.jobs:
         keys, tokens = job.request.prefix_keys, job.request.prompt_tokens
         admission.submit(Ticket("probe", "probe", tokens, 1, prefix_keys=keys), cluster.now_ms)
         for placed in admission.decide(cluster.now_ms):
