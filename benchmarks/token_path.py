@@ -5,6 +5,7 @@ import contextlib
 import random
 import statistics
 import sys
+import time
 from collections.abc import Iterator, Sequence
 
 from benchmarks import servers
@@ -13,7 +14,7 @@ from benchmarks.results import Case, Results
 from benchmarks.servers import Server
 
 STREAMS = 256
-ROUNDS = 3
+ROUNDS = 2
 # At an H100's own pace two cores fall behind, and vLLM then merges tokens into fewer chunks.
 SLOWDOWN = 3
 STEP_S = 0.045
@@ -46,6 +47,21 @@ async def _idle_first_token_ms(server: Server) -> float:
     return statistics.median(times_ms)
 
 
+async def _worst_gap_while_tokenizing(server: Server) -> tuple[float, float]:
+    """How long a prompt of about 100,000 tokens takes to tokenize, and a stream's worst gap."""
+    text = " ".join(map(str, random.choices(range(10**6), k=15_000)))
+    async with connect(server.url) as session:
+        stream = _stream(10_000)
+        streaming = asyncio.create_task(stream.run(session))
+        await asyncio.sleep(0.5)
+        started_s = time.monotonic()
+        async with session.post("/tokenize", json={"prompt": text}, raise_for_status=True):
+            took_s = time.monotonic() - started_s
+        await asyncio.sleep(0.5)
+        streaming.cancel()
+    return 1000 * took_s, 1000 * max(stream.gaps_s)
+
+
 @contextlib.contextmanager
 def _handle_streaming() -> Iterator[Server]:
     port = servers.free_port()
@@ -67,16 +83,18 @@ def run() -> Results:
     flags = servers.modelled_flags(slowdown=SLOWDOWN, host_ms=0)
     cases = {}
     with servers.paceline(*flags) as ours:
+        took_ms, gap_ms = asyncio.run(_worst_gap_while_tokenizing(ours))
         with _handle_streaming() as handles:
             cases["ray-handle"] = _alternate([ours], [handles], their_length=60)
         with servers.vllm_serve(1, *flags) as (bare,), servers.vllm_router([bare]) as router:
             cases["vllm-serve"] = _alternate([ours], [router, bare], their_length=300)
             ours_ms, bare_ms = (asyncio.run(_idle_first_token_ms(s)) for s in (ours, bare))
     with servers.paceline(*flags, "--gateways", "2") as two:
-        two_us = statistics.median(asyncio.run(_cpu_us_per_token([two], 300)) for _ in range(3))
+        two_us = [asyncio.run(_cpu_us_per_token([two], 300)) for _ in range(2)][-1]
         two_ms = asyncio.run(_idle_first_token_ms(two))
     notes = [
         f"Idle, a first token takes {ours_ms - bare_ms:.1f} ms longer than from bare `vllm serve`.",
         f"With two gateways: {two_us:.0f} µs a token, and {two_ms - bare_ms:.1f} ms longer.",
+        f"While a long prompt took {took_ms:.0f} ms to tokenize, the worst gap was {gap_ms:.0f} ms.",
     ]
     return Results(cases, notes)

@@ -54,11 +54,12 @@ def local_ray() -> Iterator[None]:
         finally:
             os.environ["HOME"] = home
             descendants = psutil.Process().children(recursive=True)
+            ray.shutdown()
+            # Ray leaves its actors to notice that it has gone, and a busy one takes its time.
             for process in descendants:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-            ray.shutdown()
-            psutil.wait_procs(descendants, timeout=10)
+            psutil.wait_procs(descendants, timeout=1)
 
 
 def _start(folder: str, home: str) -> None:

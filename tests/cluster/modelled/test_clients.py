@@ -46,7 +46,9 @@ def test_a_thousand_clients_leave_at_random_and_nothing_of_them_remains(server):
 
     async def leave(session, turns):
         stream = fresh(chance.choice([10, 100, 2000]), 50_000)
-        options = chance.choice([{}, {}, {"n": 2}, {"stream": False, "stream_options": None}])
+        options = chance.choice(
+            [{}, {}, {"n": 2, "temperature": 1}, {"stream": False, "stream_options": None}]
+        )
         # Some go by the clock, wherever they have got to, and some in the middle of their answer.
         tokens = 0 if "stream" in options else chance.choice([0, 1, 3])
         async with turns:
