@@ -32,6 +32,8 @@ from scheduler.limits import Limits
 from scheduler.messages import Grant, Placement, Refusal, Report, Targets
 
 TICK_S = 0.05
+# An asynchronous engine is a step ahead of its device, and messages take time both ways.
+LAG_GAPS = 2.0
 # A grant that differs less than this from the one in force is not worth a message.
 GRANT_TOLERANCE = 0.1
 
@@ -40,7 +42,7 @@ class AdmissionActor:
     async def __init__(self, limits: Limits, timeouts: Timeouts) -> None:  # type: ignore[misc]
         keep_to_loopback()
         # The wall clock orders this actor after the one that it replaces, with nothing stored.
-        self._core = Admission(Targets(), limits, time.time_ns() // 10**6, SPAN_TOKENS)
+        self._core = Admission(Targets(), limits, time.time_ns() // 10**6, SPAN_TOKENS, LAG_GAPS)
         self._post = Post(self, timeouts.link_s)
         self._links: dict[str, Link] = {}
         self._addresses: dict[Link, str] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from actors.engine.loop import REPORT_EVERY_S
+from actors.engine.scheduler import PacedScheduler
 from actors.messages import Reported, encode
 from benchmarks.engines import ModelledEngine
 from benchmarks.results import Case, Results
@@ -54,19 +54,20 @@ class Batch:
         scheduler = engine.scheduler
         scheduler.schedule = self._schedule.timing(scheduler.schedule)
         scheduler.update_from_output = self._update.timing(scheduler.update_from_output)
-        self._report = self._schedule.timing(lambda: encode([Reported(scheduler.report())]))
-        self._reports = hasattr(scheduler, "report")
-        self._reported_ms = 0.0
+
+    def _report(self) -> None:
+        """As the engine's loop does after each step."""
+        scheduler = self.engine.scheduler
+        if isinstance(scheduler, PacedScheduler) and scheduler.report_is_due():
+            encode([Reported(scheduler.report())])
 
     def measure(self) -> tuple[float, float]:
         """Microseconds a step: scheduling with its reports, and that with the update."""
         self._schedule.total_s = self._update.total_s = 0.0
-        device = self.engine.device
+        report = self._schedule.timing(self._report)
         for _ in range(STEPS_PER_ROUND):
             self.engine.step()
-            if self._reports and device.elapsed_ms - self._reported_ms >= 1000 * REPORT_EVERY_S:
-                self._report()
-                self._reported_ms = device.elapsed_ms
+            report()
         schedule_us = 1e6 * self._schedule.total_s / STEPS_PER_ROUND
         return schedule_us, schedule_us + 1e6 * self._update.total_s / STEPS_PER_ROUND
 

@@ -95,6 +95,6 @@ def run() -> Results:
     notes = [
         f"Idle, a first token takes {ours_ms - bare_ms:.1f} ms longer than from bare `vllm serve`.",
         f"With two gateways: {two_us:.0f} µs a token, and {two_ms - bare_ms:.1f} ms longer.",
-        f"While a long prompt took {took_ms:.0f} ms to tokenize, the worst gap was {gap_ms:.0f} ms.",
+        f"A long prompt took {took_ms:.0f} ms to tokenize; the worst gap was {gap_ms:.0f} ms.",
     ]
     return Results(cases, notes)

@@ -22,6 +22,9 @@ ENVIRONMENT = {
     "RAY_worker_niceness": "0",
     # Spare worker processes would never be used, and take cores from the start-up.
     "RAY_enable_worker_prestart": "0",
+    # Nothing scrapes this Ray's own metrics, and an engine on CPU feels every wake-up beside it.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": LOOPBACK,
     "GLOO_SOCKET_IFNAME": "lo",

@@ -21,6 +21,8 @@ REVIEW_EVERY_MS = 15.0
 SURVEY_EVERY_MS = 100.0
 # Aims this far inside each deadline, for the errors of the step-time model.
 DEADLINE_SHARE = 0.98
+# The allowance for lag takes at most this share of a deadline.
+MOST_LAG = 0.3
 # Once the oldest waiter has used half its wait, this share of the cluster's time goes to it and
 # its successors, whatever their priority or deadline.
 AGED_SHARE = 0.01
@@ -42,8 +44,12 @@ class ReplicaView:
 
 
 class Admission:
-    def __init__(self, targets: Targets, limits: Limits, epoch: int, span_tokens: int) -> None:
+    def __init__(
+        self, targets: Targets, limits: Limits, epoch: int, span_tokens: int, lag_gaps: float = 0.0
+    ) -> None:
+        """`lag_gaps` is the time that a first token spends where no plan sees it, in gaps."""
         self.targets = targets
+        self._lag_gaps = lag_gaps
         self._limits = limits
         self._epoch = epoch
         self._span_tokens = span_tokens
@@ -173,7 +179,10 @@ class Admission:
             self._unserved[waiter] = None
             return
         allowed_ms = self.targets.first_token_ms(pool.fastest, waiter.ticket.prompt_tokens)
-        waiter.due_ms = waiter.arrived_ms + DEADLINE_SHARE * allowed_ms
+        # Under overload requests start at the last moment, so any lag left out makes them all late.
+        lag_ms = min(self._lag_gaps * self.targets.gap_for(pool.fastest), MOST_LAG * allowed_ms)
+        waiter.due_ms = waiter.arrived_ms + DEADLINE_SHARE * allowed_ms - lag_ms
+        waiter.margin_ms = waiter.arrived_ms + allowed_ms - waiter.due_ms
         self._queue.line_up(waiter)
 
     def _remove(self, waiter: Waiter, served_tokens: int = 0) -> None:
@@ -270,7 +279,8 @@ class Admission:
         replica.charge(ticket, charge, now_ms)
         self._remove(waiter, served_tokens=offer.new_tokens)
         grant, due_in_ms = self.grant(replica.id, now_ms), waiter.due_ms - now_ms
-        return Placement(ticket.id, ticket.gateway, replica.id, grant, due_in_ms, offer.new_tokens)
+        terms = grant, due_in_ms, offer.new_tokens, waiter.margin_ms
+        return Placement(ticket.id, ticket.gateway, replica.id, *terms)
 
     def _look_after_the_oldest(self, now_ms: float) -> Iterator[Placement | Refusal]:
         """Places an aged waiter when their share allows, and refuses those out of time."""

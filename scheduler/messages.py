@@ -79,6 +79,8 @@ class Placement:
     """Until the first token is due. Negative once it is late."""
     charged_tokens: int
     """The prompt tokens that the replica is not expected to have cached."""
+    margin_ms: float = 0.0
+    """How far inside the client's own deadline `due_in_ms` is."""
 
 
 class Reason(enum.Enum):

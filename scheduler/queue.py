@@ -17,6 +17,7 @@ class Waiter:
     arrived_ms: float
     number: int
     due_ms: float = math.inf
+    margin_ms: float = 0.0
     late: bool = False
     """It cannot meet its deadline any more, and so yields to those that can."""
     rank: tuple[bool, int, bool, float, int, "Waiter"] | None = None

@@ -1,7 +1,6 @@
 """The engine's main loop: take messages, step, send each gateway its tokens, report."""
 
 import logging
-import math
 import os
 import queue
 import socket
@@ -35,7 +34,6 @@ from actors.messages import (
 
 logger = logging.getLogger(__name__)
 
-REPORT_EVERY_S = 0.02
 IDLE_REPORT_EVERY_S = 1.0
 # Past this the reader waits, and the worker's socket holds the rest.
 INBOX_MESSAGES = 4096
@@ -56,7 +54,6 @@ class EngineLoop:
         self._stats = EngineStats(engine.core.vllm_config, engine.scheduler.tally)
         self._inbox: queue.Queue[Message | _Arrival] = queue.Queue(INBOX_MESSAGES)
         self._outbox: list[Message] = []
-        self._reported_s = -math.inf
         self._draining = False
         self._snapshot = False
 
@@ -72,8 +69,7 @@ class EngineLoop:
         if self._busy():
             changed = True
             self._step()
-        since_report_s = time.monotonic() - self._reported_s
-        if since_report_s >= REPORT_EVERY_S or (changed and not self._busy()):
+        if self._scheduler.report_is_due() or (changed and not self._busy()):
             self._report()
         if self._outbox:
             self._send(self._outbox)
@@ -135,7 +131,7 @@ class EngineLoop:
     def _report(self) -> None:
         report = self._scheduler.report(draining=self._draining, snapshot=self._snapshot)
         self._outbox.append(Reported(report))
-        self._reported_s, self._snapshot = time.monotonic(), False
+        self._snapshot = False
 
     def _send(self, messages: list[Message]) -> None:
         with self._sending:

@@ -102,7 +102,7 @@ class Streams:
         if stream := self._queued.get(placement.ticket_id):
             stream.pace.gap_ms = message.gap_ms
             if stream.pace.due_ms is None:
-                stream.pace.due_ms = now_ms() + placement.due_in_ms
+                stream.pace.due_ms = now_ms() + placement.due_in_ms + placement.margin_ms
             self._run(stream, self._fleet.link(placement.replica_id), placement)
 
     def refused(self, refusal: Refusal) -> None:

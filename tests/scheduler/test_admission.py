@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from cluster.profiles import A100_40, H100
+from scheduler.admission import Admission
 from scheduler.limits import Limits
 from scheduler.messages import Placement, Reason, Report, Targets
 from scheduler.prefix_index import PrefixIndex
@@ -266,3 +267,16 @@ def test_requests_wait_for_a_replacement_when_the_last_replica_goes():
     assert admission.decide(0) == admission.decide(100_000) == []
     admission.report("b", report(), 200_000)
     assert placed(admission.decide(200_000)) == {"1": "b"}
+
+
+@pytest.mark.parametrize(("gap_ms", "earlier_ms"), [(50, 100), (60_000, 0.3 * 637.5)])
+def test_deadlines_allow_for_lag_and_say_by_how_much(gap_ms, earlier_ms):
+    def placement(lag_gaps):
+        admission = Admission(Targets(gap_ms), Limits(), 1, SPAN, lag_gaps)
+        admission.report("a", report(), 0)
+        submit_all(admission, [ticket(1)])
+        return admission.decide(0)[0]
+
+    plain, lagged = placement(0), placement(2)
+    assert plain.due_in_ms - lagged.due_in_ms == pytest.approx(earlier_ms)
+    assert lagged.due_in_ms + lagged.margin_ms == pytest.approx(637.5)

@@ -192,3 +192,21 @@ def test_a_prompt_that_waits_for_the_encoder_cache_does_not_starve_the_one_holdi
     engine.step()
     engine.add("urgent", prompt(2, 500), 1, mm_features=[image("dog", 0, 400)])
     assert finish(engine).keys() == {"holder", "urgent"}
+
+
+def test_reports_are_frequent_only_while_there_is_news():
+    def reports_in(steps):
+        count = 0
+        for _ in range(steps):
+            engine.step()
+            if engine.scheduler.report_is_due():
+                engine.scheduler.report()
+                count += 1
+        return count
+
+    engine = ModelledEngine()
+    start_stream(engine)
+    engine.scheduler.report()
+    assert reports_in(100) == 3  # Steps of 7 ms.
+    engine.add("long", prompt(1, 60_000), 1)
+    assert reports_in(10) == 10
