@@ -4,7 +4,7 @@ import fnmatch
 from pathlib import Path
 
 import httpx
-from huggingface_hub import HfApi, errors, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
 from cluster.config import Config, ConfigError, vllm_flag
 
@@ -26,8 +26,11 @@ def fetch_model(config: Config) -> None:
         wanted = [name for pattern in SUPPORT_FILES for name in fnmatch.filter(files, pattern)]
         if not vllm_flag(flags, "--download-dir") and not vllm_flag(flags, "--load-format"):
             wanted += fnmatch.filter(files, "model*.safetensors")
-        wanted = [name for name in wanted if "/" not in name]
-        snapshot_download(model, revision=revision, token=token, allow_patterns=wanted)
+        # The config comes last, so that a download cut short is not taken for a whole one.
+        # File by file, since some mirrors cannot list a commit, which a snapshot needs.
+        for name in sorted(wanted, key=lambda name: name == "config.json"):
+            if "/" not in name:
+                hf_hub_download(model, name, revision=revision, token=token)
     except errors.GatedRepoError:
         raise ConfigError(f"{model} is gated. Accept its terms, and set HF_TOKEN.") from None
     except errors.RevisionNotFoundError:
