@@ -16,6 +16,7 @@ from actors.messages import (
     Cancel,
     GatewayJoined,
     Granted,
+    Jittered,
     Message,
     Placed,
     Refused,
@@ -34,6 +35,8 @@ from scheduler.messages import Grant, Placement, Refusal, Report, Targets
 TICK_S = 0.05
 # An asynchronous engine is a step ahead of its device, and messages take time both ways.
 LAG_GAPS = 2.0
+# Until the gateways have measured it.
+FIRST_JITTER_MS = 10.0
 # A grant that differs less than this from the one in force is not worth a message.
 GRANT_TOLERANCE = 0.1
 
@@ -43,6 +46,7 @@ class AdmissionActor:
         keep_to_loopback()
         # The wall clock orders this actor after the one that it replaces, with nothing stored.
         self._core = Admission(Targets(), limits, time.time_ns() // 10**6, SPAN_TOKENS, LAG_GAPS)
+        self._core.jitter_ms = FIRST_JITTER_MS
         self._post = Post(self, timeouts.link_s)
         self._links: dict[str, Link] = {}
         self._addresses: dict[Link, str] = {}
@@ -79,6 +83,8 @@ class AdmissionActor:
                     link.send(Refused(refusal))
             case Cancel(ticket_id):
                 self._core.cancel(ticket_id)
+            case Jittered(peak_ms):
+                self._core.jittered(peak_ms)
             case WorkerJoined(address):
                 self._adopt(link, address)
                 self._workers[address] = message

@@ -102,6 +102,14 @@ class Output(_Message):
 
     client: int
     payload: bytes
+    sent_ms: float
+    """On the engine's clock, so only differences mean anything."""
+
+
+class Jittered(_Message):
+    """Gateway to admission, each second while it streams."""
+
+    peak_ms: float
 
 
 class Disconnect(_Message):
@@ -147,6 +155,7 @@ Message = (
     | Run
     | Abort
     | Output
+    | Jittered
     | Disconnect
     | Resync
     | Drain

@@ -38,6 +38,7 @@ def describe(
             "pid": pid,
             "queued": admission.queued_requests,
             "queued_tokens": admission.queued_tokens,
+            "jitter_ms": admission.jitter_ms,
             **dataclasses.asdict(admission.targets),
         },
         "gateways": [

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from scheduler import demand, grants, placement
+from scheduler import demand, grants, jitter, placement
 from scheduler import limits as bounds
 from scheduler.chunks import MAX_RESERVED_TOKENS
 from scheduler.fleet import Fleet, Pool
@@ -50,6 +50,8 @@ class Admission:
         """`lag_gaps` is the time that a first token spends where no plan sees it, in gaps."""
         self.targets = targets
         self._lag_gaps = lag_gaps
+        self.jitter_ms = 0.0
+        """Kept back from each gap. A replica's plans allow for it from its next report."""
         self._limits = limits
         self._epoch = epoch
         self._span_tokens = span_tokens
@@ -86,11 +88,15 @@ class Admission:
         """Requests that are already queued keep their deadlines."""
         self.targets = targets
         for replica in self._fleet:
-            replica.update(replica.report, targets, replica.reported_ms)
+            replica.update(replica.report, targets, self.jitter_ms, replica.reported_ms)
+
+    def jittered(self, peak_ms: float) -> None:
+        gap_ms = max((replica.target_ms for replica in self._fleet), default=0.0)
+        self.jitter_ms = jitter.allowance_ms(self.jitter_ms, peak_ms, gap_ms)
 
     def report(self, replica_id: str, report: Report, now_ms: float) -> None:
         was_serving = bool(self._fleet.pools)
-        if self._fleet.report(replica_id, report, self.targets, now_ms):
+        if self._fleet.report(replica_id, report, self.targets, self.jitter_ms, now_ms):
             if not was_serving:
                 self._serving_since_ms = now_ms
             unserved, self._unserved = self._unserved, {}
@@ -314,7 +320,7 @@ class Admission:
         budget = grants.budget(replica, self._backlog_steps, self.targets, replica.reported_ms)
         tokens = min(budget.tokens, grants.spare_tokens(replica, budget.step_ms))
         return ReplicaView(
-            replica.id, replica.report, tokens, replica.backlog_tokens, replica.gap_ms
+            replica.id, replica.report, tokens, replica.backlog_tokens, replica.target_ms
         )
 
 

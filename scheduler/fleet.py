@@ -47,12 +47,13 @@ class Fleet:
     def serving(self) -> list[Replica]:
         return [replica for pool in self.pools.values() for replica in pool.replicas]
 
-    def report(self, replica_id: str, report: Report, targets: Targets, now_ms: float) -> bool:
+    def report(
+        self, replica_id: str, report: Report, targets: Targets, jitter_ms: float, now_ms: float
+    ) -> bool:
         """Takes in a report, and says whether it changed who is serving."""
         replica = self._replicas.get(replica_id)
         if replica is None:
-            replica = Replica(replica_id, self._unused_bit(), report, targets, now_ms)
-            self._replicas[replica_id] = replica
+            replica = self._replicas[replica_id] = Replica(replica_id, self._unused_bit(), now_ms)
             changed = missed = True
         elif report.sequence <= replica.report.sequence:
             return False
@@ -60,8 +61,8 @@ class Fleet:
             last = replica.report
             changed = report.draining != last.draining or report.model != last.model
             missed = report.sequence > last.sequence + 1
-            replica.update(report, targets, now_ms)
 
+        replica.update(report, targets, jitter_ms, now_ms)
         if report.snapshot:
             self.prefixes.forget(replica.bit)
             replica.wants_snapshot = False

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from scheduler.budget import headroom, prefill_share, step_limit_ms
+from scheduler.jitter import usable_ms
 from scheduler.messages import QUIET_STEPS_PER_GAP, Report, Targets, Ticket
 
 # Decodes may fill this much of the gap. The rest is for their growth, and for some prefill.
@@ -81,7 +82,8 @@ class Outlook:
 
 
 class Replica:
-    def __init__(self, id: str, bit: int, report: Report, targets: Targets, now_ms: float) -> None:
+    def __init__(self, id: str, bit: int, now_ms: float) -> None:
+        """It is of no use until `update` has given it a report."""
         self.id = id
         self.bit = bit
         """Its name in the prefix index."""
@@ -91,7 +93,6 @@ class Replica:
         """Until when each (tenant, priority) may have a prompt here. Reports do not say."""
         self._outlook: Outlook | None = None
         self._placed_work_ms, self._placed_ms = 0.0, now_ms
-        self.update(report, targets, now_ms)
 
     @property
     def kv_tokens(self) -> int:
@@ -104,9 +105,11 @@ class Replica:
             tokens += charge.new_tokens
         return tokens
 
-    def update(self, report: Report, targets: Targets, now_ms: float) -> None:
+    def update(self, report: Report, targets: Targets, jitter_ms: float, now_ms: float) -> None:
         self.report, self.reported_ms = report, now_ms
-        self.gap_ms = targets.gap_for(report.step_time)
+        self.target_ms = targets.gap_for(report.step_time)
+        self.gap_ms = usable_ms(self.target_ms, jitter_ms)
+        """The part of the gap target that a step may take."""
         if self.charges:
             # Only a report expires a charge: a silent replica must not come to look idle.
             self.charges = {

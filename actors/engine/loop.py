@@ -126,7 +126,7 @@ class EngineLoop:
             time.sleep(0.001)
 
     def _emit(self, client: int, outputs: EngineCoreOutputs) -> None:
-        self._outbox.append(Output(client, wire.encode_outputs(outputs)))
+        self._outbox.append(Output(client, wire.encode_outputs(outputs), self._scheduler.now_ms()))
 
     def _report(self) -> None:
         report = self._scheduler.report(draining=self._draining, snapshot=self._snapshot)

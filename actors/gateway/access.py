@@ -73,7 +73,9 @@ def check_body(body: bytes, limits: RequestLimits) -> int:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None
     if not isinstance(request, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    if _deeper_than(request, limits.json_depth):
+    # Counting brackets spares a walk over every token of a prompt that is given as ids.
+    brackets = body.count(b"[") + body.count(b"{")
+    if brackets > limits.json_depth and _deeper_than(request, limits.json_depth):
         raise too_deep
 
     prompt = request.get("prompt")

@@ -18,14 +18,25 @@ from actors.gateway.listener import Listener, is_loopback
 from actors.gateway.outcomes import Outcomes
 from actors.heap import lasting_objects
 from actors.link import Link, Post
-from actors.messages import GatewayJoined, Leaving, Message, Output, Placed, Refused, Roster, Topic
-from actors.replica import AdmissionLine, keep_to_loopback, name_of, node_address
+from actors.messages import (
+    GatewayJoined,
+    Jittered,
+    Leaving,
+    Message,
+    Output,
+    Placed,
+    Refused,
+    Roster,
+    Topic,
+)
+from actors.replica import AdmissionLine, keep_to_loopback, name_of, node_address, now_ms
 from actors.settings import GatewaySettings, StartupError, Timeouts
+from scheduler.jitter import JitterMeter
 
 logger = logging.getLogger("ray.serve")
 
 TICK_S = 0.1
-TICKS_PER_RECONNECT = 10
+TICKS_PER_ROUND = 10
 
 
 class Gateway:
@@ -57,6 +68,7 @@ class Gateway:
             raise StartupError(str(error)) from error
         self._post = Post(self, timeouts.link_s)
         self._outcomes = Outcomes()
+        self._jitter = JitterMeter()
         self._fleet = Fleet(self._post, self._api.model)
         self._admission = AdmissionLine(self._post, admission, self._join)
         self._streams = Streams(
@@ -102,7 +114,8 @@ class Gateway:
 
     def receive(self, link: Link, message: Message) -> None:
         match message:
-            case Output(payload=payload):
+            case Output(payload=payload, sent_ms=sent_ms):
+                self._jitter.observe(link.peer, sent_ms, now_ms())
                 self._core.accept(payload)
             case Placed():
                 self._streams.placed(message)
@@ -117,6 +130,7 @@ class Gateway:
 
     def lost(self, link: Link) -> None:
         self._fleet.lost(link)
+        self._jitter.forget(link.peer)
         self._streams.move(link, died=link.established)
 
     async def answer(self, topic: Topic) -> bytes:
@@ -133,9 +147,11 @@ class Gateway:
     async def _tick(self) -> None:
         while True:
             self._fleet.connect()
-            for _ in range(TICKS_PER_RECONNECT):
+            for _ in range(TICKS_PER_ROUND):
                 await asyncio.sleep(TICK_S)
                 self._streams.tick()
+            if (peak_ms := self._jitter.take_peak_ms()) is not None:
+                self._admission.send(Jittered(peak_ms))
 
     async def _health(self) -> Response:
         if self._stopping:

@@ -1,5 +1,7 @@
 """The ASGI application that stands before vLLM's: routes, keys, limits, and honest statuses."""
 
+import asyncio
+import time
 from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.datastructures import Headers
@@ -23,6 +25,11 @@ VLLM_ROUTES = {
 }
 OPEN_ROUTES = ("/health", "/metrics")
 REFUSAL_REASONS = {401: "unauthorized", 429: "gateway_full"}
+# vLLM reads a body on the loop that delivers tokens, and takes some ten times as long as our check.
+# Large ones are spaced by twice that, so that a burst of them does not add up to one long stall.
+LARGE_BODY_BYTES = 1 << 15
+SPACING_CHECKS = 20
+MOST_SPACING_S = 0.1
 
 Page = Callable[[], Awaitable[Response]]
 
@@ -42,6 +49,8 @@ class Door:
         self._limits = limits
         self._outcomes = outcomes
         self._open = 0
+        self._large_bodies = asyncio.Lock()
+        self._next_large_s = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -82,7 +91,7 @@ class Door:
             body = await self._read(Headers(scope=scope), receive)
             if body is None:
                 return
-            held += self._hold(check_body(body, self._limits) - 1)
+            held += self._hold(await self._check(body) - 1)
             unread = [body]
             del body
 
@@ -95,6 +104,17 @@ class Door:
             await response.finish()
         finally:
             self._open -= held
+
+    async def _check(self, body: bytes) -> int:
+        if len(body) < LARGE_BODY_BYTES:
+            return check_body(body, self._limits)
+        async with self._large_bodies:
+            await asyncio.sleep(self._next_large_s - time.monotonic())
+            began_s = time.thread_time()
+            streams = check_body(body, self._limits)
+            spacing_s = min(SPACING_CHECKS * (time.thread_time() - began_s), MOST_SPACING_S)
+            self._next_large_s = time.monotonic() + spacing_s
+        return streams
 
     def _hold(self, streams: int) -> int:
         most = self._limits.open_requests
