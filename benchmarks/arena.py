@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import math
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from benchmarks import servers
 from benchmarks.replay import Replay, replay
@@ -13,19 +13,23 @@ from benchmarks.results import Case, Kind, Results
 from benchmarks.workloads import scenario
 from cluster.config import DEFAULT_MODEL
 from cluster.profiles import export_profile, profile_from_json
+from scheduler.budget import headroom
 from scheduler.messages import Targets
 from scheduler.simulation.capacity import GOOD_SHARE, Scenario
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.engine import STEP_NOISE
 from scheduler.simulation.routed import Routed
 from scheduler.simulation.stock import StockSettings
+from scheduler.simulation.tuning import best_peer
 from scheduler.simulation.workload import Profile, Request, Workload
 
 # The simulator's name for each of vllm-router's policies that it has.
 POLICIES = {"cache-aware": "cache_aware", "two-choices": "power_of_two"}
-# Rates are tried this far apart, and the last interval is then halved.
-STRIDE = 1.25
-MOST_TRIES = 7
+# The search starts at the simulator's answer, and finds a capacity to within this factor.
+STRIDE = 1.12
+MOST_TRIES = 6
 RELAXED_GAP_MS = 600_000
+OURS = "Paceline"
 
 
 def scaled_blend(requests: int, shrink_prompts: int, shrink_outputs: int, longest: int) -> Workload:
@@ -68,19 +72,28 @@ class Arena:
 
     def contest(self) -> Results:
         with self._paceline(self.targets.gap_ms) as server:
-            profile = self.profile or self._learned_profile(server)
-            simulation = Scenario(self.workload, [profile] * self.replicas, self.targets)
+            simulation = self._simulation(server)
+            profile = simulation.fleet[0]
             predicted_rps = simulation.capacity_rps(Paceline())
-            ours_rps, ours = self._capacity("Paceline", server.url, profile, predicted_rps)
+            ours_rps, ours = self._capacity(OURS, server.url, profile, predicted_rps)
         peer_rps = 0.0
-        for predicted_rps, peer in self._best_peers(simulation)[: self.finalists]:
-            with self._peer(POLICIES[peer.router], _flags(peer.stock[profile.name])) as url:
-                peer_rps = max(peer_rps, self._capacity(str(peer), url, profile, predicted_rps)[0])
+        for peer, predicted_rps in self._best_peers(simulation)[: self.finalists]:
+            with (
+                self._stock(_flags(peer.stock[profile.name])) as replicas,
+                servers.vllm_router(replicas, POLICIES[peer.router]) as router,
+            ):
+                rate_rps, _ = self._capacity(str(peer), router.url, profile, predicted_rps)
+                peer_rps = max(peer_rps, rate_rps)
 
+        # With no gap to keep, the largest budget is the best, and that is vLLM's default.
         budget = ["--max-num-batched-tokens", str(self.default_budget)]
-        with self._peer("cache_aware", budget if self.default_budget else []) as url:
-            defaults = self._replay(url, ours_rps)
-            peer_tokens = self._saturate(url)
+        with self._stock(budget if self.default_budget else []) as replicas:
+            with servers.vllm_router(replicas) as router:
+                defaults = self._replay(router.url, ours_rps or peer_rps)
+            peer_tokens = 0.0
+            for policy in POLICIES.values():
+                with servers.vllm_router(replicas, policy) as router:
+                    peer_tokens = max(peer_tokens, self._saturate(router.url))
         with self._paceline(RELAXED_GAP_MS) as server:
             ours_tokens = self._saturate(server.url)
         share = defaults.attainment(self.targets, profile.step_time)
@@ -92,15 +105,10 @@ class Arena:
         }
         return Results({f"{self.name}-{name}": case for name, case in cases.items()}, self.notes)
 
-    def _best_peers(self, simulation: Scenario) -> list[tuple[float, Routed]]:
-        grid = [
-            Routed(router, {simulation.fleet[0].name: StockSettings(budget, threshold)})
-            for router in POLICIES
-            for budget in self.budgets
-            for threshold in (0, budget // 4, budget // 2)
-        ]
-        ranked = [(simulation.capacity_rps(peer, tolerance=0.03), peer) for peer in grid]
-        return sorted(ranked, key=lambda entry: -entry[0])
+    def _best_peers(self, simulation: Scenario) -> list[tuple[Routed, float]]:
+        """The best router and settings for each budget, with its capacity, as simulated."""
+        best = [best_peer(simulation, list(POLICIES), _grid(budget)) for budget in self.budgets]
+        return sorted(best, key=lambda entry: -entry[1])
 
     def _capacity(
         self, who: str, url: str, profile: Profile, predicted_rps: float
@@ -108,7 +116,7 @@ class Arena:
         """The highest rate tried at which enough requests were good, and that run."""
         good_rps, bad_rps, rate_rps = 0.0, math.inf, predicted_rps
         runs: dict[float, Replay] = {}
-        while len(runs) < MOST_TRIES and bad_rps > good_rps * STRIDE**0.75:
+        while len(runs) < MOST_TRIES and bad_rps > good_rps * STRIDE * 1.01:
             runs[rate_rps] = self._replay(url, rate_rps)
             share = runs[rate_rps].attainment(self.targets, profile.step_time)
             print(f"{self.name}, {who}: {share:.1%} good at {rate_rps:.2f}/s", file=sys.stderr)
@@ -116,18 +124,26 @@ class Arena:
             if good_rps and bad_rps < math.inf:
                 rate_rps = math.sqrt(good_rps * bad_rps)
             else:
-                rate_rps = good_rps * STRIDE if good_rps else bad_rps / STRIDE
+                stride = STRIDE ** len(runs)
+                rate_rps = good_rps * stride if good_rps else bad_rps / stride
         if not good_rps:
-            # Its capacity is somewhere below. The bound flatters it, so the note says so.
-            self._note(f"{who} met the targets at no rate tried; {bad_rps:.2f} is an upper bound")
-            return bad_rps, runs[bad_rps]
+            self._note(f"{who} met the targets at no rate down to {bad_rps:.2f}/s")
+            # Its capacity is somewhere below, and the doubt goes to the peer.
+            return 0.0 if who == OURS else bad_rps, runs[bad_rps]
         self._note(f"{who} sustains {good_rps:.2f}/s; the simulator says {predicted_rps:.2f}")
         return good_rps, runs[good_rps]
 
-    def _learned_profile(self, server: servers.Server) -> Profile:
-        sample = Workload(self.workload.requests[:20], self.workload.span_tokens)
-        replay(server.url, self.model, sample.at_rate(2))
-        return profile_from_json("learned", export_profile(server.cluster()["replicas"][0]))
+    def _simulation(self, server: servers.Server) -> Scenario:
+        if self.profile is not None:
+            return Scenario(self.workload, [self.profile] * self.replicas, self.targets)
+        sample = Workload(self.workload.requests[:60], self.workload.span_tokens)
+        replay(server.url, self.model, sample.at_rate(10))
+        replica = server.cluster()["replicas"][0]
+        profile = profile_from_json("learned", export_profile(replica))
+        # Simulated steps are steadier. Without this, the peer would be given too large a budget.
+        share = headroom(replica["step_error"]) / headroom(STEP_NOISE)
+        targets = replace(self.targets, gap_ms=share * self.targets.gap_for(profile.step_time))
+        return Scenario(self.workload, [profile] * self.replicas, targets)
 
     def _replay(self, url: str, rate_rps: float) -> Replay:
         return replay(url, self.model, self.workload.at_rate(rate_rps))
@@ -144,23 +160,27 @@ class Arena:
             config["chunk_size"] = self.profile.chunk_size
         return servers.paceline(*self.flags, model=self.model, config=config)
 
-    @contextlib.contextmanager
-    def _peer(self, policy: str, flags: Sequence[str]) -> Iterator[str]:
-        with (
-            servers.vllm_serve(
-                self.replicas, *self.flags, *flags, model=self.model, gpus_each=self.gpus_each
-            ) as replicas,
-            servers.vllm_router(replicas, policy) as router,
-        ):
-            yield router.url
+    def _stock(
+        self, flags: Sequence[str]
+    ) -> contextlib.AbstractContextManager[list[servers.Server]]:
+        return servers.vllm_serve(
+            self.replicas, *self.flags, *flags, model=self.model, gpus_each=self.gpus_each
+        )
 
     def _note(self, text: str) -> None:
         self.notes.append(f"{self.name}: {text}.")
 
 
+def _grid(budget: int) -> list[StockSettings]:
+    thresholds = [(0, False), *itertools.product((budget // n for n in (2, 4, 8)), (True, False))]
+    return [StockSettings(budget, *pair, window) for pair in thresholds for window in (32, 0)]
+
+
 def _flags(settings: StockSettings) -> list[str]:
-    budget = settings.max_num_batched_tokens
+    budget, adaptive = settings.max_num_batched_tokens, "--long-prefill-token-threshold-adaptive"
     return [
         *("--max-num-batched-tokens", str(budget), "--max-num-seqs", str(min(budget, 1024))),
         *("--long-prefill-token-threshold", str(settings.long_prefill_token_threshold)),
+        *([adaptive] if settings.long_prefill_token_threshold_adaptive else []),
+        *("--cache-aware-admission-window", str(settings.cache_aware_admission_window)),
     ]

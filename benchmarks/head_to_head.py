@@ -13,17 +13,18 @@ from cluster.profiles import H100
 from scheduler.messages import Targets
 
 # Two cores cannot feed two H100s and a load generator, so the clock is slowed for both sides.
-SLOWDOWN = 2
+SLOWDOWN = 3
 
 
 def cpu() -> Arena:
+    """One core takes about four times as long as an H100 over a step, and 64 over a token."""
     return Arena(
         "cpu",
         "measured",
-        scaled_blend(requests=100, shrink_prompts=16, shrink_outputs=16, longest=4096),
-        Targets(gap_ms=300),
-        flags=["--max-model-len", "4096", "--kv-cache-memory-bytes", str(2**30)],
-        budgets=(16, 24, 32, 48, 64, 96, 128),
+        scaled_blend(requests=200, shrink_prompts=16, shrink_outputs=8, longest=8192),
+        Targets(gap_ms=50 * 4, ttft_ms=500 * 4),
+        flags=["--max-model-len", "8192", "--kv-cache-memory-bytes", str(2**32)],
+        budgets=(32, 48, 64, 96, 128, 192, 256),
     )
 
 

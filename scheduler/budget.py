@@ -8,7 +8,7 @@ LEAST_PREFILL_SHARE = 0.02
 
 # One long step spoils every short answer in its batch, so overruns have to be very rare.
 MARGIN_ERRORS = 4.0
-MAX_MARGIN = 0.3
+MAX_MARGIN = 1.0
 
 
 def headroom(step_error: float) -> float:

@@ -61,8 +61,11 @@ class Outlook:
 
         now_decode_ms = step_time.decode_step_ms(report.decodes, report.context_tokens)
         mean_decode_ms = (now_decode_ms + self.decode_ms) / 2
-        self.step_ms = step_limit_ms(gap_ms, mean_decode_ms)
-        spare_ms = self.step_ms * headroom(report.step_error) - mean_decode_ms
+        planned = headroom(report.step_error)
+        # Under a relaxed gap target it is the chunk size that ends a step.
+        full_chunk_ms = mean_decode_ms + step_time.chunk_ms(0, report.chunk_size)
+        self.step_ms = min(step_limit_ms(gap_ms, mean_decode_ms), full_chunk_ms / planned)
+        spare_ms = self.step_ms * planned - mean_decode_ms
         self.share = prefill_share(spare_ms, mean_decode_ms)
         """Of the replica's time, for prefill."""
 

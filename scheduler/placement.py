@@ -88,12 +88,15 @@ def offer(
     starts_in_ms, harm, tightest = _make_way(outlook, waiter.due_ms, takes_ms, now_ms)
     if starts_in_ms > outlook.step_ms and replica.yields_to(ticket, now_ms):
         starts_in_ms = 0.0
-    done_in_ms, left_ms = starts_in_ms + takes_ms + outlook.step_ms, waiter.due_ms - now_ms
+    # It shares a step with other work, which is a full one only if there is that much.
+    shared_ms = min(outlook.step_ms, outlook.decode_ms + outlook.work_ms + work_ms)
+    done_in_ms, left_ms = starts_in_ms + takes_ms + shared_ms, waiter.due_ms - now_ms
     if late := done_in_ms > left_ms:
         if fullness > ROOM_FOR_THE_LATE and not ticket.resumed:
             return None
         starts_in_ms = _late_start_ms(outlook, waiter.due_ms, takes_ms, now_ms)
-        cost = (starts_in_ms + takes_ms) / outlook.step_ms * STEP_COST
+        # With no deadline to meet, what is left is to keep the replicas evenly loaded.
+        cost = (outlook.work_ms / outlook.share + takes_ms) / outlook.step_ms * STEP_COST
     else:
         cost = (done_in_ms / left_ms) ** RISK_POWER + harm + takes_ms / outlook.step_ms * STEP_COST
     cost += outlook.requests * STREAM_COST

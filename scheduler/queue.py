@@ -102,7 +102,8 @@ class Queue:
         if waiter.rank:
             tenant.line.remove(waiter.rank)
         fresh = not ticket.resumed
-        waiter.rank = fresh, ticket.priority, waiter.late, waiter.due_ms, waiter.number, waiter
+        turn_ms = waiter.arrived_ms if waiter.late else waiter.due_ms
+        waiter.rank = fresh, ticket.priority, waiter.late, turn_ms, waiter.number, waiter
         tenant.line.add(waiter.rank)
         self._take_turn(tenant)
 

@@ -280,3 +280,25 @@ def test_deadlines_allow_for_lag_and_say_by_how_much(gap_ms, earlier_ms):
     plain, lagged = placement(0), placement(2)
     assert plain.due_in_ms - lagged.due_in_ms == pytest.approx(earlier_ms)
     assert lagged.due_in_ms + lagged.margin_ms == pytest.approx(637.5)
+
+
+def test_under_a_relaxed_gap_an_idle_replica_is_not_left_waiting_for_a_busy_one():
+    busy = report(CPU, running=1, backlog_tokens=8000, backlog=[(100, 30_000)])
+    admission = admission_over(Targets(gap_ms=600_000), busy=busy, idle=report(CPU))
+    submit_all(admission, [ticket("short", 50)])
+    assert placed(admission.decide(0)) == {"short": "idle"}
+
+
+def test_the_late_go_in_order_of_arrival_so_that_the_longest_is_not_left_to_the_end():
+    admission = admission_over(a=no_room())
+    submit_all(admission, [ticket("long", 9000, waited_ms=9000), ticket("short", waited_ms=8900)])
+    assert drain(admission) == ["long", "short"]
+
+
+def test_a_late_request_goes_where_there_is_least_work():
+    def owing(work_ms):
+        return report(running=1, backlog_tokens=100, backlog=[(60_000, work_ms)])
+
+    admission = admission_over(a=owing(5000), b=owing(50))
+    submit_all(admission, [ticket("late", 100, waited_ms=5000)])
+    assert placed(admission.decide(0)) == {"late": "b"}
