@@ -1,4 +1,4 @@
-"""Ordered, batched, two-way links between actors, carried by Ray actor calls.
+"""Ordered, batched, two-way links between actors.
 
 A Serve handle cannot name a replica, and pays a task for each streamed item. A link makes one call
 at a time, holding all that was sent while the last was in flight, so order is kept and batches grow
@@ -6,18 +6,20 @@ with load. It either delivers everything or closes, and then it closes at both e
 """
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import uuid
 from typing import ClassVar, Protocol
 
+import msgspec
 import ray
 
+from actors import carriers
 from actors.messages import Answer, Ask, Message, Topic, decode, encode
 
 logger = logging.getLogger("ray.serve")
 
-SERVE_NAMESPACE = "serve"
 HEARTBEAT_S = 0.5
 MAX_UNSENT_MESSAGES = 100_000
 
@@ -35,7 +37,8 @@ class Post:
 
     here: ClassVar["Post"]
 
-    def __init__(self, actor: Actor, timeout_s: float) -> None:
+    def __init__(self, actor: Actor, timeout_s: float, *, remote: bool = False) -> None:
+        """With `remote`, it acts as if every peer were on another machine."""
         self.address: str = ray.get_runtime_context().get_actor_name()
         self.actor = actor
         self.timeout_s = timeout_s
@@ -43,6 +46,8 @@ class Post:
         self.links: dict[str, Link] = {}
         self.closed = False
         Post.here = self
+        self.remote = remote
+        self._listener = None if remote else carriers.listen(self.address, _deliver)
 
     def connect(self, address: str) -> "Link":
         return Link(self, uuid.uuid4().hex, address)
@@ -139,16 +144,17 @@ class Link:
 
     async def _carry(self) -> None:
         post = self._post
+        cleanup = contextlib.ExitStack()
         try:
             async with asyncio.timeout(post.timeout_s):
-                peer = await asyncio.to_thread(ray.get_actor, self.peer, SERVE_NAMESPACE)
-            call = peer.__ray_call__.options(enable_task_events=False)
+                carry = None if post.remote else await carriers.by_socket(self.peer, cleanup)
+                carry = carry or await carriers.by_ray(self.peer, _deliver)
             while True:
                 batch, self._unsent = self._unsent, []
                 self._wake.clear()
                 opener = None if self.established else post.address
                 async with asyncio.timeout(post.timeout_s):
-                    if not await call.remote(_deliver, self._id, opener, encode(batch)):
+                    if not await carry(msgspec.msgpack.encode((self._id, opener, encode(batch)))):
                         break
                 self.established = True
                 if not self._unsent:
@@ -158,12 +164,15 @@ class Link:
                     heartbeat.cancel()
         except Exception as error:
             logger.warning("Lost the link to %s (%s)", self.peer, type(error).__name__)
+        finally:
+            cleanup.close()
         self.close()
 
 
-def _deliver(_replica: object, link_id: str, opener: str | None, batch: bytes) -> bool:
+def _deliver(parcel: bytes) -> bool:
     """Runs in the receiving actor, perhaps not on its user code's thread. False closes the link."""
     post = Post.here
+    link_id, opener, batch = msgspec.msgpack.decode(parcel)
     link = post.links.get(link_id)
     if link is None:
         if opener is None or post.closed:

@@ -43,7 +43,7 @@ class Load:
     async def run(self, admission: str) -> tuple[float, float]:
         from actors.link import Post
 
-        post = Post(self, timeout_s=60)
+        post = Post(self, timeout_s=60, remote=True)
         self._numbers = itertools.count()
         self._placements = self._reports = 0
         self._placed: dict[str, list[str]] = {f"worker-{n}": [] for n in range(REPLICAS)}
@@ -116,7 +116,7 @@ def run() -> Results:
         from ray import serve
 
         from actors.admission import AdmissionActor
-        from actors.link import SERVE_NAMESPACE
+        from actors.carriers import SERVE_NAMESPACE
         from cluster.application import ENVIRONMENT
 
         serve.start(proxy_location="Disabled")
