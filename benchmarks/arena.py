@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from benchmarks import servers
@@ -30,6 +30,9 @@ STRIDE = 1.14
 MOST_TRIES = 6
 RELAXED_GAP_MS = 600_000
 OURS = "Paceline"
+
+Rival = Callable[[int, Sequence[str]], contextlib.AbstractContextManager[str]]
+"""Starts so many replicas with these vLLM flags, and gives their URL."""
 
 
 def scaled_blend(requests: int, shrink_prompts: int, shrink_outputs: int, longest: int) -> Workload:
@@ -106,9 +109,27 @@ class Arena:
         }
         return Results({f"{self.name}-{name}": case for name, case in cases.items()}, self.notes)
 
-    def _best_peers(self, simulation: Scenario) -> list[tuple[Routed, float]]:
+    def at_one_rate(self, rate_rps: float, start_rival: Rival) -> Results:
+        """The share of good requests, against a server that routes by two choices."""
+        with self._paceline(self.targets.gap_ms) as server:
+            simulation = self._simulation(server)
+            ours = self._replay(server.url, rate_rps)
+        profile = simulation.fleet[0]
+        peer, _ = self._best_peers(simulation, ["two-choices"])[0]
+        with start_rival(self.replicas, [*self.flags, *_flags(peer.stock[profile.name])]) as url:
+            replay(url, self.model, self._sample())
+            theirs = self._replay(url, rate_rps)
+        ours_share, their_share = (
+            run.attainment(self.targets, profile.step_time) for run in (ours, theirs)
+        )
+        case = Case(ours_share, their_share, "share good", self.kind, True)
+        return Results({f"{self.name}-attainment": case}, [f"The rival ran as {peer}."])
+
+    def _best_peers(
+        self, simulation: Scenario, routers: Sequence[str] = tuple(POLICIES)
+    ) -> list[tuple[Routed, float]]:
         """The best router and settings for each budget, with its capacity, as simulated."""
-        best = [best_peer(simulation, list(POLICIES), _grid(budget)) for budget in self.budgets]
+        best = [best_peer(simulation, routers, _grid(budget)) for budget in self.budgets]
         return sorted(best, key=lambda entry: -entry[1])
 
     def _capacity(
@@ -137,14 +158,16 @@ class Arena:
     def _simulation(self, server: servers.Server) -> Scenario:
         if self.profile is not None:
             return Scenario(self.workload, [self.profile] * self.replicas, self.targets)
-        sample = Workload(self.workload.requests[:60], self.workload.span_tokens)
-        replay(server.url, self.model, sample.at_rate(10))
+        replay(server.url, self.model, self._sample())
         replica = server.cluster()["replicas"][0]
         profile = profile_from_json("learned", export_profile(replica))
         # Simulated steps are steadier. Without this, the peer would be given too large a budget.
         share = headroom(replica["step_error"]) / headroom(STEP_NOISE)
         targets = replace(self.targets, gap_ms=share * self.targets.gap_for(profile.step_time))
         return Scenario(self.workload, [profile] * self.replicas, targets)
+
+    def _sample(self) -> Workload:
+        return Workload(self.workload.requests[:60], self.workload.span_tokens).at_rate(10)
 
     def _replay(self, url: str, rate_rps: float) -> Replay:
         return replay(url, self.model, self.workload.at_rate(rate_rps))

@@ -1,5 +1,6 @@
 """What a benchmark returns."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -22,7 +23,9 @@ class Case:
     @property
     def ratio(self) -> float:
         """Above 1 when Paceline is better."""
-        return self.ours / self.baseline if self.higher_is_better else self.baseline / self.ours
+        pair = self.ours, self.baseline
+        above, below = pair if self.higher_is_better else reversed(pair)
+        return above / below if below else math.inf if above else math.nan
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Starts real servers as child processes, for the benchmarks and the tests."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -30,6 +31,10 @@ T = TypeVar("T")
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 START_S = 400
+# Above Ray's workers' and below those that the kernel hands out, either of which a starting cluster
+# could take before its gateway listens. Each process starts elsewhere, and repeats none soon.
+PORTS = range(20_000, 32_000)
+_ports = itertools.islice(itertools.cycle(PORTS), os.getpid() * 97 % len(PORTS), None)
 
 
 def modelled_flags(
@@ -55,8 +60,11 @@ def slowed(profile: Profile, slowdown: float) -> Profile:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    for _ in PORTS:
+        port = next(_ports)
+        with contextlib.suppress(OSError), socket.create_server((LOOPBACK, port)):
+            return port
+    raise OSError(f"No port in {PORTS} is free.")
 
 
 def wait_for(condition: Callable[[], T], timeout_s: float = 120, what: str = "") -> T:
