@@ -15,8 +15,9 @@ from collections.abc import Awaitable, Callable
 
 import ray
 
+from actors.frames import framed, read_frame
+
 SERVE_NAMESPACE = "serve"
-_LENGTH = struct.Struct("!Q")
 _CREDENTIALS = struct.Struct("3i")
 
 Deliver = Callable[[bytes], bool]
@@ -48,7 +49,7 @@ async def by_socket(address: str, cleanup: contextlib.ExitStack) -> Carry | None
         return None
 
     async def carry(parcel: bytes) -> bool:
-        writer.write(_LENGTH.pack(len(parcel)) + parcel)
+        writer.write(framed(parcel))
         return await reader.readexactly(1) == b"\1"
 
     return carry
@@ -61,8 +62,7 @@ def listen(address: str, deliver: Deliver) -> asyncio.Task[asyncio.Server]:
         with contextlib.closing(writer), contextlib.suppress(EOFError, OSError):
             allowed = _same_user(writer)
             while allowed:
-                (size,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
-                writer.write(bytes([deliver(await reader.readexactly(size))]))
+                writer.write(bytes([deliver(await read_frame(reader))]))
 
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(_socket_name(address))

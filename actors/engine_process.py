@@ -5,22 +5,19 @@ import contextlib
 import math
 import os
 import socket
-import struct
 import sys
 from collections.abc import Sequence
 
 import msgspec
 
+from actors.frames import framed, read_frame
 from actors.messages import Message, decode, encode
 from actors.resources import cpu_cores
 from actors.settings import EngineSettings
 
-FRAME_HEADER = struct.Struct("!Q")
-
 
 def frame(messages: Sequence[Message]) -> bytes:
-    batch = encode(messages)
-    return FRAME_HEADER.pack(len(batch)) + batch
+    return framed(encode(messages))
 
 
 class EngineProcess:
@@ -57,8 +54,7 @@ class EngineProcess:
     async def receive(self) -> list[Message] | None:
         """The engine's next batch, or None once it has exited."""
         try:
-            (size,) = FRAME_HEADER.unpack(await self._reader.readexactly(FRAME_HEADER.size))
-            return decode(await self._reader.readexactly(size))
+            return decode(await read_frame(self._reader))
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
 

@@ -25,7 +25,9 @@ class Case:
         """Above 1 when Paceline is better."""
         pair = self.ours, self.baseline
         above, below = pair if self.higher_is_better else reversed(pair)
-        return above / below if below else math.inf if above else math.nan
+        if not below:
+            return math.inf if above else math.nan
+        return above / below
 
 
 @dataclass(frozen=True)

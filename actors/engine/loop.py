@@ -16,7 +16,8 @@ from actors.engine import wire
 from actors.engine.logs import hide_client_text
 from actors.engine.startup import Engine
 from actors.engine.stats import EngineStats
-from actors.engine_process import FRAME_HEADER, frame
+from actors.engine_process import frame
+from actors.frames import FRAME_HEADER
 from actors.messages import (
     Abort,
     Answer,
