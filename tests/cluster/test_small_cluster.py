@@ -57,13 +57,19 @@ def test_a_stream_that_cannot_go_on_ends_in_an_error_on_every_route(client, serv
     story = {"model": DEFAULT_MODEL, "stream": True, "extra_body": {"ignore_eos": True}}
     ask = [{"role": "user", "content": "Tell a long story."}]
     claude = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+
+    def one_on_each_route(length):
+        return [
+            client.completions.create(prompt="Once", max_tokens=length, **story),
+            client.chat.completions.create(messages=ask, max_tokens=length, **story),
+            client.responses.create(input=ask, max_output_tokens=length, **story),
+            claude.messages.create(messages=ask, max_tokens=length, **story),
+        ]
+
+    # A route's first use is slow, and would give the first stream time to end.
+    assert all(map(list, one_on_each_route(2)))
     worker = psutil.Process(server.cluster()["replicas"][0]["pid"])
-    streams = [
-        client.completions.create(prompt="Once", max_tokens=30, **story),
-        client.chat.completions.create(messages=ask, max_tokens=30, **story),
-        client.responses.create(input=ask, max_output_tokens=30, **story),
-        claude.messages.create(messages=ask, max_tokens=30, **story),
-    ]
+    streams = one_on_each_route(60)
     worker.kill()
     for stream in streams:
         with pytest.raises((openai.APIError, anthropic.APIError), match="cannot go on"):

@@ -12,7 +12,8 @@ pytestmark = pytest.mark.engine
 def test_a_burst_through_two_gateways_spreads_evenly(server):
     async def scenario():
         async with connect(server.url, server.api_key) as session:
-            streams = [fresh(200, 10_000) for _ in range(64)]
+            # Short, since a replica that the machine holds up in a prefill is rightly given fewer.
+            streams = [fresh(4, 10_000) for _ in range(64)]
             running = start(streams, session)
             await until(lambda: all(len(stream.tokens) > 5 for stream in streams))
             cluster = server.cluster()
@@ -24,7 +25,7 @@ def test_a_burst_through_two_gateways_spreads_evenly(server):
 
     placed, held = asyncio.run(scenario())
     assert sum(placed) == sum(held) == 64 and all(held)
-    assert all(14 <= count <= 18 for count in placed)
+    assert 14 <= min(placed) <= max(placed) <= 18
 
 
 def test_a_next_turn_goes_where_its_prefix_is_unless_it_is_salted(server):

@@ -12,20 +12,20 @@ pytestmark = pytest.mark.engine
 
 DAYS = {
     "type": "object",
-    "properties": {day: {"enum": ["sun", "rain"]} for day in "abcdef"},
-    "required": list("abcdef"),
+    "properties": {day: {"enum": ["sun", "rain"]} for day in "abcdefghijkl"},
+    "required": list("abcdefghijkl"),
     "additionalProperties": False,
 }
-LONG = {"max_tokens": 40, "extra_body": {"ignore_eos": True}}
+LONG = {"max_tokens": 80, "extra_body": {"ignore_eos": True}}
 KINDS = {
     "greedy": LONG | {"temperature": 0, "logprobs": True},
     "seeded": LONG | {"temperature": 1, "seed": 3, "n": 2, "frequency_penalty": 0.5},
     "schema": {
         "temperature": 0,
-        "max_tokens": 60,
+        "max_tokens": 120,
         "response_format": {"type": "json_schema", "json_schema": {"name": "d", "schema": DAYS}},
     },
-    "tool": {"temperature": 0, "max_tokens": 60} | tool(DAYS),
+    "tool": {"temperature": 0, "max_tokens": 120} | tool(DAYS),
 }
 
 
