@@ -16,8 +16,9 @@ import torch
 from PIL import Image
 
 from benchmarks import servers
-from benchmarks.arena import Arena, scaled_blend
+from benchmarks.arena import Arena
 from benchmarks.replay import replay
+from benchmarks.workloads import scaled_blend
 from cluster.config import Config, WorkerGroup
 from scheduler.messages import Targets
 

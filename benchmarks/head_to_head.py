@@ -3,12 +3,14 @@
 `python -m benchmarks.head_to_head cpu|gpu FINALISTS` is the longer sweep, for one of the two.
 """
 
-import sys
+import argparse
 from dataclasses import replace
 
+from actors.engine.cpu.platform import has_native_bfloat16
 from benchmarks import servers
-from benchmarks.arena import Arena, scaled_blend
+from benchmarks.arena import Arena
 from benchmarks.results import Results
+from benchmarks.workloads import scaled_blend
 from cluster.profiles import H100
 from scheduler.messages import Targets
 
@@ -18,13 +20,15 @@ SLOWDOWN = 3
 
 def cpu() -> Arena:
     """One core takes about four times as long as an H100 over a step, and 64 over a token."""
+    # In float32 it takes three times as long again.
+    shrink = 16 if has_native_bfloat16() else 32
     return Arena(
         "cpu",
         "measured",
-        scaled_blend(requests=200, shrink_prompts=16, shrink_outputs=8, longest=8192),
+        scaled_blend(requests=200, shrink_prompts=shrink, shrink_outputs=shrink // 2, longest=8192),
         Targets(gap_ms=50 * 4, ttft_ms=500 * 4),
-        flags=["--max-model-len", "8192", "--kv-cache-memory-bytes", str(2**32)],
-        budgets=(32, 48, 64, 96, 128, 192, 256),
+        flags=["--max-model-len", "8192", "--kv-cache-memory-bytes", str(2**31)],
+        budgets=(16, 24, 32, 48, 64, 96, 128, 192),
     )
 
 
@@ -47,5 +51,9 @@ def run() -> Results:
 
 
 if __name__ == "__main__":
-    arena = {"cpu": cpu, "gpu": gpu}[sys.argv[1]]()
-    replace(arena, finalists=int(sys.argv[2])).contest().show("head-to-head")
+    arenas = {"cpu": cpu, "gpu": gpu}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.head_to_head")
+    parser.add_argument("arena", choices=arenas)
+    parser.add_argument("finalists", type=int, help="how many of the peer's settings to run")
+    asked = parser.parse_args()
+    replace(arenas[asked.arena](), finalists=asked.finalists).contest().show("head-to-head")

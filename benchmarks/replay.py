@@ -6,15 +6,14 @@ import io
 import itertools
 import json
 import tempfile
+from collections import Counter
 from dataclasses import dataclass
 
 from vllm.benchmarks import serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from benchmarks.judge import is_good
-from scheduler.messages import Targets
+from benchmarks.judge import Judge
 from scheduler.simulation.workload import Workload
-from scheduler.step_time import StepTime
 
 # The generator makes a span's tokens from its id. No id is used twice, so every run starts cold.
 _span_ids = itertools.count()
@@ -27,8 +26,15 @@ class Replay:
     """For each request that ended well: its prompt tokens, first-token time and gaps."""
     tokens_per_s: float
 
-    def attainment(self, targets: Targets, step_time: StepTime) -> float:
-        return sum(is_good(*request, targets, step_time) for request in self.served) / self.requests
+    def attainment(self, judge: Judge) -> float:
+        return sum(judge.verdict(*request) == "good" for request in self.served) / self.requests
+
+    def summary(self, judge: Judge) -> str:
+        verdicts = Counter(judge.verdict(*request) for request in self.served)
+        return (
+            f"{self.attainment(judge):.1%} good, {verdicts['late']} late, "
+            f"{verdicts['uneven']} uneven, {self.requests - len(self.served)} unserved"
+        )
 
     @property
     def worst_gap_s(self) -> float:

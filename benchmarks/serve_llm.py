@@ -1,27 +1,34 @@
-"""`python -m benchmarks.serve_llm RATE`: Ray Serve LLM beside Paceline, in the CPU head-to-head.
+"""`python -m benchmarks.serve_llm`: Ray Serve LLM as the peer in the CPU head-to-head.
 
 It needs an environment of its own, which docs/benchmarks.md describes.
 """
 
 import contextlib
-import sys
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vllm import AsyncEngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
 from benchmarks import servers
+from benchmarks.arena import Arena
+from benchmarks.forecast import vllm_flags
 from benchmarks.head_to_head import cpu
-from cluster.config import DEFAULT_MODEL
+from benchmarks.results import Results
 from cluster.local_ray import LOOPBACK, local_ray
+from scheduler.simulation.routed import Routed
 
 
 def _engine_options(flags: Sequence[str]) -> dict[str, Any]:
-    """The flags in use here are switches and whole numbers."""
-    words = (option.split() for option in " ".join(flags).split("--")[1:])
-    return {name.replace("-", "_"): int(rest[0]) if rest else True for name, *rest in words}
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    given, defaults = vars(parser.parse_args(list(flags))), vars(parser.parse_args([]))
+    return {name: value for name, value in given.items() if value != defaults[name]}
 
 
 @contextlib.contextmanager
-def _serve_llm(replicas: int, flags: Sequence[str]) -> Iterator[str]:
+def _serve_llm(arena: Arena, peer: Routed) -> Iterator[str]:
+    engine = _engine_options([*arena.flags, *vllm_flags(peer)])
     with local_ray():
         from ray import serve
         from ray.serve.llm import LLMConfig, build_openai_app
@@ -29,12 +36,12 @@ def _serve_llm(replicas: int, flags: Sequence[str]) -> Iterator[str]:
         # Ray counts two cores, and they are all that there is for every actor.
         unreserved = {"ray_actor_options": {"num_cpus": 0}}
         model = LLMConfig(
-            model_loading_config={"model_id": DEFAULT_MODEL},
+            model_loading_config={"model_id": arena.model},
             accelerator_config={"kind": "cpu"},
             placement_group_config={"bundles": [{"CPU": 0.01}]},
             runtime_env={"env_vars": {"OMP_NUM_THREADS": "1"}},
-            deployment_config=unreserved | {"num_replicas": replicas},
-            engine_kwargs=_engine_options(flags) | {"distributed_executor_backend": "uni"},
+            deployment_config=unreserved | {"num_replicas": arena.replicas},
+            engine_kwargs=engine | {"distributed_executor_backend": "uni"},
             # By default it gathers tokens for 50 ms, which would count against its gaps.
             experimental_configs={"stream_batching_interval_ms": 0},
         )
@@ -46,6 +53,6 @@ def _serve_llm(replicas: int, flags: Sequence[str]) -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    cpu().at_one_rate(float(sys.argv[1]), _serve_llm).show("Ray Serve LLM")
+    arena = cpu()
+    goodput = arena.goodput(functools.partial(_serve_llm, arena), ["two-choices"])
+    Results({"cpu-goodput": goodput.case}, arena.notes).show("Ray Serve LLM")

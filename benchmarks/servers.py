@@ -168,7 +168,11 @@ def vllm_serve(
     with contextlib.ExitStack() as stack:
         replicas = []
         for index in range(count):
-            variables = {"OMP_NUM_THREADS": str(max(int(cpu_cores()) // count, 1))}
+            threads = max(int(cpu_cores()) // count, 1)
+            variables = {"OMP_NUM_THREADS": str(threads)}
+            if threads == 1:
+                # Its engine then need not import vLLM again. A team of threads may not survive it.
+                variables["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
             if gpus_each:
                 gpus = range(index * gpus_each, (index + 1) * gpus_each)
                 variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}

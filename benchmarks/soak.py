@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks import servers
 from benchmarks.client import Stream, connect
-from benchmarks.judge import is_good
+from benchmarks.judge import Judge
 from benchmarks.modelled_tokens import answer
 from benchmarks.results import Case, Results
 from cluster.profiles import H100
@@ -29,6 +29,7 @@ KILL_EVERY_S = 30
 SLOWDOWN = 5
 TARGETS = Targets(gap_ms=50 * SLOWDOWN, ttft_ms=500 * SLOWDOWN)
 PROFILE = servers.slowed(H100, SLOWDOWN)
+JUDGE = Judge(TARGETS, PROFILE.step_time)
 
 
 @dataclass
@@ -50,8 +51,8 @@ class Score:
         else:
             self.ends["whole"] += 1
             self.longest_gap_s = max(self.longest_gap_s, *stream.gaps_s)
-            timing = stream.first_token_s, stream.gaps_s
-            self.good[load] += is_good(prompt_tokens, *timing, TARGETS, PROFILE.step_time)
+            verdict = JUDGE.verdict(prompt_tokens, stream.first_token_s, stream.gaps_s)
+            self.good[load] += verdict == "good"
 
 
 def _sizes(chance: random.Random) -> tuple[int, int]:

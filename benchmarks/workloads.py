@@ -1,6 +1,8 @@
-"""The four simulated workloads, from the public traces in the folder `PACELINE_TRACES`."""
+"""The benchmarks' workloads, from the public traces in the folder `PACELINE_TRACES`."""
 
 import functools
+import itertools
+import math
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
@@ -16,7 +18,7 @@ from cluster.traces import TraceError, read_trace
 from scheduler.simulation.capacity import Policy, Scenario
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.scoring import Score
-from scheduler.simulation.workload import Workload
+from scheduler.simulation.workload import Request, Workload
 
 NAMES = "chat", "long", "blend", "mixed"
 AZURE = "AzureLLMInferenceTrace_conv.csv"
@@ -45,6 +47,23 @@ def scenario(name: str) -> Scenario:
         return Scenario(_read(MOONCAKE, 4000), [H100] * 8)
     blend = _read(AZURE, 9000).blended(_read(MOONCAKE, 1000))
     return Scenario(blend, {"blend": [H100] * 8, "mixed": [H100] * 4 + [A100_40] * 4}[name])
+
+
+def scaled_blend(requests: int, shrink_prompts: int, shrink_outputs: int, longest: int) -> Workload:
+    """Part of `blend`, from the middle, where its two traces are both in full flow."""
+    blend = scenario("blend").workload
+    span_tokens, start = blend.span_tokens // shrink_prompts, len(blend.requests) // 2
+    scaled = (
+        Request(
+            request.arrival_ms,
+            math.ceil(request.prompt_tokens / shrink_prompts),
+            math.ceil(request.output_tokens / shrink_outputs) + 1,
+            request.prefix_keys,
+        )
+        for request in blend.requests[start:]
+    )
+    fitting = (r for r in scaled if r.prompt_tokens + r.output_tokens < longest)
+    return Workload(list(itertools.islice(fitting, requests)), span_tokens)
 
 
 def capacity(name: str, policy: Policy, near_rps: float | None = None) -> Capacity:

@@ -25,6 +25,8 @@ from cluster.local_ray import local_ray
 
 APP_NAME = "paceline"
 POLL_S = 0.25
+# Each of Serve's answers takes a good deal of CPU from the actors that are starting.
+STATUS_EVERY_S = 0.75
 
 
 class Launch:
@@ -130,7 +132,7 @@ class Launch:
                     cluster: dict[str, Any] = status.fetch(self._url, self._key)
                     if len(cluster["replicas"]) + len(cluster["gateways"]) >= wanted:
                         return cluster
-            time.sleep(POLL_S)
+            time.sleep(STATUS_EVERY_S)
 
     def _serve_until_signalled(self) -> None:
         """Ctrl-C stops at once. SIGTERM lets the open requests finish first."""

@@ -22,9 +22,16 @@ ENVIRONMENT = {
     "RAY_worker_niceness": "0",
     # Spare worker processes would never be used, and take cores from the start-up.
     "RAY_enable_worker_prestart": "0",
-    # Nothing scrapes this Ray's own metrics, and an engine on CPU feels every wake-up beside it.
+    "RAY_prestart_worker_first_driver": "0",
+    # An engine on CPU feels every wake-up beside it. Nothing reads this Ray's own statistics,
     "RAY_enable_metrics_collection": "0",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    # and it has few actors to place.
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": LOOPBACK,
     "GLOO_SOCKET_IFNAME": "lo",

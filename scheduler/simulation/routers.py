@@ -35,7 +35,8 @@ def two_choices(options: Sequence[Option], rng: random.Random) -> Option:
 
 
 def cache_aware(options: Sequence[Option], rng: random.Random) -> Option:
-    """SGLang's gateway and vllm-router, with their default thresholds."""
+    """SGLang's gateway and vllm-router, with their default thresholds. Ties go to the first."""
+    options = sorted(options)
     least, most = min(map(_busyness, options)), max(map(_busyness, options))
     best = min(options, key=lambda option: (option.new_tokens, _busyness(option)))
     balanced = most - least <= 64 or most <= 1.5 * least
