@@ -81,6 +81,8 @@ class Arena:
             judge = Judge(self.targets, forecast.profile.step_time)
             predicted_rps = forecast.capacity_rps(Paceline())
             ours, ours_run = self._capacity("Paceline", server.url, judge, predicted_rps)
+            # The peer is tuned with all that those runs have shown of the machine.
+            forecast = Forecast.of(server.cluster(), self.workload, self.profile)
         peer_rps = 0.0
         for peer, predicted_rps in forecast.best_peers(routers, self.budgets)[: self.finalists]:
             with start_peer(peer) as url:

@@ -19,16 +19,15 @@ SLOWDOWN = 3
 
 
 def cpu() -> Arena:
-    """One core takes about four times as long as an H100 over a step, and 64 over a token."""
-    # In float32 it takes three times as long again.
-    shrink = 16 if has_native_bfloat16() else 32
+    """Scaled to one core, whose step is about four times an H100's, or ten times in float32."""
+    slowdown, shrink = (4, 16) if has_native_bfloat16() else (10, 32)
     return Arena(
         "cpu",
         "measured",
         scaled_blend(requests=200, shrink_prompts=shrink, shrink_outputs=shrink // 2, longest=8192),
-        Targets(gap_ms=50 * 4, ttft_ms=500 * 4),
+        Targets(gap_ms=50 * slowdown, ttft_ms=500 * slowdown),
         flags=["--max-model-len", "8192", "--kv-cache-memory-bytes", str(2**31)],
-        budgets=(16, 24, 32, 48, 64, 96, 128, 192),
+        budgets=(32, 48, 64, 96, 128, 192, 256),
     )
 
 

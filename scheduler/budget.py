@@ -1,9 +1,12 @@
 """Rule 7: the time in a step that the decodes leave for prefill. Both sides reckon it this way."""
 
 from scheduler.messages import Targets
+from scheduler.step_time import StepTime
 
-# However little time the decodes leave, the most urgent prompt gets the time of this many.
+# However little time the decodes leave, the most urgent prompt gets the time of this many,
 MIN_CHUNK_TOKENS = 16
+# or this share of the gap, on a device so slow that they would overrun it.
+MIN_CHUNK_SHARE = 0.2
 LEAST_PREFILL_SHARE = 0.02
 
 # One long step spoils every short answer in its batch, so overruns have to be very rare.
@@ -14,6 +17,10 @@ MAX_MARGIN = 1.0
 def headroom(step_error: float) -> float:
     """The share of a time limit that can be planned, given how far off predictions are."""
     return 1 / (1 + min(MARGIN_ERRORS * step_error, MAX_MARGIN))
+
+
+def least_prefill_ms(step_time: StepTime, gap_ms: float) -> float:
+    return min(step_time.chunk_ms(0, MIN_CHUNK_TOKENS), MIN_CHUNK_SHARE * gap_ms)
 
 
 def idle_step_ms(targets: Targets, gap_ms: float) -> float:

@@ -2,7 +2,13 @@
 
 from typing import NamedTuple
 
-from scheduler.budget import MIN_CHUNK_TOKENS, headroom, idle_step_ms, step_limit_ms
+from scheduler.budget import (
+    MIN_CHUNK_TOKENS,
+    headroom,
+    idle_step_ms,
+    least_prefill_ms,
+    step_limit_ms,
+)
 from scheduler.ledger import Replica
 from scheduler.messages import Targets
 
@@ -21,8 +27,9 @@ def spare_tokens(replica: Replica, step_ms: float) -> int:
     """The prefill that fits a step of this length, beside the batch last reported."""
     report = replica.report
     decode_ms = report.step_time.decode_step_ms(report.decodes, report.context_tokens)
-    tokens = report.step_time.tokens_within(step_ms * headroom(report.step_error) - decode_ms)
-    return min(max(tokens, MIN_CHUNK_TOKENS), report.chunk_size)
+    spare_ms = step_ms * headroom(report.step_error) - decode_ms
+    spare_ms = max(spare_ms, least_prefill_ms(report.step_time, replica.target_ms))
+    return min(max(report.step_time.tokens_within(spare_ms), 1), report.chunk_size)
 
 
 def budget(replica: Replica, backlog_steps: float, targets: Targets, now_ms: float) -> Budget:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from scheduler.budget import MIN_CHUNK_TOKENS, headroom, idle_step_ms, prefill_share, step_limit_ms
+from scheduler.budget import headroom, idle_step_ms, least_prefill_ms, prefill_share, step_limit_ms
 from scheduler.chunks import Chunk, Decodes, Prefill, Reservations, blocks_for, next_chunk
 from scheduler.learning import Round, StepTimer
 from scheduler.messages import Grant, Targets
@@ -120,7 +120,7 @@ class Pacer:
     def granted_tokens(self, decodes: Decodes, now_ms: float) -> int:
         """What the grant comes to for this batch, at the start of a prompt."""
         tokens, spare_ms = self._budget(decodes, now_ms)
-        return min(tokens, max(self.step_time.tokens_within(spare_ms), MIN_CHUNK_TOKENS))
+        return min(tokens, max(self.step_time.tokens_within(spare_ms), self._least_tokens(0)))
 
     def plan(
         self, decodes: Decodes, room: Room, prefills: Sequence[Prefill], now_ms: float
@@ -182,12 +182,14 @@ class Pacer:
             ordered.sort(key=lambda prompt: prompt is not oldest)
         return ordered
 
+    def _least_tokens(self, start: int) -> int:
+        least_ms = least_prefill_ms(self.step_time, self.gap_ms)
+        return max(self.step_time.tokens_within(least_ms, start), 1)
+
     def _tokens_within(self, prompt: Prefill, spare_ms: float, must_advance: bool) -> int:
         """The longest chunk that fits the time, with the encoder runs that it sets off."""
         step_time, start = self.step_time, prompt.computed_tokens
-        least = 0
-        if must_advance:
-            least = max(step_time.tokens_within(step_time.chunk_ms(0, MIN_CHUNK_TOKENS), start), 1)
+        least = self._least_tokens(start) if must_advance else 0
         tokens = max(step_time.tokens_within(spare_ms, start), least)
         for item_start, item_tokens in prompt.media:
             before_item = max(item_start - start, 0)

@@ -144,6 +144,13 @@ def test_prefill_advances_when_the_target_cannot_be_met_and_the_report_says_so()
     assert Reporter(pacer, "", 1000, 64).report(STREAMS, prompts, 500, 0).missing_gap
 
 
+def test_on_a_slow_device_even_the_least_chunk_keeps_within_the_gap():
+    pacer, streams = exact_pacer(CPU, gap_ms=200), Decodes(16, 400, 100)
+    pacer.timer.error = 0.15
+    chunks = pacer.plan(streams, ROOMY, [prompt("a", 600)], 0)
+    assert chunks and CPU.step_time.step_ms(step_shape(streams, chunks)) <= 200
+
+
 def test_an_image_beyond_the_chunk_is_not_encoded_and_one_too_large_goes_ahead_alone():
     pacer, image = exact_pacer(CPU), [(30, 500)]
     streams = Decodes(1, 100, 10)
