@@ -26,7 +26,7 @@ def cpu() -> Arena:
         "measured",
         scaled_blend(requests=200, shrink_prompts=shrink, shrink_outputs=shrink // 2, longest=8192),
         Targets(gap_ms=50 * slowdown, ttft_ms=500 * slowdown),
-        flags=["--max-model-len", "8192", "--kv-cache-memory-bytes", str(2**31)],
+        flags=["--max-model-len", "8192", "--kv-cache-memory-bytes", str(2**30)],
         budgets=(32, 48, 64, 96, 128, 192, 256),
     )
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from scheduler.messages import Targets
-from scheduler.simulation.scoring import SLOW_GAP_SHARE, STALL_GAPS
+from scheduler.messages import SLOW_GAP_SHARE, STALL_GAPS, Targets
 from scheduler.step_time import StepTime
 
 Verdict = Literal["good", "late", "uneven"]

@@ -24,6 +24,8 @@ from cluster.flag_check import FlagCheck
 from cluster.local_ray import local_ray
 
 APP_NAME = "paceline"
+# Many systems' curl is too old for `--json`.
+JSON_HEADER = "-H 'Content-Type: application/json'"
 POLL_S = 0.25
 # Each of Serve's answers takes a good deal of CPU from the actors that are starting.
 STATUS_EVERY_S = 0.75
@@ -169,7 +171,7 @@ class Launch:
         }
         key = ' -H "Authorization: Bearer $PACELINE_API_KEY"' if self._key else ""
         body = shlex.quote(json.dumps(request))
-        say(f"\n  curl {self._url}/v1/chat/completions{key} --json {body}")
+        say(f"\n  curl {self._url}/v1/chat/completions{key} {JSON_HEADER} -d {body}")
         say(f"\nLogs are in {self._log}. Ctrl-C stops the cluster.", "dim")
 
     def _say(self, text: str, style: str | None = None) -> None:

@@ -12,6 +12,9 @@ from scheduler.step_time import StepTime
 DEFAULT_GAP_MS = 50.0
 QUIET_STEPS_PER_GAP = 3
 PREFILL_TIMES_PER_DEADLINE = 5
+# A good stream has at most this share of its gaps over the target, and none this many times over.
+SLOW_GAP_SHARE = 0.01
+STALL_GAPS = 20
 
 
 @dataclass(frozen=True, slots=True)

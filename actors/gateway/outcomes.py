@@ -6,14 +6,10 @@ from typing import Literal, get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from actors.metrics import LATENCY_BUCKETS_S
-from scheduler.messages import DEFAULT_GAP_MS, Reason
+from scheduler.messages import DEFAULT_GAP_MS, SLOW_GAP_SHARE, STALL_GAPS, Reason
 
 Outcome = Literal["good", "late", "uneven", "refused", "failed", "cancelled"]
 REFUSALS = (*(reason.value for reason in Reason), "unauthorized", "bad_request", "gateway_full")
-
-# A stream is uneven if more than this share of its gaps exceed the target, or one is a stall.
-LONG_GAP_SHARE = 0.01
-STALL_GAPS = 20
 
 
 @dataclass(slots=True)
@@ -26,14 +22,14 @@ class Pace:
     first_ms: float | None = None
     last_ms: float = 0.0
     gaps: int = 0
-    long_gaps: int = 0
+    slow_gaps: int = 0
     stalled: bool = False
 
     @property
     def outcome(self) -> Outcome:
         if self.first_ms is not None and self.due_ms is not None and self.first_ms > self.due_ms:
             return "late"
-        return "uneven" if self.stalled or self.long_gaps > LONG_GAP_SHARE * self.gaps else "good"
+        return "uneven" if self.stalled or self.slow_gaps > SLOW_GAP_SHARE * self.gaps else "good"
 
 
 class Outcomes:
@@ -74,6 +70,6 @@ class Outcomes:
             self._gap.observe(gap_ms / 1000)
             pace.gaps += 1
             if gap_ms > pace.gap_ms:
-                pace.long_gaps += 1
+                pace.slow_gaps += 1
                 pace.stalled |= gap_ms > STALL_GAPS * pace.gap_ms
         pace.last_ms = now_ms

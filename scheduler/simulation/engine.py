@@ -9,8 +9,9 @@ import random
 from collections import defaultdict, deque
 from typing import NamedTuple
 
+from scheduler.messages import STALL_GAPS
 from scheduler.simulation.cache import Cache
-from scheduler.simulation.scoring import STALL_GAPS, Job, Score
+from scheduler.simulation.scoring import Job, Score
 from scheduler.simulation.workload import Profile
 from scheduler.step_time import StepShape, attention_pairs
 

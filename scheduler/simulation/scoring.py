@@ -4,13 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from scheduler.messages import Targets
+from scheduler.messages import SLOW_GAP_SHARE, STALL_GAPS, Targets
 from scheduler.simulation.cache import Holding
 from scheduler.simulation.workload import Profile, Request, Workload, fastest
-
-# A good stream has at most this share of its gaps over the target, and none this many times over.
-SLOW_GAP_SHARE = 0.01
-STALL_GAPS = 20
 
 
 @dataclass(slots=True, eq=False)
