@@ -16,11 +16,13 @@ from scheduler.messages import Targets
 from scheduler.simulation.capacity import GOOD_SHARE
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.routed import Routed
+from scheduler.simulation.stock import StockSettings
 from scheduler.simulation.workload import Profile, Workload
 
 # The simulator's name for each of vllm-router's policies that it has.
 POLICIES = {"cache-aware": "cache_aware", "two-choices": "power_of_two"}
 WARM_UP_REQUESTS = 30
+WARM_UP_TOKENS = 12
 WARM_UP_RPS = 10
 SATURATING_RPS = 100
 RELAXED_GAP_MS = 600_000
@@ -33,6 +35,7 @@ StartPeer = Callable[[Routed], contextlib.AbstractContextManager[str]]
 class Goodput:
     case: Case
     judge: Judge
+    forecast: Forecast
     ours: Replay
     """Paceline's run at its capacity."""
 
@@ -66,7 +69,7 @@ class Arena:
         with self._stock(budget if self.default_budget else []) as replicas:
             with servers.vllm_router(replicas) as router:
                 defaults = self._replay(router.url, goodput.case.ours or goodput.case.baseline)
-            throughput = self._throughput(replicas)
+            throughput = self._throughput(replicas, goodput.forecast)
         self._note(
             f"at Paceline's capacity, the peer's defaults: {defaults.summary(goodput.judge)}"
         )
@@ -80,9 +83,13 @@ class Arena:
             forecast = Forecast.of(server.cluster(), self.workload, self.profile)
             judge = Judge(self.targets, forecast.profile.step_time)
             predicted_rps = forecast.capacity_rps(Paceline())
+            if self.profile is None:
+                # So little has been learned of the device yet that this is the likelier figure.
+                predicted_rps = min(predicted_rps, forecast.scenario.limit_rps)
             ours, ours_run = self._capacity("Paceline", server.url, judge, predicted_rps)
-            # The peer is tuned with all that those runs have shown of the machine.
-            forecast = Forecast.of(server.cluster(), self.workload, self.profile)
+            if self.profile is None:
+                # The peer is tuned with all that those runs have shown of the device.
+                forecast = Forecast.of(server.cluster(), self.workload)
         peer_rps = 0.0
         for peer, predicted_rps in forecast.best_peers(routers, self.budgets)[: self.finalists]:
             with start_peer(peer) as url:
@@ -91,7 +98,7 @@ class Arena:
             # If it sustained no rate, its capacity is somewhere below, and it gets the doubt.
             peer_rps = max(peer_rps, theirs.good_rps or theirs.bad_rps)
         case = Case(ours.good_rps, peer_rps, "requests/s", self.kind, True)
-        return Goodput(case, judge, ours_run)
+        return Goodput(case, judge, forecast, ours_run)
 
     def _capacity(
         self, who: str, url: str, judge: Judge, predicted_rps: float
@@ -99,9 +106,12 @@ class Arena:
         runs: dict[float, Replay] = {}
 
         def sustains(rate_rps: float) -> bool:
-            run = runs[rate_rps] = self._replay(url, rate_rps)
-            self._progress(f"{who} at {rate_rps:.2f}/s: {run.summary(judge)}")
-            return run.attainment(judge) >= GOOD_SHARE
+            for _ in range(2):
+                run = runs[rate_rps] = self._replay(url, rate_rps)
+                self._progress(f"{who} at {rate_rps:.2f}/s: {run.summary(judge)}")
+                if (good := run.attainment(judge) >= GOOD_SHARE) or not run.disturbed:
+                    break
+            return good
 
         found = bracket(sustains, predicted_rps or self.workload.rate_rps)
         self._note(
@@ -110,18 +120,18 @@ class Arena:
         )
         return found, runs[found.good_rps or found.bad_rps]
 
-    def _throughput(self, replicas: Sequence[servers.Server]) -> Case:
-        """The peer runs before and after Paceline, so that a drift in the machine touches both."""
-
-        def peer(policy: str) -> float:
-            with servers.vllm_router(replicas, policy) as router:
-                return self._saturate(policy, router.url)
-
-        first, second = POLICIES.values()
-        theirs = peer(first)
+    def _throughput(self, replicas: Sequence[servers.Server], forecast: Forecast) -> Case:
+        """Each side's best of as many runs, taken close together since a machine's speed drifts."""
+        settings = StockSettings(self.default_budget or forecast.profile.chunk_size)
+        routers = forecast.by_throughput(POLICIES, settings, SATURATING_RPS)[: self.finalists]
+        ours = theirs = 0.0
         with self._paceline(RELAXED_GAP_MS) as server:
-            ours = max(self._saturate("Paceline", server.url) for _ in POLICIES)
-        return Case(ours, max(theirs, peer(second)), "tokens/s", self.kind, True)
+            for _ in routers:
+                ours = max(ours, self._saturate("Paceline", server.url))
+        for policy in (POLICIES[name] for name in routers):
+            with servers.vllm_router(replicas, policy) as router:
+                theirs = max(theirs, self._saturate(policy, router.url))
+        return Case(ours, theirs, "tokens/s", self.kind, True)
 
     def _saturate(self, who: str, url: str) -> float:
         everything = self._replay(url, SATURATING_RPS)
@@ -131,8 +141,9 @@ class Arena:
         return everything.tokens_per_s
 
     def _warm_up(self, url: str) -> None:
-        sample = Workload(self.workload.requests[:WARM_UP_REQUESTS], self.workload.span_tokens)
-        replay(url, self.model, sample.at_rate(WARM_UP_RPS))
+        first = self.workload.requests[:WARM_UP_REQUESTS]
+        brief = [request._replace(output_tokens=WARM_UP_TOKENS) for request in first]
+        replay(url, self.model, Workload(brief, self.workload.span_tokens).at_rate(WARM_UP_RPS))
 
     def _replay(self, url: str, rate_rps: float) -> Replay:
         return replay(url, self.model, self.workload.at_rate(rate_rps))

@@ -19,7 +19,7 @@ from scheduler.simulation.workload import Profile, Workload
 
 # In a short workload, one seed's capacity turns on where a few long prompts land.
 SEEDS = 5
-SEMIFINALISTS = 6
+SEMIFINALISTS = 4
 TOLERANCE = 0.03
 
 
@@ -51,8 +51,9 @@ class Forecast:
         return self.scenario.fleet[0]
 
     def capacity_rps(self, policy: Policy, near_rps: float | None = None) -> float:
-        seeded = (replace(self.scenario, seed=seed) for seed in range(SEEDS))
-        return statistics.median(s.capacity_rps(policy, near_rps, TOLERANCE) for s in seeded)
+        return statistics.median(
+            s.capacity_rps(policy, near_rps, TOLERANCE) for s in self._seeded()
+        )
 
     def best_peers(
         self, routers: Iterable[str], budgets: Sequence[int]
@@ -63,6 +64,21 @@ class Forecast:
         winners = sorted(winners, key=lambda winner: -winner[1])[:SEMIFINALISTS]
         settled = [(peer, self.capacity_rps(peer, near_rps)) for peer, near_rps in winners]
         return sorted(settled, key=lambda winner: -winner[1])
+
+    def by_throughput(
+        self, routers: Iterable[str], settings: StockSettings, rate_rps: float
+    ) -> list[str]:
+        """The routers, from the one that gets through the workload soonest."""
+
+        def total_ms(router: str) -> float:
+            peer = Routed(router, {self.profile.name: settings})
+            scores = (scenario.run(peer, rate_rps) for scenario in self._seeded())
+            return sum(max(job.last_token_ms for job in score.jobs) for score in scores)
+
+        return sorted(routers, key=total_ms)
+
+    def _seeded(self) -> list[Scenario]:
+        return [replace(self.scenario, seed=seed) for seed in range(SEEDS)]
 
 
 def _grid(budget: int) -> list[StockSettings]:

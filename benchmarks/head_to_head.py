@@ -19,15 +19,15 @@ SLOWDOWN = 3
 
 
 def cpu() -> Arena:
-    """Scaled to one core, whose step is about four times an H100's, or ten times in float32."""
-    slowdown, shrink = (4, 16) if has_native_bfloat16() else (10, 32)
+    """Scaled to one core, whose step is about four times an H100's, or seven times in float32."""
+    slowdown, shrink = (4, 16) if has_native_bfloat16() else (7, 32)
     return Arena(
         "cpu",
         "measured",
         scaled_blend(requests=200, shrink_prompts=shrink, shrink_outputs=shrink // 2, longest=8192),
         Targets(gap_ms=50 * slowdown, ttft_ms=500 * slowdown),
         flags=["--max-model-len", "8192", "--kv-cache-memory-bytes", str(2**30)],
-        budgets=(32, 48, 64, 96, 128, 192, 256),
+        budgets=(24, 32, 48, 64, 96, 128, 192),
     )
 
 
@@ -38,7 +38,7 @@ def gpu() -> Arena:
         scaled_blend(requests=300, shrink_prompts=1, shrink_outputs=4, longest=131_072),
         Targets(gap_ms=50 * SLOWDOWN, ttft_ms=500 * SLOWDOWN),
         flags=servers.modelled_flags(slowdown=SLOWDOWN, noise=0.03),
-        budgets=(256, 384, 512, 768, 1024, 1536, 2048),
+        budgets=(384, 512, 768, 1024, 1280, 1536, 2048),
         default_budget=8192,
         profile=servers.slowed(H100, SLOWDOWN),
     )

@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 from dataclasses import dataclass
 
+import psutil
 from vllm.benchmarks import serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -17,6 +18,8 @@ from scheduler.simulation.workload import Workload
 
 # The generator makes a span's tokens from its id. No id is used twice, so every run starts cold.
 _span_ids = itertools.count()
+# A virtual machine's host takes time in pauses, and one pause spoils every stream.
+MOST_STOLEN_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,12 @@ class Replay:
     served: list[tuple[int, float, list[float]]]
     """For each request that ended well: its prompt tokens, first-token time and gaps."""
     tokens_per_s: float
+    stolen_share: float
+    """Of the cores' time, by the host of a virtual machine."""
+
+    @property
+    def disturbed(self) -> bool:
+        return self.stolen_share > MOST_STOLEN_SHARE
 
     def attainment(self, judge: Judge) -> float:
         return sum(judge.verdict(*request) == "good" for request in self.served) / self.requests
@@ -34,7 +43,7 @@ class Replay:
         return (
             f"{self.attainment(judge):.1%} good, {verdicts['late']} late, "
             f"{verdicts['uneven']} uneven, {self.requests - len(self.served)} unserved"
-        )
+        ) + f" (the host took {self.stolen_share:.0%} of the time)" * self.disturbed
 
     @property
     def worst_gap_s(self) -> float:
@@ -42,6 +51,7 @@ class Replay:
 
 
 def replay(url: str, model: str, workload: Workload) -> Replay:
+    psutil.cpu_times_percent()
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as trace:
         trace.writelines(f"{json.dumps(row)}\n" for row in _rows(workload))
         trace.flush()
@@ -49,7 +59,8 @@ def replay(url: str, model: str, workload: Workload) -> Replay:
             result = serve.main(_arguments(url, model, workload, trace.name))
     columns = (result[name] for name in ("errors", "input_lens", "ttfts", "itls"))
     served = [(n, ttft, gaps) for error, n, ttft, gaps in zip(*columns, strict=True) if not error]
-    return Replay(len(workload.requests), served, result["total_token_throughput"])
+    stolen_share = psutil.cpu_times_percent().steal / 100
+    return Replay(len(workload.requests), served, result["total_token_throughput"], stolen_share)
 
 
 def _rows(workload: Workload) -> list[dict[str, object]]:

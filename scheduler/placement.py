@@ -96,7 +96,9 @@ def offer(
             return None
         starts_in_ms = _late_start_ms(outlook, waiter.due_ms, takes_ms, now_ms)
         # With no deadline to meet, what is left is to keep the replicas evenly loaded.
-        cost = (outlook.work_ms / outlook.share + takes_ms) / outlook.step_ms * STEP_COST
+        # Under a relaxed gap their steps differ in length, and are no common measure.
+        unit_ms = min(replica.gap_ms, (waiter.due_ms - waiter.arrived_ms) / 2)
+        cost = (outlook.work_ms / outlook.share + takes_ms) / unit_ms * STEP_COST
     else:
         cost = (done_in_ms / left_ms) ** RISK_POWER + harm + takes_ms / outlook.step_ms * STEP_COST
     cost += outlook.requests * STREAM_COST

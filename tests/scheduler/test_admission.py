@@ -50,6 +50,14 @@ def test_a_burst_spreads_evenly_although_replicas_have_learned_different_step_ti
     assert max(counts.values()) - min(counts.values()) <= 2
 
 
+def test_a_batch_job_is_shared_evenly_although_one_replica_s_steps_are_less_steady():
+    replicas = {"steady": report(CPU), "shaky": report(CPU, step_error=0.2)}
+    admission = admission_over(Targets(gap_ms=600_000, ttft_ms=5000), **replicas)
+    submit_all(admission, [ticket(n, 100, waited_ms=10_000) for n in range(80)])
+    counts = Counter(placed(admission.decide(0)).values())
+    assert counts == {"steady": 40, "shaky": 40}
+
+
 def test_a_request_stays_in_the_queue_until_a_replica_can_start_it():
     busy = report(running=1, backlog_tokens=15_000, backlog=[(500, 300)])
     admission = admission_over(a=busy, b=busy)

@@ -9,7 +9,7 @@ from scheduler.messages import Targets
 from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Cluster, Paceline
 from scheduler.simulation.routed import Routed
-from scheduler.simulation.routers import ROUTERS
+from scheduler.simulation.routers import ROUTERS, Option
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.stock import StockSettings
 from scheduler.simulation.tuning import best_peer
@@ -125,3 +125,8 @@ def test_tuning_picks_the_budget_that_keeps_the_gap_and_finds_the_edge_of_its_ca
     assert peer.stock == {"h100": StockSettings(1024)}
     assert scenario.sustains(peer, capacity_rps)
     assert not scenario.sustains(peer, 1.1 * capacity_rps)
+
+
+def test_the_cache_aware_router_gives_a_tie_to_its_first_replica_as_the_real_one_does():
+    options = [Option(replica, 3, 0, 0, 0, 100, 1.0) for replica in (2, 0, 1)]
+    assert ROUTERS["cache-aware"](options, None).replica == 0

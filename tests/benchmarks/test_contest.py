@@ -1,0 +1,48 @@
+"""The parts of a head-to-head that decide its figures."""
+
+from dataclasses import asdict
+
+import pytest
+
+from benchmarks.forecast import Forecast
+from benchmarks.judge import Judge
+from benchmarks.search import MOST_TRIES, STRIDE, bracket
+from cluster.profiles import H100
+from scheduler.messages import Targets
+from tests.scheduler.support import conversations
+
+
+@pytest.mark.parametrize("guess_rps", [6, 9.5, 10, 11, 17])
+def test_the_search_closes_on_a_capacity_from_either_side(guess_rps):
+    found = bracket(lambda rate_rps: rate_rps <= 10, guess_rps)
+    assert found.good_rps <= 10 < found.bad_rps <= 1.01 * STRIDE * found.good_rps
+
+
+def test_the_search_gives_up_on_a_server_that_sustains_nothing():
+    tried = []
+    assert bracket(tried.append, 10) == (0, min(tried))
+    assert len(tried) == MOST_TRIES
+
+
+@pytest.mark.parametrize(
+    ("first_token_s", "gaps_s", "verdict"),
+    [
+        (0.5, [0.04] * 99 + [0.9], "good"),
+        (0.7, [0.04], "late"),
+        (0.5, [0.04] * 98 + [0.06] * 2, "uneven"),
+        (0.5, [0.04] * 99 + [1.1], "uneven"),
+    ],
+)
+def test_the_judge_names_what_a_stream_missed(first_token_s, gaps_s, verdict):
+    assert Judge(Targets(), H100.step_time).verdict(1000, first_token_s, gaps_s) == verdict
+
+
+def test_a_jittery_host_gets_the_peer_a_smaller_budget():
+    def budget(jitter_ms):
+        replica = asdict(H100) | {"gap_ms": 50, "device": "h100", "step_error": 0.03}
+        cluster = {"admission": {"jitter_ms": jitter_ms, "ttft_ms": 500}, "replicas": [replica]}
+        forecast = Forecast.of(cluster, conversations(0, 150, output=10))
+        (peer, _), *_ = forecast.best_peers(["two-choices"], [768, 1536])
+        return peer.stock["learned"].max_num_batched_tokens
+
+    assert (budget(0), budget(15)) == (1536, 768)
