@@ -126,6 +126,7 @@ class Arena:
         routers = forecast.by_throughput(POLICIES, settings, SATURATING_RPS)[: self.finalists]
         ours = theirs = 0.0
         with self._paceline(RELAXED_GAP_MS) as server:
+            self._warm_up(server.url)
             for _ in routers:
                 ours = max(ours, self._saturate("Paceline", server.url))
         for policy in (POLICIES[name] for name in routers):

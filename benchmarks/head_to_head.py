@@ -4,9 +4,13 @@
 """
 
 import argparse
+import statistics
+import timeit
 from dataclasses import replace
 
-from actors.engine.cpu.platform import has_native_bfloat16
+import torch
+
+from actors.engine.cpu.platform import PortableCpuPlatform
 from benchmarks import servers
 from benchmarks.arena import Arena
 from benchmarks.results import Results
@@ -16,11 +20,23 @@ from scheduler.messages import Targets
 
 # Two cores cannot feed two H100s and a load generator, so the clock is slowed for both sides.
 SLOWDOWN = 3
+FAST_CORE_GFLOPS = 200
+
+
+def _core_gflops() -> float:
+    """Of one thread's matrix products, in the type that the engine would choose."""
+    size, threads = 1024, torch.get_num_threads()
+    square = torch.randn(size, size).to(PortableCpuPlatform().supported_dtypes[0])
+    torch.set_num_threads(1)
+    times_s = timeit.repeat(lambda: square @ square, number=1, repeat=100)
+    torch.set_num_threads(threads)
+    return 2 * size**3 / statistics.median(times_s) / 1e9
 
 
 def cpu() -> Arena:
-    """Scaled to one core, whose step is about four times an H100's, or seven times in float32."""
-    slowdown, shrink = (4, 16) if has_native_bfloat16() else (7, 32)
+    """Scaled to one core: a fast one's step is about four times an H100's, a slow one's seven."""
+    gflops = _core_gflops()
+    slowdown, shrink = (4, 16) if gflops >= FAST_CORE_GFLOPS else (7, 32)
     return Arena(
         "cpu",
         "measured",
@@ -28,6 +44,7 @@ def cpu() -> Arena:
         Targets(gap_ms=50 * slowdown, ttft_ms=500 * slowdown),
         flags=["--max-model-len", "8192", "--kv-cache-memory-bytes", str(2**30)],
         budgets=(24, 32, 48, 64, 96, 128, 192),
+        notes=[f"cpu: a core does {gflops:.0f} GFLOPS, so prompts are divided by {shrink}."],
     )
 
 
