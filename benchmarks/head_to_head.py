@@ -4,6 +4,7 @@
 """
 
 import argparse
+import math
 import statistics
 import timeit
 from dataclasses import replace
@@ -20,7 +21,10 @@ from scheduler.messages import Targets
 
 # Two cores cannot feed two H100s and a load generator, so the clock is slowed for both sides.
 SLOWDOWN = 3
-FAST_CORE_GFLOPS = 200
+# Targets that suit an H100 suit a core when multiplied by this over the core's GFLOPS.
+H100_IN_CORE_GFLOPS = 1200
+# Any slower a clock would make the contest too long, so a slower core gets smaller requests.
+MOST_CPU_SLOWDOWN = 7
 
 
 def _core_gflops() -> float:
@@ -34,9 +38,11 @@ def _core_gflops() -> float:
 
 
 def cpu() -> Arena:
-    """Scaled to one core: a fast one's step is about four times an H100's, a slow one's seven."""
+    """Scaled so that the mean prompt fills about one step of one core, as it does an H100's."""
     gflops = _core_gflops()
-    slowdown, shrink = (4, 16) if gflops >= FAST_CORE_GFLOPS else (7, 32)
+    wanted = math.ceil(H100_IN_CORE_GFLOPS / gflops)
+    slowdown = min(wanted, MOST_CPU_SLOWDOWN)
+    shrink = 16 if wanted < 1.5 * slowdown else 32
     return Arena(
         "cpu",
         "measured",
@@ -44,7 +50,7 @@ def cpu() -> Arena:
         Targets(gap_ms=50 * slowdown, ttft_ms=500 * slowdown),
         flags=["--max-model-len", "8192", "--kv-cache-memory-bytes", str(2**30)],
         budgets=(24, 32, 48, 64, 96, 128, 192),
-        notes=[f"cpu: a core does {gflops:.0f} GFLOPS, so prompts are divided by {shrink}."],
+        notes=[f"cpu: at {gflops:.0f} GFLOPS a core, targets are x{slowdown}, prompts /{shrink}."],
     )
 
 
