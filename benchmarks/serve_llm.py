@@ -31,21 +31,32 @@ def _serve_llm(arena: Arena, peer: Routed) -> Iterator[str]:
     engine = _engine_options([*arena.flags, *vllm_flags(peer)])
     with local_ray():
         from ray import serve
+        from ray.llm._internal.serve.engines.vllm import vllm_models
         from ray.serve.llm import LLMConfig, build_openai_app
+        from ray.serve.llm.deployment import LLMServer
+
+        class InProcessServer(LLMServer):
+            """On a CPU, Serve LLM insists on worker processes. Those all bind to the first core,
+            and their engines spin on the other, so it gets the same executor as everyone else."""
+
+            async def __init__(self, *args: Any, **options: Any) -> None:  # type: ignore[misc]
+                vllm_models.EXECUTOR_BACKEND_MP = "uni"
+                await super().__init__(*args, **options)
 
         # Ray counts two cores, and they are all that there is for every actor.
-        unreserved = {"ray_actor_options": {"num_cpus": 0}}
+        lean = {"ray_actor_options": {"num_cpus": 0}, "logging_config": {"log_level": "WARNING"}}
         model = LLMConfig(
             model_loading_config={"model_id": arena.model},
             accelerator_config={"kind": "cpu"},
             placement_group_config={"bundles": [{"CPU": 0.01}]},
             runtime_env={"env_vars": {"OMP_NUM_THREADS": "1"}},
-            deployment_config=unreserved | {"num_replicas": arena.replicas},
-            engine_kwargs=engine | {"distributed_executor_backend": "uni"},
+            deployment_config=lean | {"num_replicas": arena.replicas},
+            engine_kwargs=engine,
+            server_cls=InProcessServer,
             # By default it gathers tokens for 50 ms, which would count against its gaps.
             experimental_configs={"stream_batching_interval_ms": 0},
         )
-        ingress = unreserved | {"num_replicas": 1, "autoscaling_config": None}
+        ingress = lean | {"num_replicas": 1, "autoscaling_config": None}
         port = servers.free_port()
         serve.start(http_options={"host": LOOPBACK, "port": port})
         serve.run(build_openai_app({"llm_configs": [model], "ingress_deployment_config": ingress}))
