@@ -25,6 +25,7 @@ SLOWDOWN = 3
 H100_IN_CORE_GFLOPS = 1200
 # Any slower a clock would make the contest too long, so a slower core gets smaller requests.
 MOST_CPU_SLOWDOWN = 7
+SLOW_CORE_GFLOPS = 120
 
 
 def _core_gflops() -> float:
@@ -40,9 +41,8 @@ def _core_gflops() -> float:
 def cpu() -> Arena:
     """Scaled so that the mean prompt fills about one step of one core, as it does an H100's."""
     gflops = _core_gflops()
-    wanted = math.ceil(H100_IN_CORE_GFLOPS / gflops)
-    slowdown = min(wanted, MOST_CPU_SLOWDOWN)
-    shrink = 16 if wanted < 1.5 * slowdown else 32
+    slowdown = min(math.ceil(H100_IN_CORE_GFLOPS / gflops), MOST_CPU_SLOWDOWN)
+    shrink = 32 if gflops < SLOW_CORE_GFLOPS else 16
     return Arena(
         "cpu",
         "measured",
