@@ -10,7 +10,7 @@ import ray
 from ray.serve._private import replica as serve_replica
 from ray.serve.handle import DeploymentHandle
 
-from actors.link import Link, Post
+from actors.links.link import Endpoint, Link
 from actors.messages import Message
 
 logger = logging.getLogger("ray.serve")
@@ -41,12 +41,14 @@ def keep_to_loopback() -> None:
         serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, f"{node}:0")
 
 
-class AdmissionLine:
+class AdmissionLink:
     """A link to whichever admission actor is current, made again whenever it closes."""
 
-    def __init__(self, post: Post, admission: DeploymentHandle, join: Callable[[], None]) -> None:
+    def __init__(
+        self, endpoint: Endpoint, admission: DeploymentHandle, join: Callable[[], None]
+    ) -> None:
         self.link: Link | None = None
-        self._task = asyncio.create_task(self._stay_linked(post, admission, join))
+        self._task = asyncio.create_task(self._stay_linked(endpoint, admission, join))
 
     def send(self, message: Message) -> None:
         """Dropped while there is no link: `join` tells the next actor all that it needs."""
@@ -57,12 +59,12 @@ class AdmissionLine:
         self._task.cancel()
 
     async def _stay_linked(
-        self, post: Post, admission: DeploymentHandle, join: Callable[[], None]
+        self, endpoint: Endpoint, admission: DeploymentHandle, join: Callable[[], None]
     ) -> None:
         while True:
             try:
-                async with asyncio.timeout(post.timeout_s):
-                    link = post.connect(await admission.address.remote())
+                async with asyncio.timeout(endpoint.timeout_s):
+                    link = endpoint.connect(await admission.address.remote())
             except Exception as error:
                 logger.info("No admission actor yet (%s)", type(error).__name__)
             else:

@@ -4,7 +4,7 @@ import argparse
 import importlib
 import json
 
-from benchmarks.results import Results
+from benchmarks.harness.results import Results
 
 NAMES = (
     "goodput",

@@ -19,12 +19,12 @@ from actors.messages import (
     WorkerJoined,
 )
 from actors.settings import Timeouts
-from benchmarks import admission_core
-from benchmarks.results import Case, Results
+from benchmarks.harness import admission_core
+from benchmarks.harness.results import Case, Results
 from cluster import config
-from cluster.local_ray import local_ray
-from cluster.profiles import H100
-from scheduler.limits import Limits
+from cluster.launch.private_ray import private_ray
+from cluster.planning.profiles import H100
+from scheduler.admission.refusals import QueueLimits
 from scheduler.messages import Report, Ticket
 
 REQUIRED_PER_S = 2000
@@ -41,9 +41,9 @@ class Load:
     """Plays every worker and gateway, each over a link of its own. Prompts are done on arrival."""
 
     async def run(self, admission: str) -> tuple[float, float]:
-        from actors.link import Post
+        from actors.links.link import Endpoint
 
-        post = Post(self, timeout_s=60, remote=True)
+        post = Endpoint(self, timeout_s=60, remote=True)
         self._numbers = itertools.count()
         self._placements = self._reports = 0
         self._placed: dict[str, list[str]] = {f"worker-{n}": [] for n in range(REPLICAS)}
@@ -111,18 +111,20 @@ class Load:
 
 
 def run() -> Results:
-    with local_ray():
+    with private_ray():
         import ray
         from ray import serve
 
-        from actors.admission import AdmissionActor
-        from actors.carriers import SERVE_NAMESPACE
+        from actors.admission.actor import AdmissionActor
+        from actors.links.transports import SERVE_NAMESPACE
         from cluster.application import ENVIRONMENT
 
         serve.start(proxy_location="Disabled")
         options = {"num_cpus": 0, "runtime_env": {"env_vars": ENVIRONMENT}}
         timeouts = Timeouts(**config.Timeouts(link_s=60).model_dump())
-        actor = serve.deployment(AdmissionActor, ray_actor_options=options).bind(Limits(), timeouts)
+        actor = serve.deployment(AdmissionActor, ray_actor_options=options).bind(
+            QueueLimits(), timeouts
+        )
         address = serve.run(actor, route_prefix=None).address.remote().result()
         load = ray.remote(Load).options(name="load", namespace=SERVE_NAMESPACE).remote()
         placements, reports = ray.get(load.run.remote(address))

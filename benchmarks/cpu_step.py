@@ -21,7 +21,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 
 from actors.engine.cpu.layers import Product, packed_product
-from benchmarks.results import Case, Results
+from benchmarks.harness.results import Case, Results
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT_TOKENS = 256

@@ -1,7 +1,8 @@
 """Simulated capacity: Paceline with its defaults against the best tuned peer."""
 
-from benchmarks import peers, workloads
-from benchmarks.results import Results
+from benchmarks import peers
+from benchmarks.harness import workloads
+from benchmarks.harness.results import Results
 
 
 def run() -> Results:

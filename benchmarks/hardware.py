@@ -15,10 +15,10 @@ import httpx
 import torch
 from PIL import Image
 
-from benchmarks import servers
-from benchmarks.arena import Arena
-from benchmarks.replay import replay
-from benchmarks.workloads import scaled_blend
+from benchmarks.harness import servers
+from benchmarks.harness.arena import Arena
+from benchmarks.harness.replay import replay
+from benchmarks.harness.workloads import scaled_blend
 from cluster.config import Config, WorkerGroup
 from scheduler.messages import Targets
 

@@ -12,11 +12,11 @@ from dataclasses import replace
 import torch
 
 from actors.engine.cpu.platform import PortableCpuPlatform
-from benchmarks import servers
-from benchmarks.arena import Arena
-from benchmarks.results import Results
-from benchmarks.workloads import scaled_blend
-from cluster.profiles import H100
+from benchmarks.harness import servers
+from benchmarks.harness.arena import Arena
+from benchmarks.harness.results import Results
+from benchmarks.harness.workloads import scaled_blend
+from cluster.planning.profiles import H100
 from scheduler.messages import Targets
 
 # Two cores cannot feed two H100s and a load generator, so the clock is slowed for both sides.

@@ -10,9 +10,9 @@ import sys
 import time
 from dataclasses import dataclass
 
-from benchmarks import servers
-from benchmarks.client import Stream, connect
-from benchmarks.results import Case, Results
+from benchmarks.harness import servers
+from benchmarks.harness.client import Stream, connect
+from benchmarks.harness.results import Case, Results
 
 QUIET_TOKENS = 60
 LONG_TOKENS, SHORT_TOKENS = 3000, 20

@@ -19,7 +19,7 @@ from vllm.v1.worker.cpu.rope import RopeState
 
 from actors.engine.cpu.worker import install_kernels
 from actors.engine.mrope.cpu import CpuState
-from benchmarks.results import Case, Results
+from benchmarks.harness.results import Case, Results
 
 AXES = 3
 SEQUENCES = 256

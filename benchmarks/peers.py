@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import workloads
-from scheduler.simulation.routed import Routed
-from scheduler.simulation.tuning import best_peer
+from benchmarks.harness import workloads
+from scheduler.simulation.peers.routed import Routed
+from scheduler.simulation.peers.search import best_peer
 
 RECORD = Path(__file__).with_suffix(".json")
 

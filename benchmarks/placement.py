@@ -1,8 +1,8 @@
 """Simulated capacity: what admission adds, against LMetric routing over Paceline's own workers."""
 
-from benchmarks import workloads
-from benchmarks.results import Results
-from scheduler.simulation.routed import Routed
+from benchmarks.harness import workloads
+from benchmarks.harness.results import Results
+from scheduler.simulation.peers.routed import Routed
 
 
 def run() -> Results:

@@ -11,13 +11,13 @@ from typing import Any
 from vllm import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from benchmarks import servers
-from benchmarks.arena import Arena
-from benchmarks.forecast import vllm_flags
+from benchmarks.harness import servers
+from benchmarks.harness.arena import Arena
+from benchmarks.harness.forecast import vllm_flags
+from benchmarks.harness.results import Results
 from benchmarks.head_to_head import cpu
-from benchmarks.results import Results
-from cluster.local_ray import LOOPBACK, local_ray
-from scheduler.simulation.routed import Routed
+from cluster.launch.private_ray import LOOPBACK, private_ray
+from scheduler.simulation.peers.routed import Routed
 
 
 def _engine_options(flags: Sequence[str]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def _engine_options(flags: Sequence[str]) -> dict[str, Any]:
 @contextlib.contextmanager
 def _serve_llm(arena: Arena, peer: Routed) -> Iterator[str]:
     engine = _engine_options([*arena.flags, *vllm_flags(peer)])
-    with local_ray():
+    with private_ray():
         from ray import serve
         from ray.llm._internal.serve.engines.vllm import vllm_models
         from ray.serve.llm import LLMConfig, build_openai_app

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 import aiohttp
 import psutil
 
-from benchmarks import servers
-from benchmarks.client import Stream, connect
-from benchmarks.judge import Judge
-from benchmarks.modelled_tokens import answer
-from benchmarks.results import Case, Results
-from cluster.profiles import H100
+from benchmarks.harness import servers
+from benchmarks.harness.client import Stream, connect
+from benchmarks.harness.judge import Judge
+from benchmarks.harness.modelled_tokens import answer
+from benchmarks.harness.results import Case, Results
+from cluster.planning.profiles import H100
 from scheduler.messages import Targets
 from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Paceline

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from actors.engine.scheduler import PacedScheduler
+from actors.engine.core.scheduler import PacedScheduler
 from actors.messages import Reported, encode
-from benchmarks.engines import ModelledEngine
-from benchmarks.results import Case, Results
-from benchmarks.workloads import scenario
+from benchmarks.harness.engines import ModelledEngine
+from benchmarks.harness.results import Case, Results
+from benchmarks.harness.workloads import scenario
 from scheduler.simulation.workload import Workload
 
 ROUNDS = 5

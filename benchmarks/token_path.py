@@ -8,10 +8,10 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from benchmarks import servers
-from benchmarks.client import Stream, connect
-from benchmarks.results import Case, Results
-from benchmarks.servers import Server
+from benchmarks.harness import servers
+from benchmarks.harness.client import Stream, connect
+from benchmarks.harness.results import Case, Results
+from benchmarks.harness.servers import Server
 
 STREAMS = 256
 ROUNDS = 2
@@ -65,7 +65,7 @@ async def _worst_gap_while_tokenizing(server: Server) -> tuple[float, float]:
 @contextlib.contextmanager
 def _handle_streaming() -> Iterator[Server]:
     port = servers.free_port()
-    command = [sys.executable, "-m", "benchmarks.handle_streaming", str(port), str(STEP_S)]
+    command = [sys.executable, "-m", "benchmarks.harness.handle_streaming", str(port), str(STEP_S)]
     with servers.spawn(command, port) as server:
         yield server.await_ready()
 

@@ -7,11 +7,11 @@ import ray
 from ray import serve
 
 from actors import autoscaling, settings
-from actors.admission import AdmissionActor
-from actors.gateway.actor import Gateway
-from actors.worker import Worker
+from actors.admission.actor import AdmissionActor
+from actors.gateway.actor import GatewayActor
+from actors.worker.actor import WorkerActor
 from cluster.config import DEFAULT_GROUP, Config, ConfigError, WorkerGroup
-from scheduler.limits import Limits
+from scheduler.admission.refusals import QueueLimits
 from scheduler.messages import Targets
 
 # Serve's own timeout must outlast the drain, which includes handing streams over.
@@ -40,7 +40,7 @@ def application(config: Config, gateway_node: str | None = None) -> serve.Applic
     ]
     node = {f"node:{gateway_node}": 0.001} if gateway_node else HEAD_NODE if config.port else {}
     return serve.deployment(
-        serve.ingress()(Gateway),
+        serve.ingress()(GatewayActor),
         name="Gateway",
         num_replicas=config.gateways,
         # The gateway enforces its own limit. Serve's would hide waiting requests from admission.
@@ -100,7 +100,7 @@ def _worker(
     if group.accelerator_type is not None:
         placement["accelerator_type"] = group.accelerator_type
     return serve.deployment(
-        Worker,
+        WorkerActor,
         name="Worker" if name == DEFAULT_GROUP else f"Worker-{name}",
         **scale,
         **_options(config, timeouts.drain_s, **placement),
@@ -119,9 +119,9 @@ def _node_share(group: WorkerGroup, replicas: int) -> float:
     return 1 / math.ceil(replicas / max(len(nodes), 1))
 
 
-def _queue_limits(config: Config) -> Limits:
+def _queue_limits(config: Config) -> QueueLimits:
     limits = config.limits
-    return Limits(
+    return QueueLimits(
         queued_requests=limits.queued_requests,
         queued_tokens=limits.queued_tokens,
         tenants=limits.tenants,

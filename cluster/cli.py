@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from cluster.simulate import simulate
+from cluster.planning.simulate import simulate
 
 app = typer.Typer(
     help="Serve one model on many GPUs, with every stream at a steady pace.",
@@ -103,7 +103,7 @@ def serve(
         update = {"vllm_args": settings.vllm_args + flags, "port": settings.port or 8000}
         settings = validate(dict(settings) | update)
 
-        from cluster.launch import Launch
+        from cluster.launch.launcher import Launch
 
         Launch(settings, ray_address, verbose).run()
 
@@ -127,7 +127,7 @@ def status(
     with _one_message(view.UnreachableError):
         cluster = view.fetch(url, api_key)
         if profile is not None:
-            from cluster.profiles import export_profile
+            from cluster.planning.profiles import export_profile
 
             replicas = {replica["id"]: replica for replica in cluster["replicas"]}
             if profile not in replicas:

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from cluster.config import Config
-from cluster.download import fetch_model
-from cluster.local_ray import ENVIRONMENT
+from cluster.launch.download import fetch_model
+from cluster.launch.private_ray import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)
 

@@ -16,8 +16,8 @@ import psutil
 import pytest
 from huggingface_hub.constants import HF_HOME
 
-from benchmarks.servers import BIN, ROOT, START_S, free_port, wait_for
-from cluster.local_ray import ENVIRONMENT, LOOPBACK, OBJECT_STORE_BYTES, private_home
+from benchmarks.harness.servers import BIN, ROOT, START_S, free_port, wait_for
+from cluster.launch.private_ray import ENVIRONMENT, LOOPBACK, OBJECT_STORE_BYTES, private_home
 
 CLONE_NEWNET = 0x40000000
 

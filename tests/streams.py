@@ -3,8 +3,8 @@
 import asyncio
 import random
 
-from benchmarks.client import Stream
-from benchmarks.modelled_tokens import answer
+from benchmarks.harness.client import Stream
+from benchmarks.harness.modelled_tokens import answer
 
 
 def fresh(prompt_tokens, length):

@@ -12,8 +12,8 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
 
 from actors import metrics
-from actors.engine.steady import Fallback
-from scheduler.chunks import Chunk, ChunkKind
+from actors.engine.core.steady import Fallback
+from scheduler.worker.chunks import Chunk, ChunkKind
 
 # vLLM fills these from a scheduler's state, and the rest from the outputs that a gateway sees.
 ENGINE_FAMILIES = (

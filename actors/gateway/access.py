@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from actors.caller import ApiError, Caller
+from actors.gateway.caller import ApiError, Caller
 from actors.settings import ApiKey, RequestLimits, StartupError
 
 KEY_VARIABLES = ("PACELINE_API_KEY", "VLLM_API_KEY")

@@ -10,14 +10,14 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from actors import metrics
-from actors.caller import ApiError
 from actors.gateway.access import Keyring, configured_keys
-from actors.gateway.door import Door
-from actors.gateway.fleet import Fleet
+from actors.gateway.caller import ApiError
+from actors.gateway.http import HttpApp
 from actors.gateway.listener import Listener, is_loopback
 from actors.gateway.outcomes import Outcomes
+from actors.gateway.peers import Peers
 from actors.heap import lasting_objects
-from actors.link import Link, Post
+from actors.links.link import Endpoint, Link
 from actors.messages import (
     GatewayJoined,
     Jittered,
@@ -29,9 +29,9 @@ from actors.messages import (
     Roster,
     Topic,
 )
-from actors.replica import AdmissionLine, keep_to_loopback, name_of, node_address, now_ms
+from actors.replica import AdmissionLink, keep_to_loopback, name_of, node_address, now_ms
 from actors.settings import GatewaySettings, StartupError, Timeouts
-from scheduler.jitter import JitterMeter
+from scheduler.gateway.jitter import JitterMeter
 
 logger = logging.getLogger("ray.serve")
 
@@ -39,7 +39,7 @@ TICK_S = 0.1
 TICKS_PER_ROUND = 10
 
 
-class Gateway:
+class GatewayActor:
     async def __init__(  # type: ignore[misc]
         self,
         settings: GatewaySettings,
@@ -58,23 +58,23 @@ class Gateway:
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
         os.environ.pop("VLLM_API_KEY", None)  # The door checks it, for every route.
         with lasting_objects():
-            from actors.engine.api import ApiServer
-            from actors.engine.client import RemoteCore
+            from actors.engine.frontend.api import ApiServer
+            from actors.engine.frontend.client import RemoteCore
             from actors.gateway.streams import Streams
 
         try:
             self._api = ApiServer(settings.model, settings.vllm_args)
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from error
-        self._post = Post(self, timeouts.link_s)
+        self._endpoint = Endpoint(self, timeouts.link_s)
         self._outcomes = Outcomes()
         self._jitter = JitterMeter()
-        self._fleet = Fleet(self._post, self._api.model)
-        self._admission = AdmissionLine(self._post, admission, self._join)
+        self._peers = Peers(self._endpoint, self._api.model)
+        self._admission = AdmissionLink(self._endpoint, admission, self._join)
         self._streams = Streams(
-            self._post.address,
+            self._endpoint.address,
             self._admission,
-            self._fleet,
+            self._peers,
             self._outcomes,
             fail=self._fail,
             failover_s=timeouts.failover_s,
@@ -83,18 +83,18 @@ class Gateway:
         with lasting_objects():
             vllm = await self._api.start(self._core, self._streams)
         pages = {"/health": self._health, "/metrics": self._metrics, "/cluster": self._cluster}
-        self._door = Door(vllm, pages, keyring, settings.limits, self._outcomes)
+        self._http = HttpApp(vllm, pages, keyring, settings.limits, self._outcomes)
         self._listener = None
         if settings.port is not None:
             self._listener = Listener(
-                self._door, settings.host, settings.port, timeouts.gateway_drain_s
+                self._http, settings.host, settings.port, timeouts.gateway_drain_s
             )
         self._notice_s = timeouts.notice_s
         self._stopping = False
         self._ticker = asyncio.create_task(self._tick())
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
-        return self._door
+        return self._http
 
     async def check_health(self) -> None:
         if self._api.broken or self._ticker.done():
@@ -107,10 +107,10 @@ class Gateway:
             await self._listener.close()
 
     async def __del__(self) -> None:
-        if hasattr(self, "_ticker") and not self._post.closed:
+        if hasattr(self, "_ticker") and not self._endpoint.closed:
             await self.drain()
             self._admission.close()
-            await self._post.close()
+            await self._endpoint.close()
 
     def receive(self, link: Link, message: Message) -> None:
         match message:
@@ -124,21 +124,21 @@ class Gateway:
             case Leaving():
                 self._streams.move(link, died=False)
             case Roster():
-                self._fleet.update(message)
-                if workers := self._fleet.workers.values():
+                self._peers.update(message)
+                if workers := self._peers.workers.values():
                     self._api.limit_length(min(worker.engine.max_model_len for worker in workers))
 
     def lost(self, link: Link) -> None:
-        self._fleet.lost(link)
+        self._peers.lost(link)
         self._jitter.forget(link.peer)
         self._streams.move(link, died=link.established)
 
     async def answer(self, topic: Topic) -> bytes:
         families = [*self._outcomes.registry.collect(), *self._api.collect()]
-        return metrics.pack(families, gateway=name_of(self._post.address))
+        return metrics.pack(families, gateway=name_of(self._endpoint.address))
 
     def _join(self) -> None:
-        self._admission.send(GatewayJoined(self._post.address, os.getpid(), node_address()))
+        self._admission.send(GatewayJoined(self._endpoint.address, os.getpid(), node_address()))
         self._streams.resubmit()
 
     def _fail(self, job_id: str, error: ApiError) -> None:
@@ -146,7 +146,7 @@ class Gateway:
 
     async def _tick(self) -> None:
         while True:
-            self._fleet.connect()
+            self._peers.connect()
             for _ in range(TICKS_PER_ROUND):
                 await asyncio.sleep(TICK_S)
                 self._streams.tick()
@@ -156,7 +156,7 @@ class Gateway:
     async def _health(self) -> Response:
         if self._stopping:
             raise ApiError(503, "This gateway is stopping.")
-        if self._api.broken or not self._fleet.reachable():
+        if self._api.broken or not self._peers.reachable():
             raise ApiError(503, "No replica is ready.")
         return Response()
 
@@ -167,8 +167,8 @@ class Gateway:
         return Response(status, media_type="application/json")
 
     async def _metrics(self) -> Response:
-        others = [address for address in self._fleet.everyone if address != self._post.address]
-        links = [self._admission.link, *map(self._fleet.link, others)]
+        others = [address for address in self._peers.everyone if address != self._endpoint.address]
+        links = [self._admission.link, *map(self._peers.link, others)]
         parts = await asyncio.gather(
             self.answer("metrics"), *(link.ask("metrics") for link in links if link is not None)
         )

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from actors.caller import CALLER, ApiError, Caller
-from actors.engine.client import Job
-from actors.gateway.fleet import Fleet
+from actors.engine.frontend.client import Generation
+from actors.gateway.caller import CALLER, ApiError, Caller
 from actors.gateway.outcomes import Outcome, Outcomes, Pace
-from actors.link import Link
+from actors.gateway.peers import Peers
+from actors.links.link import Link
 from actors.messages import Abort, Cancel, Placed, Run, Submit
-from actors.replica import AdmissionLine, now_ms
+from actors.replica import AdmissionLink, now_ms
 from scheduler.messages import Placement, Reason, Refusal, Ticket
 
 # A request may be what kills its workers. After this many die under it with no token between, it
@@ -26,7 +26,7 @@ REFUSAL_STATUS = {Reason.TOO_LARGE: 400, Reason.NO_REPLICA: 503}
 
 @dataclass(slots=True, eq=False)
 class Stream:
-    job: Job
+    job: Generation
     caller: Caller
     pace: Pace
     run_id: str = ""
@@ -49,15 +49,15 @@ class Streams:
     def __init__(
         self,
         address: str,
-        admission: AdmissionLine,
-        fleet: Fleet,
+        admission: AdmissionLink,
+        peers: Peers,
         outcomes: Outcomes,
         fail: Callable[[str, ApiError], None],
         failover_s: float,
     ) -> None:
         self._address = address
         self._admission = admission
-        self._fleet = fleet
+        self._peers = peers
         self._outcomes = outcomes
         self._fail_job = fail
         self._failover_ms = failover_s * 1000
@@ -73,7 +73,7 @@ class Streams:
         self._full_strength = 0
         outcomes.open_streams.set_function(lambda: len(self._streams))
 
-    def start(self, job: Job) -> None:
+    def start(self, job: Generation) -> None:
         self._streams[job.id] = stream = Stream(job, CALLER.get(), Pace(now_ms()))
         self._queue(stream)
 
@@ -103,7 +103,7 @@ class Streams:
             stream.pace.gap_ms = message.gap_ms
             if stream.pace.due_ms is None:
                 stream.pace.due_ms = now_ms() + placement.due_in_ms + placement.margin_ms
-            self._run(stream, self._fleet.link(placement.replica_id), placement)
+            self._run(stream, self._peers.link(placement.replica_id), placement)
 
     def refused(self, refusal: Refusal) -> None:
         stream = self._queued.pop(refusal.ticket_id, None)
@@ -126,7 +126,7 @@ class Streams:
         """Finds new workers for the streams of one that has gone."""
         orphans = [stream for stream in self._running.values() if stream.link is link]
         if orphans and died and not self._resting:
-            self._full_strength = len(self._fleet.workers.keys() | {link.peer})
+            self._full_strength = len(self._peers.workers.keys() | {link.peer})
         for stream in orphans:
             del self._running[stream.run_id]
             stream.link = None
@@ -164,7 +164,7 @@ class Streams:
         other = self._on_last_try
         if other is not None and other is not stream and not other.advanced:
             return False
-        recovered = len(self._fleet.reachable()) >= self._full_strength
+        recovered = len(self._peers.reachable()) >= self._full_strength
         if recovered or waited_ms > self._failover_ms / 2:
             self._on_last_try = stream
             return True
@@ -187,7 +187,7 @@ class Streams:
             waited_ms=now_ms() - (stream.homeless_ms or stream.pace.arrived_ms),
             prefix_keys=job.prefix_keys,
             encoder_tokens=job.encoder_tokens,
-            model=self._fleet.model,
+            model=self._peers.model,
             resumed=stream.homeless_ms is not None,
         )
 
@@ -207,7 +207,7 @@ class Streams:
         load = Counter(stream.link for stream in self._running.values())
         prompts = Counter(stream.link for stream in self._running.values() if not stream.advanced)
         for stream in sorted(self._queued.values(), key=lambda stream: stream.priority):
-            links = [link for link in self._fleet.reachable() if prompts[link] < UNADMITTED_PROMPTS]
+            links = [link for link in self._peers.reachable() if prompts[link] < UNADMITTED_PROMPTS]
             if not links:
                 return
             link = min(links, key=load.__getitem__)

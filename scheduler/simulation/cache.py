@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True, eq=False)
-class Run:
+class BlockRun:
     """Consecutive full blocks: a span that requests can share, or one request's own tail."""
 
     blocks: int
@@ -18,8 +18,8 @@ class Run:
 class Holding:
     """A request's place in the cache."""
 
-    spans: list[Run] = field(default_factory=list)
-    tail: Run | None = None
+    spans: list[BlockRun] = field(default_factory=list)
+    tail: BlockRun | None = None
     """What it left behind when it was preempted, and may find again."""
     tail_after_spans: int = 0
 
@@ -34,9 +34,9 @@ class Cache:
         self.span_tokens = span_tokens
         self.total_blocks = self.free_blocks = self._blank_blocks = total_blocks
         self._span_blocks = span_tokens // block_size
-        self._evictable: OrderedDict[Run, None] = OrderedDict()
+        self._evictable: OrderedDict[BlockRun, None] = OrderedDict()
         # Requests that compute the same span at the same time each keep a copy, as in vLLM.
-        self._copies: dict[int, list[Run]] = {}
+        self._copies: dict[int, list[BlockRun]] = {}
         self.changed_keys: set[int] = set()
         """Added or evicted since somebody last cleared this."""
 
@@ -46,7 +46,9 @@ class Cache:
     def blocks(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def find(self, keys: Sequence[int], tokens: int, holding: Holding) -> tuple[list[Run], int]:
+    def find(
+        self, keys: Sequence[int], tokens: int, holding: Holding
+    ) -> tuple[list[BlockRun], int]:
         """The runs that a request would reuse, and their tokens. The last token never counts."""
         runs = []
         for key in keys[: (tokens - 1) // self.span_tokens]:
@@ -61,11 +63,11 @@ class Cache:
         return runs, found_tokens
 
     @staticmethod
-    def blocks_in_use(runs: Sequence[Run]) -> int:
+    def blocks_in_use(runs: Sequence[BlockRun]) -> int:
         """Those that running requests hold, so that sharing them takes nothing from the free."""
         return sum([run.blocks for run in runs if run.users])
 
-    def adopt(self, runs: Sequence[Run], holding: Holding) -> None:
+    def adopt(self, runs: Sequence[BlockRun], holding: Holding) -> None:
         for run in runs:
             if not run.users:
                 del self._evictable[run]
@@ -96,7 +98,7 @@ class Cache:
     def publish(self, keys: Sequence[int], computed_tokens: int, holding: Holding) -> None:
         """Offers the spans that a request has completed to other requests."""
         for key in keys[len(holding.spans) : computed_tokens // self.span_tokens]:
-            run = Run(self._span_blocks, key)
+            run = BlockRun(self._span_blocks, key)
             holding.spans.append(run)
             self._copies.setdefault(key, []).append(run)
             self.changed_keys.add(key)
@@ -105,7 +107,7 @@ class Cache:
         full_blocks, rest = divmod(computed_tokens, self.block_size)
         self._blank_blocks += rest > 0
         self.free_blocks += rest > 0
-        holding.tail = Run(full_blocks - len(holding.spans) * self._span_blocks)
+        holding.tail = BlockRun(full_blocks - len(holding.spans) * self._span_blocks)
         holding.tail_after_spans = len(holding.spans)
         for run in holding.tail, *reversed(holding.spans):
             run.users -= 1

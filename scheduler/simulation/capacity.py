@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from scheduler.messages import Targets
 from scheduler.simulation.cluster import Paceline
-from scheduler.simulation.routed import Routed
+from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Profile, Workload
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from scheduler.admission import Admission
-from scheduler.limits import Limits
+from scheduler.admission.core import Admission
+from scheduler.admission.refusals import QueueLimits
 from scheduler.messages import Placement, Refusal, Report, Targets, Ticket
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.scoring import Job, Score
@@ -35,11 +35,11 @@ class Paceline:
         score: Score,
         seed: int,
     ) -> None:
-        Cluster(workload, fleet, targets, score, seed).run()
+        SimulatedCluster(workload, fleet, targets, score, seed).run()
 
 
 @dataclass(eq=False)
-class Worker:
+class SimulatedWorker:
     id: str
     engine: PacedEngine
     reported_ms: float = -math.inf
@@ -47,7 +47,7 @@ class Worker:
     alive: bool = True
 
 
-class Cluster:
+class SimulatedCluster:
     def __init__(
         self,
         workload: Workload,
@@ -59,8 +59,8 @@ class Cluster:
         self.score = score
         self.targets = targets
         self.span_tokens = workload.span_tokens
-        self.admission = Admission(targets, Limits(), 1, workload.span_tokens)
-        self.workers: dict[str, Worker] = {}
+        self.admission = Admission(targets, QueueLimits(), 1, workload.span_tokens)
+        self.workers: dict[str, SimulatedWorker] = {}
         self.now_ms = workload.requests[0].arrival_ms - 2 * REPORT_DELAY_MS
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = itertools.count()
@@ -140,7 +140,7 @@ class Cluster:
             self.send(0, self.on_decision, refusal)
         self._decide()
 
-    def _on_report(self, worker: Worker, report: Report) -> None:
+    def _on_report(self, worker: SimulatedWorker, report: Report) -> None:
         if not worker.alive:
             return
         self.admission.report(worker.id, report, self.now_ms)
@@ -165,14 +165,14 @@ class Cluster:
     def start_worker(self, profile: Profile) -> None:
         seed = next(self._seeds)
         engine = PacedEngine(profile, self.span_tokens, self.score, seed, self.targets)
-        worker = self.workers[f"replica-{seed}"] = Worker(f"replica-{seed}", engine)
+        worker = self.workers[f"replica-{seed}"] = SimulatedWorker(f"replica-{seed}", engine)
         self._heartbeat(worker)
 
-    def begin_step(self, worker: Worker) -> None:
+    def begin_step(self, worker: SimulatedWorker) -> None:
         worker.engine.begin_step(self.now_ms)
         self.at(worker.engine.step_ends_ms, self._end_step, worker)
 
-    def _end_step(self, worker: Worker) -> None:
+    def _end_step(self, worker: SimulatedWorker) -> None:
         if not worker.alive:
             return
         worker.engine.end_step()
@@ -182,12 +182,12 @@ class Cluster:
         if busy:
             self.begin_step(worker)
 
-    def _heartbeat(self, worker: Worker) -> None:
+    def _heartbeat(self, worker: SimulatedWorker) -> None:
         if worker.alive:
             if not worker.engine.stepping:
                 self._report(worker)
             self.at(self.now_ms + IDLE_REPORT_MS, self._heartbeat, worker)
 
-    def _report(self, worker: Worker) -> None:
+    def _report(self, worker: SimulatedWorker) -> None:
         worker.reported_ms = self.now_ms
         self.send(REPORT_DELAY_MS, self._on_report, worker, worker.engine.report(self.now_ms))

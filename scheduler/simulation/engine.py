@@ -26,7 +26,7 @@ class Joined(NamedTuple):
     stalls: int
 
 
-class Engine(abc.ABC):
+class SimulatedEngine(abc.ABC):
     def __init__(self, profile: Profile, span_tokens: int, score: Score, seed: int) -> None:
         self.profile = profile
         self.cache = Cache(profile.total_blocks, profile.block_size, span_tokens)

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from scheduler.admission import Admission
-from scheduler.limits import Limits
+from scheduler.admission.core import Admission
+from scheduler.admission.refusals import QueueLimits
 from scheduler.messages import Placement, Refusal, Targets
 from scheduler.simulation import invariants
 from scheduler.simulation.cache import Holding
-from scheduler.simulation.cluster import Cluster, Worker
+from scheduler.simulation.cluster import SimulatedCluster, SimulatedWorker
 from scheduler.simulation.scoring import Job, Score
 from scheduler.simulation.workload import Profile, Workload
 
@@ -37,7 +37,7 @@ class Faults:
     """On average, for as long as requests arrive."""
 
 
-class FaultyCluster(Cluster):
+class FaultyCluster(SimulatedCluster):
     def __init__(
         self, workload: Workload, fleet: Sequence[Profile], faults: Faults, seed: int
     ) -> None:
@@ -47,8 +47,8 @@ class FaultyCluster(Cluster):
         self._faults = faults
         self._random = random.Random(seed)
         self._asked: set[Job] = set()
-        self._placed: dict[Job, Worker] = {}
-        self._grants: dict[Worker, tuple[int, int]] = {}
+        self._placed: dict[Job, SimulatedWorker] = {}
+        self._grants: dict[SimulatedWorker, tuple[int, int]] = {}
         super().__init__(workload, fleet, Targets(), Score(workload, fleet, Targets()), seed)
         self._last_arrival_ms = workload.requests[-1].arrival_ms
         self._plan_a_kill()
@@ -89,7 +89,7 @@ class FaultyCluster(Cluster):
             self._placed[job] = self.workers[decision.replica_id]
         super().on_decision(decision)
 
-    def begin_step(self, worker: Worker) -> None:
+    def begin_step(self, worker: SimulatedWorker) -> None:
         super().begin_step(worker)
         invariants.check_step(worker.engine)
         if grant := worker.engine.pacer.grant:
@@ -121,7 +121,7 @@ class FaultyCluster(Cluster):
     def _kill_admission(self) -> None:
         self.kills["admission"] += 1
         epoch = 1 + self.kills["admission"]
-        self.admission = Admission(self.targets, Limits(), epoch, self.span_tokens)
+        self.admission = Admission(self.targets, QueueLimits(), epoch, self.span_tokens)
 
     def _kill_gateway(self) -> None:
         self.kills["gateway"] += 1

@@ -1,10 +1,10 @@
 """What must hold in a simulated cluster, whatever befalls it."""
 
-from scheduler.budget import MIN_CHUNK_TOKENS, idle_step_ms, step_limit_ms
 from scheduler.messages import Placement, Ticket
 from scheduler.simulation.cache import Holding
-from scheduler.simulation.cluster import Cluster
+from scheduler.simulation.cluster import SimulatedCluster
 from scheduler.simulation.paced import PacedEngine
+from scheduler.step_budget import MIN_CHUNK_TOKENS, idle_step_ms, step_limit_ms
 
 
 class BrokenInvariantError(AssertionError):
@@ -38,7 +38,7 @@ def check_step(engine: PacedEngine) -> None:
     require(0 <= cache.free_blocks <= cache.total_blocks, "no block is made or lost")
 
 
-def check_at_rest(cluster: Cluster) -> None:
+def check_at_rest(cluster: SimulatedCluster) -> None:
     """Of a cluster whose last request ended some seconds ago."""
     admission = cluster.admission
     require(admission.queued_requests == admission.queued_tokens == 0, "the queue empties")

@@ -1,16 +1,16 @@
 """A simulated Paceline worker: the real `Pacer` over the simulated engine."""
 
-from scheduler.chunks import Decodes, Prefill
 from scheduler.messages import Report, Targets
-from scheduler.pacer import Pacer, Room
-from scheduler.reporting import Reporter
-from scheduler.simulation.engine import Engine
+from scheduler.simulation.engine import SimulatedEngine
 from scheduler.simulation.scoring import Job, Score
 from scheduler.simulation.workload import MAX_TOKENS, Profile
 from scheduler.step_time import StepShape, attention_pairs
+from scheduler.worker.chunks import Decodes, Prefill
+from scheduler.worker.pacer import Pacer, Room
+from scheduler.worker.reports import Reporter
 
 
-class PacedEngine(Engine):
+class PacedEngine(SimulatedEngine):
     def __init__(
         self, profile: Profile, span_tokens: int, score: Score, seed: int, targets: Targets
     ) -> None:

@@ -29,16 +29,16 @@ class Workload:
     span_tokens: int = 512
 
     @property
-    def span_ms(self) -> float:
+    def duration_ms(self) -> float:
         return self.requests[-1].arrival_ms - self.requests[0].arrival_ms
 
     @property
     def rate_rps(self) -> float:
-        return 1000 * len(self.requests) / self.span_ms
+        return 1000 * len(self.requests) / self.duration_ms
 
     def at_rate(self, rate_rps: float) -> "Workload":
         """The same requests on a faster or slower clock that starts at zero."""
-        if self.span_ms <= 0:
+        if self.duration_ms <= 0:
             raise ValueError("All requests arrive at one instant, so their rate cannot be changed.")
         start_ms, scale = self.requests[0].arrival_ms, self.rate_rps / rate_rps
         moved = [Request((r.arrival_ms - start_ms) * scale, *r[1:]) for r in self.requests]
@@ -46,7 +46,7 @@ class Workload:
 
     def blended(self, *others: "Workload") -> "Workload":
         """These and the others' requests together, each stretched to this one's span."""
-        parts = [w.at_rate(1000 * len(w.requests) / self.span_ms) for w in (self, *others)]
+        parts = [w.at_rate(1000 * len(w.requests) / self.duration_ms) for w in (self, *others)]
         requests = [request for part in parts for request in part.requests]
         return Workload(sorted(requests, key=lambda r: r.arrival_ms), self.span_tokens)
 

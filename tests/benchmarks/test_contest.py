@@ -4,10 +4,10 @@ from dataclasses import asdict
 
 import pytest
 
-from benchmarks.forecast import Forecast
-from benchmarks.judge import Judge
-from benchmarks.search import MOST_TRIES, STRIDE, bracket
-from cluster.profiles import H100
+from benchmarks.harness.forecast import Forecast
+from benchmarks.harness.judge import Judge
+from benchmarks.harness.search import MOST_TRIES, STRIDE, bracket
+from cluster.planning.profiles import H100
 from scheduler.messages import Targets
 from tests.scheduler.support import conversations
 

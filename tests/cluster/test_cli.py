@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks.servers import BIN, free_port
+from benchmarks.harness.servers import BIN, free_port
 
 
 def paceline(*words, **variables):

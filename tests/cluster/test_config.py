@@ -3,7 +3,7 @@ import re
 import pytest
 from pydantic import BaseModel
 
-from benchmarks.servers import ROOT
+from benchmarks.harness.servers import ROOT
 from cluster import config
 from cluster.config import Config, ConfigError, WorkerGroup, validate
 from cluster.config_file import read_config

@@ -16,7 +16,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from benchmarks.servers import Server, paceline, wait_for
+from benchmarks.harness.servers import Server, paceline, wait_for
 from tests import qwen
 
 pytestmark = pytest.mark.engine

@@ -6,8 +6,8 @@ import json
 
 import pytest
 
-from benchmarks.client import connect
-from benchmarks.servers import BIN, modelled_flags, spawn
+from benchmarks.harness.client import connect
+from benchmarks.harness.servers import BIN, modelled_flags, spawn
 from tests import rays
 from tests.streams import assert_whole, fresh, start, until
 

@@ -9,7 +9,7 @@ import openai
 import psutil
 import pytest
 
-from benchmarks.servers import BIN, free_port, spawn
+from benchmarks.harness.servers import BIN, free_port, spawn
 from cluster.config import DEFAULT_MODEL
 from tests.reference import assert_as_transformers, greedy, story
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.servers import ROOT
+from benchmarks.harness.servers import ROOT
 from tests.rays import lacking
 
 CHART = ROOT / "helm" / "paceline"

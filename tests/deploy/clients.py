@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from benchmarks.modelled_tokens import FIRST_WORD, WORDS, answer
-from benchmarks.servers import START_S, wait_for
+from benchmarks.harness.modelled_tokens import FIRST_WORD, WORDS, answer
+from benchmarks.harness.servers import START_S, wait_for
 
 ENDLESS_TOKENS = 100_000
 # A rolling update starts one engine after another.

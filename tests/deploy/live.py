@@ -8,7 +8,7 @@ import time
 import httpx
 import psutil
 
-from benchmarks.servers import BIN, START_S, free_port, modelled_flags, wait_for
+from benchmarks.harness.servers import BIN, START_S, free_port, modelled_flags, wait_for
 from tests.deploy.chart import program, render, run
 from tests.rays import running
 

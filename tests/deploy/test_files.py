@@ -8,7 +8,7 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from actors.autoscaling import POLICY
-from benchmarks.servers import ROOT
+from benchmarks.harness.servers import ROOT
 from cluster import build_app
 from deploy.__main__ import CHART, DEPLOY, generated
 from tests.deploy.chart import program, run

@@ -14,7 +14,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from benchmarks.servers import free_port, wait_for
+from benchmarks.harness.servers import free_port, wait_for
 from tests.deploy.chart import ProgramError, helm, program, render, run, values_file
 from tests.rays import lacking, running
 

@@ -13,7 +13,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.servers import ROOT, START_S, wait_for
+from benchmarks.harness.servers import ROOT, START_S, wait_for
 from cluster.config import Timeouts
 from tests import rays
 from tests.deploy import live

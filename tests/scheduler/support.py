@@ -3,13 +3,13 @@
 import random
 from dataclasses import replace
 
-from cluster.profiles import A100_40, H100
-from scheduler.admission import Admission
-from scheduler.limits import Limits
+from cluster.planning.profiles import A100_40, H100
+from scheduler.admission.core import Admission
+from scheduler.admission.refusals import QueueLimits
 from scheduler.messages import Placement, Report, Targets, Ticket
-from scheduler.pacer import Pacer
 from scheduler.simulation.workload import Profile, Request, Workload
 from scheduler.step_time import StepTime
+from scheduler.worker.pacer import Pacer
 
 SPAN = 128
 # About what two cores make of a 135M model.
@@ -46,7 +46,7 @@ def no_room(sequence=1):
 
 
 def admission_over(targets=None, limits=None, **reports):
-    admission = Admission(targets or Targets(), limits or Limits(), 1, SPAN)
+    admission = Admission(targets or Targets(), limits or QueueLimits(), 1, SPAN)
     for replica_id, first_report in reports.items():
         admission.report(replica_id, first_report, 0)
     return admission

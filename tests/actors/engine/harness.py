@@ -1,4 +1,4 @@
-"""Helpers for tests on `benchmarks.engines.ModelledEngine`: vLLM's real scheduler, in process."""
+"""Helpers for tests on `ModelledEngine`: vLLM's real scheduler, in this process."""
 
 import random
 from collections import defaultdict

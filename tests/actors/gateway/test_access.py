@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from actors.caller import ApiError, Caller
 from actors.gateway.access import Keyring, check_body, configured_keys
+from actors.gateway.caller import ApiError, Caller
 from actors.settings import ApiKey, RequestLimits, StartupError
 
 LIMITS = RequestLimits(body_bytes=1000, json_depth=3, prompts=4, n=5, open_requests=100)

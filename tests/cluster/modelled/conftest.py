@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.servers import modelled_flags, paceline, wait_for
+from benchmarks.harness.servers import modelled_flags, paceline, wait_for
 from tests.cluster.modelled.setup import CONFIG, FATAL, HANGING, KEYS
 
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from benchmarks.client import Stream, connect
+from benchmarks.harness.client import Stream, connect
 from tests.cluster.modelled.setup import KEYS
 from tests.streams import assert_whole, fresh, start, until
 

@@ -10,8 +10,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.client import connect
-from benchmarks.servers import wait_for
+from benchmarks.harness.client import connect
+from benchmarks.harness.servers import wait_for
 from tests.cluster.modelled.setup import KEYS
 from tests.streams import assert_whole, fresh, start
 

@@ -5,7 +5,7 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 
-from actors.gateway.door import VLLM_ROUTES
+from actors.gateway.http import VLLM_ROUTES
 from cluster.config import DEFAULT_MODEL
 
 pytestmark = pytest.mark.engine

@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from benchmarks.client import Stream, connect
+from benchmarks.harness.client import Stream, connect
 from cluster.config import DEFAULT_MODEL
 from tests.cluster.modelled.setup import FATAL, HANGING
 from tests.streams import assert_whole, fresh, start, until

@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from benchmarks.servers import paceline
+from benchmarks.harness.servers import paceline
 
 
 @pytest.fixture(scope="package")

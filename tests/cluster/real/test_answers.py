@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.client import connect
+from benchmarks.harness.client import connect
 from tests.reference import assert_as_transformers, greedy, story
 from tests.streams import fresh, start, until
 

@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from benchmarks.servers import BIN
+from benchmarks.harness.servers import BIN
 from cluster.config import DEFAULT_MODEL as MODEL
 from tests.cluster.real.requests import CITY, QUESTION, WEATHER
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.profiles import H100
+from cluster.planning.profiles import H100
 from scheduler.messages import Targets
 from scheduler.simulation.capacity import Scenario
-from scheduler.simulation.cluster import Cluster, Paceline
-from scheduler.simulation.routed import Routed
-from scheduler.simulation.routers import ROUTERS, Option
+from scheduler.simulation.cluster import Paceline, SimulatedCluster
+from scheduler.simulation.peers.routed import Routed
+from scheduler.simulation.peers.routers import ROUTERS, Option
+from scheduler.simulation.peers.search import best_peer
+from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.scoring import Score
-from scheduler.simulation.stock import StockSettings
-from scheduler.simulation.tuning import best_peer
 from scheduler.simulation.workload import Request, Workload
 from tests.scheduler.support import CPU, conversations
 
@@ -59,7 +59,7 @@ def test_on_a_cpu_a_long_prompt_neither_freezes_a_stream_nor_blocks_a_short_prom
     requests = [Request(0, 20, 200)] * with_stream + [Request(1000, 3000, 1), Request(2000, 20, 1)]
     workload = Workload(requests)
     score = Score(workload, [CPU], Targets())
-    cluster = Cluster(workload, [CPU], Targets(), score, seed=0)
+    cluster = SimulatedCluster(workload, [CPU], Targets(), score, seed=0)
     score.gap_ms = 5 * CPU.step_time.quiet_ms
     cluster.run()
     *_, long, short = score.jobs

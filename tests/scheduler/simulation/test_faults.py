@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.profiles import A100_40, H100
-from scheduler.ledger import Replica
-from scheduler.pacer import Pacer
-from scheduler.prefix_index import PrefixIndex
+from cluster.planning.profiles import A100_40, H100
+from scheduler.admission.ledger import Replica
+from scheduler.admission.prefix_index import PrefixIndex
 from scheduler.simulation.faults import Faults, FaultyCluster
 from scheduler.simulation.invariants import BrokenInvariantError
+from scheduler.worker.pacer import Pacer
 from tests.scheduler.support import conversations
 
 SEEDS = range(int(os.environ.get("PACELINE_FAULT_SEEDS", "8")))

@@ -6,7 +6,7 @@ import openai
 import psutil
 import pytest
 
-from benchmarks.servers import BIN, free_port, spawn
+from benchmarks.harness.servers import BIN, free_port, spawn
 from cluster.config import DEFAULT_MODEL
 
 pytestmark = pytest.mark.engine

@@ -1,0 +1,1 @@
+"""The admission actor, which holds the cluster's one queue."""

@@ -1,0 +1,1 @@
+"""The parts of vLLM that run in an engine process: its scheduler and its step loop."""

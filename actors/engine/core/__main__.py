@@ -1,0 +1,44 @@
+"""The engine's process. It is a child of the worker, so that no step shares a GIL with Ray."""
+
+import ctypes
+import os
+import signal
+import socket
+import sys
+import traceback
+
+import msgspec
+
+from actors.heap import lasting_objects
+from actors.messages import EngineFailed
+from actors.settings import EngineSettings
+from actors.worker.engine_process import frame
+
+PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    # The kernel ends this process with its parent, even when it is stuck in a device call.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    worker = socket.socket(fileno=int(sys.argv[1]))
+    worker.set_inheritable(False)
+    settings = msgspec.json.decode(sys.stdin.buffer.read(), type=EngineSettings)
+    try:
+        with lasting_objects():
+            from actors.engine.core.loop import EngineLoop
+            from actors.engine.core.startup import start_engine
+
+        loop = EngineLoop(start_engine(settings), worker)
+    except Exception as error:
+        worker.sendall(frame([EngineFailed(str(error) or type(error).__name__)]))
+        raise
+    loop.run()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BaseException:
+        traceback.print_exc()
+    # vLLM's threads would keep a failed engine alive.
+    os._exit(1)

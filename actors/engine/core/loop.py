@@ -1,0 +1,177 @@
+"""The engine's main loop: take messages, step, send each gateway its tokens, report."""
+
+import logging
+import os
+import queue
+import socket
+import threading
+import time
+from dataclasses import dataclass
+
+from vllm.outputs import RequestError
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.request import Request
+
+from actors.engine import wire
+from actors.engine.core.startup import StartedEngine
+from actors.engine.logs import hide_client_text
+from actors.engine.stats import EngineStats
+from actors.links.frames import FRAME_HEADER
+from actors.messages import (
+    Abort,
+    Answer,
+    Ask,
+    Disconnect,
+    Drain,
+    Granted,
+    Message,
+    Output,
+    Reported,
+    Resync,
+    Run,
+    decode,
+)
+from actors.worker.engine_process import frame
+
+logger = logging.getLogger(__name__)
+
+IDLE_REPORT_EVERY_S = 1.0
+# Past this the reader waits, and the worker's socket holds the rest.
+INBOX_MESSAGES = 4096
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    run: Run
+    request: Request | RequestError
+    at_s: float
+
+
+class EngineLoop:
+    def __init__(self, engine: StartedEngine, worker: socket.socket) -> None:
+        self._core, self._scheduler, self._ready = engine.core, engine.scheduler, engine.ready
+        self._worker = worker
+        self._sending = threading.Lock()
+        self._stats = EngineStats(engine.core.vllm_config, engine.scheduler.tally)
+        self._inbox: queue.Queue[Message | _Arrival] = queue.Queue(INBOX_MESSAGES)
+        self._outbox: list[Message] = []
+        self._draining = False
+        self._snapshot = False
+
+    def run(self) -> None:
+        hide_client_text()
+        self._send([self._ready])
+        threading.Thread(target=self._read, daemon=True).start()
+        while True:
+            self.turn()
+
+    def turn(self) -> None:
+        changed = self._take_messages()
+        if self._busy():
+            changed = True
+            self._step()
+        if self._scheduler.report_is_due() or (changed and not self._busy()):
+            self._report()
+        if self._outbox:
+            self._send(self._outbox)
+            self._outbox.clear()
+
+    def _busy(self) -> bool:
+        return self._scheduler.has_requests() or bool(self._core.batch_queue)
+
+    def _take_messages(self) -> bool:
+        """Handles all that has come, after waiting for some if there is nothing else to do."""
+        messages = []
+        try:
+            messages.append(self._inbox.get(not self._busy(), IDLE_REPORT_EVERY_S))
+            messages += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
+        except queue.Empty:
+            pass
+        for message in messages:
+            self._handle(message)
+        return bool(messages)
+
+    def _handle(self, message: Message | _Arrival) -> None:
+        scheduler = self._scheduler
+        match message:
+            case _Arrival(run, RequestError() as error):
+                scheduler.reporter.received(run.id)
+                output = EngineCoreOutput(run.id, [], finish_reason=FinishReason.ERROR, error=error)
+                self._emit(run.client, EngineCoreOutputs(outputs=[output]))
+            case _Arrival(run, request, at_s):
+                scheduler.expect(run, at_s * 1000)
+                self._core.add_request(request)
+            case Abort(request_id):
+                self._core.abort_requests([request_id])
+            case Disconnect(client):
+                requests = scheduler.requests.items()
+                self._core.abort_requests([k for k, r in requests if r.client_index == client])
+            case Granted(grant):
+                scheduler.pacer.accept(grant, scheduler.now_ms())
+            case Resync():
+                self._snapshot = True
+            case Drain():
+                self._draining = True
+
+    def _step(self) -> None:
+        by_client, executed = self._core.step_fn()
+        self._core.post_step(executed)
+        for client, outputs in by_client.items() if by_client else ():
+            if outputs.scheduler_stats is not None:
+                self._stats.record(outputs.scheduler_stats)
+                outputs.scheduler_stats = None
+            if outputs.outputs:
+                self._emit(client, outputs)
+        if not executed and not self._outbox and self._scheduler.has_unfinished_requests():
+            # All are waiting on another thread, such as the grammar compiler, which needs the GIL.
+            time.sleep(0.001)
+
+    def _emit(self, client: int, outputs: EngineCoreOutputs) -> None:
+        self._outbox.append(Output(client, wire.encode_outputs(outputs), self._scheduler.now_ms()))
+
+    def _report(self) -> None:
+        report = self._scheduler.report(draining=self._draining, snapshot=self._snapshot)
+        self._outbox.append(Reported(report))
+        self._snapshot = False
+
+    def _send(self, messages: list[Message]) -> None:
+        with self._sending:
+            self._worker.sendall(frame(messages))
+
+    def _read(self) -> None:
+        """On its own thread, so that unpacking and hashing a prompt overlap the device's step."""
+        stream = self._worker.makefile("rb")
+        try:
+            while header := stream.read(FRAME_HEADER.size):
+                for message in decode(stream.read(*FRAME_HEADER.unpack(header))):
+                    if isinstance(message, Ask):
+                        self._send([Answer(message.serial, self._stats.pack())])
+                    elif isinstance(message, Run):
+                        at_s = time.monotonic()
+                        self._inbox.put(_Arrival(message, self._prepare(message), at_s))
+                    else:
+                        self._inbox.put(message)
+        except Exception:
+            logger.exception("The engine cannot hear its worker")
+        os._exit(1)
+
+    def _prepare(self, run: Run) -> Request | RequestError:
+        """A request that cannot be built fails alone."""
+        try:
+            incoming = wire.decode_request(run.request)
+            incoming.request_id, incoming.client_index = run.id, run.client
+            incoming.priority = run.priority
+            length, longest = len(incoming.prompt_token_ids), self._ready.max_model_len
+            if length + len(run.delivered) >= longest:
+                raise ValueError(f"The replica holds at most {longest} tokens of a request.")
+            if run.delivered:
+                incoming.sampling_params.prompt_logprobs = None  # They went with the first token.
+            request, _ = self._core.preprocess_add_request(incoming)
+        except Exception as error:
+            logger.warning("Could not take a request (%s)", type(error).__name__)
+            return RequestError("validation_error", str(error))
+        if run.delivered:
+            # To vLLM it is now a preempted request, whose prefill has been accounted for.
+            request.append_output_token_ids(list(run.delivered))
+            request.num_preemptions, request.prefill_stats = 1, None
+        return request

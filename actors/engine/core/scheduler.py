@@ -1,0 +1,278 @@
+"""vLLM's scheduler, held to the plan that `scheduler.worker.pacer` makes for each step.
+
+vLLM still does the scheduling. This subclass shows it only the prompts that have a chunk in the
+plan, and cuts each to its chunk's length.
+"""
+
+import copy
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.output import IterationDetails, SchedulerOutput
+from vllm.v1.core.sched.request_queue import FCFSRequestQueue
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from actors.engine.core.prefixes import HeldPrefixes
+from actors.engine.core.prompts import decodes_of, prefill_of, smallest_chunk
+from actors.engine.core.steady import Fallback, SteadyDecode
+from actors.engine.core.timing import StepClock
+from actors.engine.stats import Tally
+from actors.messages import Run
+from scheduler.messages import Report, Targets
+from scheduler.worker.chunks import Chunk, ChunkKind, Decodes, Prefill, step_shape
+from scheduler.worker.pacer import Pacer, Room
+from scheduler.worker.reports import Reporter
+
+REPORT_EVERY_MS = 20.0
+# While the same streams only decode, the last report stays nearly true.
+STEADY_REPORT_EVERY_MS = 200.0
+
+
+@dataclass(slots=True)
+class _Terms:
+    prefix_keys: Sequence[int] = ()
+    due_ms: float = math.inf
+
+
+class PacedScheduler(Scheduler):
+    running: list[Request]
+
+    def pace(self, targets: Targets, chunk_size: int, model: str, steady_decode: bool) -> None:
+        """Completes the scheduler, whose constructor's arguments are vLLM's to choose."""
+        self.pacer = Pacer(targets, chunk_size, self.block_size)
+        usable_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks()
+        self.reporter = Reporter(self.pacer, model, usable_blocks, self.max_num_active_reqs)
+        self.tally = Tally()
+        self._steady = SteadyDecode(self, steady_decode)
+        self._clock = StepClock(self.pacer.observe, bool(self.scheduler_config.async_scheduling))
+        self._prefixes = HeldPrefixes(self.kv_cache_manager, self.reporter)
+        self._terms: dict[str, _Terms] = {}
+        self._allowance: dict[str, int] = {}
+        self._passed_over: set[str] = set()
+        self._reported_ms = -math.inf
+        self._has_news = False
+
+        # The device needs only `iteration_details` to time a step. The statistics that vLLM would
+        # gather with them cost a pass over the batch, and nothing here reads them.
+        self.observability_config = copy.copy(self.vllm_config.observability_config)
+        self.observability_config.enable_logging_iteration_details = False
+        self.queued_workload_tally = None
+        self.waiting = FCFSRequestQueue()
+
+    def now_ms(self) -> float:
+        return time.monotonic() * 1000
+
+    def expect(self, run: Run, arrived_ms: float) -> None:
+        """Notes what admission decided about a request that is about to be added."""
+        terms = self._terms[run.id] = _Terms(run.prefix_keys)
+        if run.placement is not None:
+            terms.due_ms = arrived_ms + run.placement.due_in_ms
+            self.pacer.accept(run.placement.grant, arrived_ms)
+        self.reporter.received(run.id)
+
+    def report_is_due(self) -> bool:
+        every_ms = REPORT_EVERY_MS if self._has_news else STEADY_REPORT_EVERY_MS
+        return self.now_ms() - self._reported_ms >= every_ms
+
+    def report(self, *, draining: bool = False, snapshot: bool = False) -> Report:
+        self._reported_ms, self._has_news = self.now_ms(), False
+        return self.reporter.report(
+            decodes_of(self.running),
+            [self._prefill(request) for request in (*self._started(), *self._waiters())],
+            self.kv_cache_manager.block_pool.get_num_free_blocks(),
+            self.now_ms(),
+            draining=draining,
+            snapshot=snapshot,
+        )
+
+    def add_request(self, request: Request) -> None:
+        terms = self._terms.setdefault(request.request_id, _Terms())
+        if terms.due_ms == math.inf:
+            terms.due_ms = self.pacer.due_ms(request.num_tokens, self.now_ms())
+        super().add_request(request)
+
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+        now_ms = self.now_ms()
+        self.pacer.tick()
+        prompts_wait = self._inflight_prefills or self.waiting or self.kv_holding_waiting
+        self._has_news |= bool(prompts_wait)
+        plan = self._plan(now_ms) if prompts_wait else []
+        steady = self._steady.schedule(prefilling=bool(plan))
+        output = self._schedule_in_full(plan) if isinstance(steady, Fallback) else steady
+        chunks = self._settle(plan, output) if plan else []
+        if output.total_num_scheduled_tokens:
+            if isinstance(steady, Fallback):
+                self.tally.fallbacks[steady] += 1
+            else:
+                self.tally.steady_decode_hits += 1
+            self._start_timing(output, chunks, now_ms)
+        return output
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
+    ) -> dict[int, EngineCoreOutputs]:
+        if scheduler_output.total_num_scheduled_tokens:
+            self._clock.finished(model_runner_output.iteration_records, self.now_ms())
+        taken, rest = self._steady.take_tokens(scheduler_output, model_runner_output)
+        by_client: dict[int, EngineCoreOutputs] = super().update_from_output(
+            rest, model_runner_output
+        )
+        for client, outputs in taken.items():
+            by_client.setdefault(client, EngineCoreOutputs()).outputs += outputs
+        return by_client
+
+    def _started(self) -> list[Request]:
+        if not self._inflight_prefills:
+            return []
+        return [request for request in self.running if request.is_prefill_chunk]
+
+    def _waiters(self) -> list[Request]:
+        return [*self.kv_holding_waiting, *self.waiting]
+
+    def _prefill(self, request: Request) -> Prefill:
+        return prefill_of(self, request, self._terms[request.request_id].due_ms)
+
+    def _plan(self, now_ms: float) -> list[Chunk]:
+        decodes = decodes_of(self.running)
+        free_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks()
+        prefills = []
+        for request in (*self._started(), *filter(self._can_start, self._waiters())):
+            prompt = self._prefill(request)
+            if prompt.id not in self._passed_over:
+                prefills.append(prompt)
+            elif prompt.started:
+                free_blocks -= self.pacer.reservations.to_finish(prompt)
+        room = Room(
+            free_blocks,
+            free_sequences=self.max_num_active_reqs - len(self.running),
+            budget_tokens=self.max_num_scheduled_tokens
+            - decodes.requests * (1 + self.num_spec_tokens),
+        )
+        plan = self.pacer.plan(decodes, room, prefills, now_ms)
+        if plan:
+            self.tally.granted_tokens += self.pacer.granted_tokens(decodes, now_ms)
+        else:
+            self._passed_over.clear()
+        return plan
+
+    def _can_start(self, request: Request) -> bool:
+        """The conditions on which vLLM's own waiting loop passes over a request."""
+        awaits_output = request.num_stale_output_tokens and not request.drop_stale_output
+        return self._handle_blocked_waiting_request(request) and not awaits_output
+
+    def _schedule_in_full(self, plan: list[Chunk]) -> SchedulerOutput:
+        place = {chunk.id: index for index, chunk in enumerate(plan)}
+        if started := self._started():
+            # Decodes first, and the least urgent prompt last, where vLLM looks to preempt.
+            started.sort(key=lambda request: place.get(request.request_id, len(plan)))
+            self.running = [r for r in self.running if not r.is_prefill_chunk] + started
+        self._allowance = {request.request_id: 0 for request in (*started, *self._waiters())}
+        for chunk in plan:
+            least = smallest_chunk(self, self.requests[chunk.id], chunk.start)
+            self._allowance[chunk.id] = max(chunk.tokens, least)
+
+        held_back = [request for request in self.waiting if request.request_id not in place]
+        starting = [request for request in self.waiting if request.request_id in place]
+        self.waiting = FCFSRequestQueue(sorted(starting, key=lambda r: place[r.request_id]))
+        output = super().schedule()
+        self.waiting.extend(held_back)
+        return output
+
+    def _settle(self, plan: list[Chunk], output: SchedulerOutput) -> list[Chunk]:
+        """The chunks as vLLM scheduled them, which may be shorter than planned, or missing."""
+        starts = {request.req_id for request in output.scheduled_new_reqs}
+        chunks = []
+        for planned in plan:
+            tokens = output.num_scheduled_tokens.get(planned.id)
+            if tokens is None:
+                continue
+            request, first = self.requests[planned.id], planned.id in starts
+            end = request.num_computed_tokens
+            kind = ChunkKind.FIRST if first else ChunkKind.EXTEND
+            encoded = output.scheduled_encoder_inputs.get(planned.id, ())
+            chunk = planned._replace(
+                kind=kind if request.is_prefill_chunk else ChunkKind.LAST,
+                start=end - tokens,
+                tokens=tokens,
+                encoder_tokens=sum(map(request.get_num_encoder_embeds, encoded)),
+            )
+            chunks.append(chunk)
+            self.tally.count(chunk, first)
+            keys = self._terms[planned.id].prefix_keys
+            self._prefixes.computed(request, keys, 0 if first else chunk.start, end)
+        if chunks:
+            self._passed_over.clear()
+        else:
+            # vLLM has its own reasons to refuse a chunk, such as a full encoder cache. Offering
+            # the budget to the same prompts again could starve the one that they are waiting for.
+            self._passed_over.update(chunk.id for chunk in plan)
+        return chunks
+
+    def _start_timing(self, output: SchedulerOutput, chunks: list[Chunk], now_ms: float) -> None:
+        context_tokens = sum(output.scheduled_cached_reqs.num_computed_tokens)
+        if chunks:
+            continuing = set(output.scheduled_cached_reqs.req_ids)
+            context_tokens -= sum(chunk.start for chunk in chunks if chunk.id in continuing)
+        decodes = Decodes(len(output.num_scheduled_tokens) - len(chunks), context_tokens)
+        shape = step_shape(decodes, chunks)
+        self._clock.started(shape, now_ms)
+        output.iteration_details = IterationDetails(
+            num_prefill_requests=len(chunks),
+            num_prefill_tokens=shape.prefill_tokens,
+            num_decode_requests=decodes.requests,
+            num_decode_tokens=output.total_num_scheduled_tokens - shape.prefill_tokens,
+        )
+
+    def _clamp(self, request: Request, computed_tokens: int, tokens: int) -> int:
+        allowed = self._allowance.get(request.request_id)
+        if allowed is None or (allowed and request.num_tokens - computed_tokens <= allowed):
+            return tokens
+        return min(tokens, allowed)
+
+    # Both of vLLM's loops pass each request's token count through this hook; 0 skips the request.
+    def _reserve_prefill_lookahead(self, request: Request, computed: int, tokens: int) -> int:
+        tokens = self._clamp(request, computed, tokens)
+        return super()._reserve_prefill_lookahead(request, computed, tokens)
+
+    # The next two run before that hook, and must not act on tokens that it will take away.
+    def _try_schedule_encoder_inputs(
+        self, request: Request, computed: int, tokens: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        tokens = self._clamp(request, computed, tokens)
+        return super()._try_schedule_encoder_inputs(request, computed, tokens, *args, **kwargs)
+
+    def _mamba_block_aligned_split(self, request: Request, tokens: int, *cached: int) -> int:
+        tokens = self._clamp(request, request.num_computed_tokens + sum(cached), tokens)
+        return super()._mamba_block_aligned_split(request, tokens, *cached)
+
+    # vLLM calls this until a request's grammar has compiled, and changes its status when it has.
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+        ready = super()._handle_blocked_waiting_request(request)
+        if ready and compiling:
+            # A request from a lost worker is part of the way through its grammar.
+            self.structured_output_manager.accept_tokens(request, list(request.output_token_ids))
+        return ready
+
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        self.pacer.preempted()
+        self.tally.preemptions += 1
+        super()._preempt_request(request, *args, **kwargs)
+
+    # Every request ends here, however it ends.
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        del self._terms[request.request_id]
+        self._has_news = True
+        self._passed_over.discard(request.request_id)
+        return super()._free_request(request, *args, **kwargs)
+
+
+class AsyncPacedScheduler(PacedScheduler, AsyncScheduler):
+    pass

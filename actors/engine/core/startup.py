@@ -1,0 +1,116 @@
+"""Builds a worker's vLLM engine: probe the device, configure, load, calibrate."""
+
+import os
+import random
+from argparse import Namespace
+from dataclasses import dataclass
+
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
+from vllm.v1.request import Request
+
+from actors.engine import arguments as vllm_arguments
+from actors.engine import mrope
+from actors.engine.core import device
+from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
+from actors.engine.fingerprint import fingerprint
+from actors.messages import EngineReady
+from actors.settings import EngineSettings, StartupError
+from scheduler.worker.fitting import Round
+from scheduler.worker.sizing import chunk_size_for
+
+
+@dataclass(frozen=True)
+class StartedEngine:
+    core: EngineCore
+    scheduler: PacedScheduler
+    ready: EngineReady
+
+
+def start_engine(settings: EngineSettings) -> StartedEngine:
+    arguments = vllm_arguments.parse(settings.model, settings.vllm_args)
+    found = device.probe(settings.gpus, settings.node_share)
+    chunk_size = settings.chunk_size or chunk_size_for(found.memory_bytes)
+    config = configure(arguments, chunk_size)
+    mrope.configure(config, settings.token_major_mrope)
+    core = EngineCore(config, Executor.get_class(config), collect_stats=True)
+
+    model = fingerprint(arguments)
+    chunk_size = min(chunk_size, config.scheduler_config.max_num_batched_tokens)
+    core.scheduler.pace(settings.targets, chunk_size, model, settings.steady_decode)
+    calibrate(core)
+    ready = EngineReady(
+        pid=os.getpid(),
+        model=model,
+        max_model_len=config.model_config.max_model_len,
+        device=found.name,
+        memory_bytes=found.memory_bytes,
+        warnings=[found.warning] if found.warning and not settings.chunk_size else [],
+    )
+    return StartedEngine(core, core.scheduler, ready)
+
+
+def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
+    engine_args = AsyncEngineArgs.from_cli_args(arguments)
+    engine_args.enable_chunked_prefill = True
+    # Paceline orders the queue itself, by priority among other things.
+    engine_args.scheduling_policy = "fcfs"
+    # Requests arrive with their media whole, so that any worker can take them.
+    engine_args.mm_processor_cache_gb = 0
+    # This is what makes a GPU worker time its steps.
+    engine_args.enable_logging_iteration_details = current_platform.is_cuda_alike()
+    devices = engine_args.tensor_parallel_size * engine_args.pipeline_parallel_size
+    if engine_args.distributed_executor_backend is None and devices > 1:
+        engine_args.distributed_executor_backend = "mp"
+    if engine_args.max_num_seqs is None:
+        _, default_sequences = engine_args.get_batch_defaults(devices)
+        engine_args.max_num_seqs = default_sequences[UsageContext.OPENAI_API_SERVER]
+    if engine_args.max_num_batched_tokens is None:
+        engine_args.max_num_batched_tokens = chunk_size + engine_args.max_num_seqs
+
+    config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    model = config.model_config
+    if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
+        raise StartupError(
+            f"{model.model} is not a decoder that generates text. Paceline serves only those."
+        )
+    scheduler = config.scheduler_config
+    scheduler.scheduler_cls = AsyncPacedScheduler if scheduler.async_scheduling else PacedScheduler
+    return config
+
+
+def calibrate(core: EngineCore) -> None:
+    """Runs made-up requests, so that the first real ones are planned from measured steps."""
+    scheduler: PacedScheduler = core.scheduler
+    longest = min(scheduler.pacer.chunk_size, scheduler.max_model_len - 8)
+    for number, round_ in enumerate(
+        scheduler.pacer.calibration(longest, scheduler.max_num_running_reqs)
+    ):
+        for request in _synthetic_requests(core, round_, f"calibration-{number}"):
+            core.add_request(request)
+        while scheduler.has_requests() or core.batch_queue:
+            core.post_step(core.step_fn()[1])
+    scheduler.reset_prefix_cache()
+    scheduler.make_stats()
+    scheduler.tally.clear()
+
+
+def _synthetic_requests(core: EngineCore, round_: Round, name: str) -> list[Request]:
+    # Ids in the hundreds are ordinary text in common tokenizers, and never stand for media.
+    words = range(min(core.vllm_config.model_config.get_vocab_size(), 1000))[-700:]
+    chance = random.Random(name)
+    return [
+        Request(
+            f"{name}-{index}",
+            chance.choices(words, k=round_.prompt_tokens),
+            SamplingParams(max_tokens=round_.output_tokens, temperature=0),
+            pooling_params=None,
+            block_hasher=core.request_block_hasher,
+        )
+        for index in range(round_.prompts)
+    ]

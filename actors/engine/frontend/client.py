@@ -1,0 +1,154 @@
+"""vLLM's `AsyncLLM`, with the whole cluster standing where its engine would be."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, Protocol
+from unittest.mock import patch
+
+from vllm.config import VllmConfig
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.exceptions import GracefulHTTPError
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import EngineCoreClient
+
+from actors.engine import wire
+from actors.engine.frontend.prefix_keys import prefix_keys
+from actors.gateway.caller import CALLER, ApiError
+
+TASKS = ("generate",)
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """One sequence to generate: the request that a worker needs, and the sizes that admit it."""
+
+    id: str
+    request: bytes
+    prompt_tokens: int
+    max_tokens: int
+    encoder_tokens: int
+    priority: int
+    prefix_keys: Sequence[int]
+
+
+class StreamOwner(Protocol):
+    def start(self, job: Generation) -> None: ...
+
+    def stop(self, job_id: str, *, cancelled: bool) -> None: ...
+
+    def advance(
+        self, run_id: str, tokens: list[int], finished: bool, error: ApiError | None, now_ms: float
+    ) -> str | None:
+        """Takes note of a worker's output. Returns its job's id, or None to drop it."""
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """Stands in for `RequestError`, of which vLLM's output processor calls only this method."""
+
+    error: ApiError
+
+    def to_exception(self) -> Exception:
+        return GracefulHTTPError(self.error.message, self.error.status)
+
+
+class RemoteCore:
+    """The part of `EngineCoreClient` that `AsyncLLM` uses to generate."""
+
+    engine_ranks_managed = (0,)
+    resources = SimpleNamespace(engine_dead=False, stop_requested=False)
+
+    def __init__(self, cluster: StreamOwner) -> None:
+        self._cluster = cluster
+        # Emptied on each turn of the event loop, and never longer than the open streams' output.
+        self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
+
+    def accept(self, payload: bytes) -> None:
+        """Takes one step's outputs from a worker."""
+        step = wire.decode_outputs(payload)
+        # vLLM subtracts these stamps from each other, and a stream can meet two workers' clocks.
+        now_s = time.monotonic()
+        skew_s, step.timestamp = now_s - step.timestamp, now_s
+        wanted = []
+        for output in step.outputs:
+            error = None if output.error is None else api_error(output.error.to_exception())
+            finished = output.finish_reason is not None
+            job_id = self._cluster.advance(
+                output.request_id, output.new_token_ids, finished, error, now_s * 1000
+            )
+            if job_id is not None:
+                output.request_id = job_id
+                for event in output.events or ():
+                    event.timestamp += skew_s
+                wanted.append(output)
+        step.outputs = wanted
+        self._outputs.put_nowait(step)
+
+    def fail(self, job_id: str, error: ApiError) -> None:
+        ending = EngineCoreOutput(job_id, [], finish_reason=FinishReason.ERROR)
+        ending.error = _Failure(error)
+        self._outputs.put_nowait(EngineCoreOutputs(outputs=[ending]))
+
+    async def add_request_async(self, request: EngineCoreRequest) -> None:
+        try:
+            encoded = wire.encode_request(request)
+        except (OverflowError, TypeError, ValueError) as error:
+            # Raising would leave the request in vLLM's output processor for ever.
+            refusal = CALLER.get().error = ApiError(400, f"A parameter is out of range: {error}")
+            self.fail(request.request_id, refusal)
+            return
+        media = request.mm_features or ()
+        job = Generation(
+            id=request.request_id,
+            request=encoded,
+            prompt_tokens=len(request.prompt_token_ids),
+            max_tokens=request.sampling_params.max_tokens,
+            encoder_tokens=sum(item.mm_position.get_num_embeds() for item in media),
+            priority=request.priority,
+            prefix_keys=prefix_keys(request),
+        )
+        self._cluster.start(job)
+
+    async def get_output_async(self) -> EngineCoreOutputs:
+        return await self._outputs.get()
+
+    async def abort_requests_async(self, request_ids: list[str]) -> None:
+        """Reached directly when a stop string has ended a request."""
+        for job_id in request_ids:
+            self._cluster.stop(job_id, cancelled=False)
+
+    async def get_supported_tasks_async(self) -> tuple[str, ...]:
+        return TASKS
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """The workers are not this gateway's to stop."""
+
+
+class ClusterLLM(AsyncLLM):
+    def __init__(self, config: VllmConfig, core: RemoteCore, cluster: StreamOwner) -> None:
+        self._cluster = cluster
+        # Relies on this being the one call through which the constructor starts an engine.
+        with patch.object(EngineCoreClient, "make_async_mp_client", return_value=core):
+            super().__init__(config, executor_class=None, log_stats=True, log_requests=False)
+
+    async def add_request(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return await super().add_request(*args, **kwargs)
+        except Exception as error:
+            # vLLM would put this inside a stream that it has already answered with a 200.
+            CALLER.get().error = api_error(error)
+            raise
+
+    async def abort(self, request_id: str | Iterable[str], internal: bool = False) -> None:
+        request_ids = [request_id] if isinstance(request_id, str) else request_id
+        for job_id in self.output_processor.abort_requests(request_ids, internal):
+            self._cluster.stop(job_id, cancelled=True)
+
+
+def api_error(error: Exception) -> ApiError:
+    info = create_error_response(error).error
+    return ApiError(info.code, info.message, kind=info.type, param=info.param)

@@ -1,0 +1,25 @@
+"""Hashes a prompt into the keys by which admission finds the replicas that have it cached."""
+
+import hashlib
+from array import array
+
+from vllm.v1.engine import EngineCoreRequest
+
+from actors.messages import SPAN_TOKENS
+
+
+def prefix_keys(request: EngineCoreRequest) -> list[int]:
+    """One key for each full span, covering all that vLLM's own block hashes cover."""
+    tokens = memoryview(array("i", request.prompt_token_ids))
+    media: dict[int, list[tuple[str, int]]] = {}
+    for item in request.mm_features or ():
+        start = item.mm_position.offset
+        media.setdefault(start // SPAN_TOKENS, []).append((item.identifier, start))
+
+    chain = hashlib.blake2b(ascii(request.cache_salt).encode(), digest_size=8)
+    keys = []
+    for span in range(len(tokens) // SPAN_TOKENS):
+        chain.update(tokens[span * SPAN_TOKENS : (span + 1) * SPAN_TOKENS])
+        chain.update(ascii(media.get(span)).encode())
+        keys.append(int.from_bytes(chain.digest(), signed=True))
+    return keys

@@ -1,0 +1,1 @@
+"""The worker actor, which owns one replica's engine process."""

@@ -1,0 +1,160 @@
+"""The worker actor: owns one engine, and relays between it, the gateways and admission."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import signal
+from collections import deque
+
+from ray.serve.handle import DeploymentHandle
+
+from actors import metrics
+from actors.links.link import Endpoint, Link
+from actors.messages import (
+    Abort,
+    Answer,
+    Ask,
+    Disconnect,
+    Drain,
+    EngineFailed,
+    EngineReady,
+    Granted,
+    Leaving,
+    Message,
+    Output,
+    Reported,
+    Resync,
+    Run,
+    Topic,
+    WorkerJoined,
+)
+from actors.replica import AdmissionLink, keep_to_loopback, name_of, node_address
+from actors.settings import EngineSettings, StartupError, Timeouts
+from actors.worker.engine_process import EngineProcess
+from actors.worker.watchdog import Watchdog
+
+logger = logging.getLogger("ray.serve")
+
+WATCH_S = 0.25
+# Long enough for requests that were placed before the drain was known to arrive.
+SETTLE_S = 0.5
+
+
+class WorkerActor:
+    async def __init__(  # type: ignore[misc]
+        self, group: str, settings: EngineSettings, timeouts: Timeouts, admission: DeploymentHandle
+    ) -> None:
+        keep_to_loopback()
+        self._engine = await EngineProcess.start(settings)
+        ready = await self._await_engine()
+        self._timeouts = timeouts
+        self._endpoint = Endpoint(self, timeouts.link_s)
+        self._joined = WorkerJoined(
+            self._endpoint.address, group, os.getpid(), node_address(), ready
+        )
+        self._client_numbers = itertools.count(1)
+        self._clients: dict[Link, int] = {}
+        self._links: dict[int, Link] = {}
+        self._scrapes: deque[asyncio.Future[bytes]] = deque()
+        self._busy = False
+        self._demand = 0.0
+        self._failure: str | None = None
+        self._watchdog = Watchdog(timeouts.stall_s)
+        self._admission = AdmissionLink(self._endpoint, admission, self._join)
+        self._tasks = [asyncio.create_task(self._relay()), asyncio.create_task(self._watch())]
+
+    async def check_health(self) -> None:
+        if self._failure is not None:
+            raise RuntimeError(self._failure)
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"demand": self._demand}
+
+    async def __del__(self) -> None:
+        """Serve's graceful stop. Streams that outlast it carry on elsewhere."""
+        if not hasattr(self, "_tasks") or self._endpoint.closed:
+            return
+        self._engine.send(Drain())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._timeouts.drain_s):
+                await asyncio.sleep(SETTLE_S)
+                while self._busy and self._failure is None:  # noqa: ASYNC110
+                    await asyncio.sleep(WATCH_S)
+        for link in self._clients:
+            link.send(Leaving())
+        await self._stop("The worker has stopped.")
+
+    def receive(self, link: Link, message: Message) -> None:
+        match message:
+            case Run():
+                if link not in self._clients:
+                    self._clients[link] = next(self._client_numbers)
+                    self._links[self._clients[link]] = link
+                message.client = self._clients[link]
+                self._busy = True
+                self._engine.send(message)
+            case Abort():
+                self._engine.send(message)
+            case Granted(demand=demand):
+                self._demand = demand
+                self._engine.send(message)
+
+    def lost(self, link: Link) -> None:
+        if (client := self._clients.pop(link, None)) is not None:
+            del self._links[client]
+            self._engine.send(Disconnect(client))
+
+    async def answer(self, topic: Topic) -> bytes:
+        self._scrapes.append(scrape := self._endpoint.loop.create_future())
+        self._engine.send(Ask(0, topic))
+        name = name_of(self._endpoint.address)
+        return metrics.pack(metrics.unpack(await scrape), replica=name)
+
+    async def _await_engine(self) -> EngineReady:
+        match await self._engine.receive():
+            case [EngineReady() as ready]:
+                return ready
+            case [EngineFailed(reason)]:
+                await self._engine.stop()
+                raise StartupError(reason)
+        raise StartupError(_describe_exit(await self._engine.stop()))
+
+    def _join(self) -> None:
+        self._admission.send(self._joined)
+        self._engine.send(Resync())
+
+    async def _relay(self) -> None:
+        while (messages := await self._engine.receive()) is not None:
+            for message in messages:
+                match message:
+                    case Answer(body=body):
+                        # From the engine's reader thread, so no sign that steps are being taken.
+                        self._scrapes.popleft().set_result(body)
+                    case Output(client) if client in self._links:
+                        self._links[client].send(message)
+                    case Reported(report):
+                        self._watchdog.feed()
+                        self._busy = report.running > 0
+                        self._admission.send(message)
+        await self._stop(_describe_exit(await self._engine.stop()))
+
+    async def _watch(self) -> None:
+        while not self._watchdog.stalled(WATCH_S):  # noqa: ASYNC110
+            await asyncio.sleep(WATCH_S)
+        await self._stop(f"The engine made no progress for {self._watchdog.silent_s:.0f} s.")
+
+    async def _stop(self, reason: str) -> None:
+        """Closing the links moves the streams; failing the health check has Serve replace us."""
+        if self._failure is None:
+            self._failure = reason
+            logger.warning(reason)
+            self._admission.close()
+            await asyncio.gather(self._endpoint.close(), self._engine.stop())
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "The engine was killed, as happens when the machine runs out of memory."
+    return f"The engine exited with status {status}. The log has its last words."

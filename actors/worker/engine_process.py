@@ -1,0 +1,81 @@
+"""A worker's end of the child process that runs its engine."""
+
+import asyncio
+import contextlib
+import math
+import os
+import socket
+import sys
+from collections.abc import Sequence
+
+import msgspec
+
+from actors.links.frames import framed, read_frame
+from actors.messages import Message, decode, encode
+from actors.resources import cpu_cores
+from actors.settings import EngineSettings
+
+
+def frame(messages: Sequence[Message]) -> bytes:
+    return framed(encode(messages))
+
+
+class EngineProcess:
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self._process = process
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def start(cls, settings: EngineSettings) -> "EngineProcess":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "actors.engine.core", str(theirs.fileno())),
+                stdin=asyncio.subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=_environment(settings),
+            )
+        # Not on the command line, where every user of the machine could read a token among them.
+        assert process.stdin is not None
+        process.stdin.write(msgspec.json.encode(settings))
+        process.stdin.close()
+        return cls(process, *await asyncio.open_connection(sock=ours))
+
+    def send(self, message: Message) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(frame([message]))
+
+    async def receive(self) -> list[Message] | None:
+        """The engine's next batch, or None once it has exited."""
+        try:
+            return decode(await read_frame(self._reader))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return None
+
+    async def stop(self) -> int:
+        """Ends the engine whatever its state, and returns its exit status."""
+        with contextlib.suppress(TimeoutError):
+            # One that is on its way out gets a moment, so that the status is its own.
+            await asyncio.wait_for(self._process.wait(), 0.1)
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        self._writer.close()
+        return await self._process.wait()
+
+
+def _environment(settings: EngineSettings) -> dict[str, str]:
+    environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    environment |= os.environ
+    # The actor may have found its code through Ray's runtime environment.
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    if not settings.gpus:
+        # Ray has set this to suit the actor, which only relays.
+        threads = max(math.floor(cpu_cores() * settings.node_share), 1)
+        environment["OMP_NUM_THREADS"] = str(threads)
+    return environment

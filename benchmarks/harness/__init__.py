@@ -1,0 +1,1 @@
+"""What the benchmarks share with each other and with the tests."""

@@ -1,0 +1,193 @@
+"""Starts real servers as child processes, for the benchmarks and the tests."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from actors.resources import cpu_cores
+from cluster.config import DEFAULT_MODEL
+from cluster.launch.private_ray import ENVIRONMENT, LOOPBACK
+from cluster.planning.profiles import H100
+from scheduler.simulation.workload import Profile
+from scheduler.step_time import StepTime
+
+T = TypeVar("T")
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+START_S = 400
+# Above Ray's workers' and below those that the kernel hands out, either of which a starting cluster
+# could take before its gateway listens. Each process starts elsewhere, and repeats none soon.
+PORTS = range(20_000, 32_000)
+_ports = itertools.islice(itertools.cycle(PORTS), os.getpid() * 97 % len(PORTS), None)
+
+
+def modelled_flags(
+    profile: Profile = H100, slowdown: float = 1.0, max_model_len: int = 131_072, **options: Any
+) -> list[str]:
+    """vLLM's flags for the modelled GPU, under either Paceline or `vllm serve`."""
+    model = {
+        "step_time": astuple(slowed(profile, slowdown).step_time),
+        "kv_tokens": profile.total_blocks * profile.block_size,
+    }
+    return [
+        *("--distributed-executor-backend", "benchmarks.harness.modelled_gpu.Executor"),
+        *("--additional-config", json.dumps({"modelled_gpu": model | options})),
+        *("--hf-overrides", json.dumps({"max_position_embeddings": max_model_len})),
+        *("--block-size", str(profile.block_size)),
+        *("--max-num-seqs", str(profile.max_sequences), "--async-scheduling"),
+    ]
+
+
+def slowed(profile: Profile, slowdown: float) -> Profile:
+    costs_ms = (slowdown * cost_ms for cost_ms in astuple(profile.step_time))
+    return replace(profile, step_time=StepTime(*costs_ms))
+
+
+def free_port() -> int:
+    for _ in PORTS:
+        port = next(_ports)
+        with contextlib.suppress(OSError), socket.create_server((LOOPBACK, port)):
+            return port
+    raise OSError(f"No port in {PORTS} is free.")
+
+
+def wait_for(condition: Callable[[], T], timeout_s: float = 120, what: str = "") -> T:
+    """The first true value that `condition` gives."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Waited {timeout_s} s for {what or condition}.")
+        time.sleep(0.05)
+    return value
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    log: Path
+    api_key: str | None = None
+
+    def get(self, path: str) -> httpx.Response:
+        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return httpx.get(self.url + path, headers=headers, timeout=30, trust_env=False)
+
+    def cluster(self) -> dict[str, Any]:
+        return wait_for(lambda: r.json() if (r := self.get("/cluster")).is_success else {})
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the series with this name and these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics").text)
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def processes(self) -> list[psutil.Process]:
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def cpu_s(self) -> float:
+        total_s = 0.0
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total_s += sum(process.cpu_times()[:2])
+        return total_s
+
+    def await_ready(self, sign: str | None = None) -> "Server":
+        """Until `sign` is in the output or, with none, until the server is healthy."""
+
+        def ready() -> bool:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"The server exited:\n{self.log.read_text()[-6000:]}")
+            if sign is not None:
+                return sign in self.log.read_text()
+            with contextlib.suppress(httpx.TransportError), socket.socket() as probe:
+                up = probe.connect_ex(("127.0.0.1", httpx.URL(self.url).port)) == 0
+                return up and self.get("/health").is_success
+            return False
+
+        wait_for(ready, START_S, f"{self.url} to start; see {self.log}")
+        return self
+
+
+@contextlib.contextmanager
+def spawn(command: Sequence[str | Path], port: int, **environment: str) -> Iterator[Server]:
+    """Runs a server that will listen on `port`, and afterwards ends all that it started."""
+    variables = os.environ | ENVIRONMENT | {"PYTHONPATH": str(ROOT)} | environment
+    with tempfile.NamedTemporaryFile(prefix="server-", suffix=".log", delete=False) as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=variables, process_group=0)
+    server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
+    try:
+        yield server
+    finally:
+        family = server.processes() if process.poll() is None else []
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(20)
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+@contextlib.contextmanager
+def paceline(
+    *flags: str, model: str = DEFAULT_MODEL, config: dict[str, Any] | None = None, **variables: str
+) -> Iterator[Server]:
+    port = free_port()
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        json.dump({"version": 1} | (config or {}), file)
+        file.flush()
+        command = [str(BIN / "paceline"), "serve", model, "--verbose", "--config", file.name]
+        with spawn([*command, "--port", str(port), *flags], port, **variables) as server:
+            yield server.await_ready("Paceline is serving")
+
+
+@contextlib.contextmanager
+def vllm_serve(
+    count: int, *flags: str, model: str = DEFAULT_MODEL, gpus_each: int = 0
+) -> Iterator[list[Server]]:
+    """Stock replicas, which share the machine out as Paceline's would."""
+    with contextlib.ExitStack() as stack:
+        replicas = []
+        for index in range(count):
+            threads = max(int(cpu_cores()) // count, 1)
+            variables = {"OMP_NUM_THREADS": str(threads)}
+            if threads == 1:
+                # Its engine then need not import vLLM again. A team of threads may not survive it.
+                variables["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+            if gpus_each:
+                gpus = range(index * gpus_each, (index + 1) * gpus_each)
+                variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
+            port = free_port()
+            command = [str(BIN / "vllm"), "serve", model, "--host", LOOPBACK, "--port", str(port)]
+            command += ["--disable-uvicorn-access-log", *flags]
+            replicas.append(stack.enter_context(spawn(command, port, **variables)))
+        yield [replica.await_ready() for replica in replicas]
+
+
+@contextlib.contextmanager
+def vllm_router(replicas: Sequence[Server], policy: str = "cache_aware") -> Iterator[Server]:
+    port = free_port()
+    command = [str(BIN / "vllm-router"), "--host", LOOPBACK, "--port", str(port)]
+    command += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(free_port())]
+    command += ["--policy", policy, "--log-level", "error", "--worker-startup-check-interval", "1"]
+    with spawn([*command, "--worker-urls", *(replica.url for replica in replicas)], port) as router:
+        yield router.await_ready()

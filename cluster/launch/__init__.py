@@ -1,0 +1,1 @@
+"""`paceline serve`: all that it takes to start and stop a cluster from a terminal."""

@@ -1,0 +1,1 @@
+"""`paceline simulate`: the capacity planner."""

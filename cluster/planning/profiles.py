@@ -1,0 +1,106 @@
+"""Device profiles for the simulator: built in, or exported from a live cluster."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, PositiveInt, ValidationError
+
+from scheduler.simulation.workload import Profile
+from scheduler.step_time import StepTime
+from scheduler.worker.sizing import GB, chunk_size_for
+
+# An 8B model. The H100's base and per-token costs agree with public profiles (BLIS and Vidur); the
+# rest is derived from FLOPs and bandwidth. Export a profile to plan with measured figures.
+H100 = Profile(
+    "h100", StepTime(6.9, 0.020, 0.025, 5e-5, 1.2e-6), 420_000 // 16, chunk_size_for(80 * GB)
+)
+A100_40 = Profile(
+    "a100-40", StepTime(14.0, 0.060, 0.025, 1.1e-4, 3.5e-6), 150_000 // 16, chunk_size_for(40 * GB)
+)
+BUILT_IN = {profile.name: profile for profile in (H100, A100_40)}
+
+MAX_REPLICAS = 1024
+
+_Cost = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_PositiveCost = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class ProfileError(ValueError):
+    """A fleet or a profile that cannot be used, and why."""
+
+
+class _StepTimeFields(BaseModel, extra="forbid"):
+    base_ms: _PositiveCost
+    prefill_token_ms: _PositiveCost
+    decode_ms: _Cost
+    context_token_ms: _Cost
+    pair_ms: _Cost
+    encoder_token_ms: _Cost = 0.0
+
+
+class _ProfileFile(BaseModel):
+    version: Literal[1]
+    device: str
+    memory_bytes: int | None = None
+    chunk_size: PositiveInt
+    block_size: PositiveInt
+    total_blocks: PositiveInt
+    max_sequences: PositiveInt
+    step_time: _StepTimeFields
+
+
+def export_profile(replica: dict[str, Any]) -> dict[str, Any]:
+    """The JSON of a profile file, from one entry of `GET /cluster`'s replicas."""
+    return _validated({**replica, "version": 1}, "This replica").model_dump()
+
+
+def profile_from_json(name: str, content: Any) -> Profile:
+    fields = _validated(content, name)
+    return Profile(
+        name=name,
+        step_time=StepTime(**fields.step_time.model_dump()),
+        total_blocks=fields.total_blocks,
+        chunk_size=fields.chunk_size,
+        block_size=fields.block_size,
+        max_sequences=fields.max_sequences,
+    )
+
+
+def load_profile(name: str) -> Profile:
+    """A built-in profile by its name, or an exported one by its path."""
+    if name.lower() in BUILT_IN:
+        return BUILT_IN[name.lower()]
+    try:
+        return profile_from_json(name, json.loads(Path(name).expanduser().read_bytes()))
+    except OSError as error:
+        raise ProfileError(
+            f"{name!r} is not a built-in profile ({', '.join(BUILT_IN)}), "
+            f"nor a profile file: {error.strerror}."
+        ) from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ProfileError(f"{name} is not JSON: {error}.") from None
+
+
+def parse_fleet(text: str) -> list[Profile]:
+    """One profile per replica, from text such as `4xh100,2xmine.json`."""
+    fleet: list[Profile] = []
+    for group in text.split(","):
+        match = re.fullmatch(r"\s*(?:(\d+)\s*[xX×]\s*)?(\S.*?)\s*", group)
+        if not match:
+            raise ProfileError(f"The fleet {text!r} has an empty part. Write it like 8xh100.")
+        count = int(match[1] or 1)
+        if count < 1 or len(fleet) + count > MAX_REPLICAS:
+            raise ProfileError(f"A fleet takes 1 to {MAX_REPLICAS} replicas, not {text!r}.")
+        fleet += [load_profile(match[2])] * count
+    return fleet
+
+
+def _validated(content: Any, source: str) -> _ProfileFile:
+    try:
+        return _ProfileFile.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the top level"
+        raise ProfileError(f"{source} is not a usable profile: {where}: {first['msg']}.") from None

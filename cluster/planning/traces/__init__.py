@@ -1,0 +1,1 @@
+"""Reads the request traces that users bring."""

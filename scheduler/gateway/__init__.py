@@ -1,0 +1,1 @@
+"""What a gateway decides: how a stream outlives its worker."""

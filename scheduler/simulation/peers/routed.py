@@ -1,0 +1,169 @@
+"""A fleet behind a router: the peers, and Paceline's workers without its admission."""
+
+import math
+import random
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from scheduler.messages import Targets
+from scheduler.simulation.engine import SimulatedEngine
+from scheduler.simulation.paced import PacedEngine
+from scheduler.simulation.peers.routers import ROUTERS, Option
+from scheduler.simulation.peers.stock import StockEngine, StockSettings
+from scheduler.simulation.scoring import Job, Score
+from scheduler.simulation.workload import REPORT_DELAY_MS, Profile, Workload, fastest
+
+
+@dataclass(frozen=True)
+class Routed:
+    """A router and its settings."""
+
+    router: str
+    stock: Mapping[str, StockSettings] = field(default_factory=dict)
+    """By profile name. A profile that is left out runs Paceline's worker."""
+    queue_above_tokens: int | None = None
+    """Holds requests while every replica has more prefill than this, as Dynamo can."""
+    weighted: bool = False
+    """Weighs load by each device's speed."""
+    fastest_only: bool = False
+    """Leaves the slower devices unused."""
+
+    def __str__(self) -> str:
+        parts = [self.router, *(f"{name}: {settings}" for name, settings in self.stock.items())]
+        if self.queue_above_tokens is not None:
+            parts.append(f"queues above {self.queue_above_tokens} tokens")
+        if self.weighted:
+            parts.append("weighted by speed")
+        if self.fastest_only:
+            parts.append("fastest devices alone")
+        return "; ".join(parts)
+
+    def run(
+        self,
+        workload: Workload,
+        fleet: Sequence[Profile],
+        targets: Targets,
+        score: Score,
+        seed: int,
+    ) -> None:
+        best = fastest(fleet)
+        replicas = []
+        for n, profile in enumerate(p for p in fleet if p == best or not self.fastest_only):
+            common = profile, workload.span_tokens, score, seed * len(fleet) + n
+            settings = self.stock.get(profile.name)
+            engine = StockEngine(*common, settings) if settings else PacedEngine(*common, targets)
+            slowness = profile.step_time.prefill_token_ms / best.step_time.prefill_token_ms
+            replicas.append(_Replica(n, engine, slowness if self.weighted else 1.0))
+        _Routing(self, replicas, score, seed).run()
+
+
+class _Replica:
+    """An engine that runs `REPORT_DELAY_MS` behind its router, so what the router reads is old."""
+
+    def __init__(self, index: int, engine: SimulatedEngine, slowness: float) -> None:
+        self.engine = engine
+        self.inbox: deque[tuple[float, Job]] = deque()
+        self._index = index
+        self._slowness = slowness
+
+    def run_until(self, until_ms: float) -> None:
+        engine, inbox = self.engine, self.inbox
+        while True:
+            now_ms = engine.step_ends_ms
+            if now_ms < until_ms:
+                engine.end_step()
+            elif now_ms == math.inf and inbox and inbox[0][0] < until_ms:
+                now_ms = inbox[0][0]
+            else:
+                return
+            while inbox and inbox[0][0] <= now_ms:
+                engine.add(inbox.popleft()[1])
+            if engine.decoding or engine.requests:
+                engine.begin_step(now_ms)
+
+    def prompts(self) -> list[Job]:
+        return [*self.engine.prefilling, *self.engine.waiting, *(job for _, job in self.inbox)]
+
+    def backlog_tokens(self) -> int:
+        # A chunk counts as computed once it is scheduled, but a router learns of it at the end.
+        stepping = sum([tokens for _, tokens in self.engine.chunks]) if self.engine.stepping else 0
+        return stepping + sum([job.tokens - job.computed for job in self.prompts()])
+
+    def cached_tokens(self, job: Job) -> int:
+        """In the cache, or about to be put there by a prompt that went before."""
+        cache, keys = self.engine.cache, job.request.prefix_keys
+        if not keys:
+            return 0
+        spans = 0
+        while spans < len(keys) and keys[spans] in cache:
+            spans += 1
+        for other in self.prompts():
+            theirs = other.request.prefix_keys
+            while spans < min(len(keys), len(theirs)) and keys[spans] == theirs[spans]:
+                spans += 1
+        return min(spans * cache.span_tokens, job.tokens - 1)
+
+    def can_hold(self, job: Job) -> bool:
+        return job.tokens + job.request.output_tokens <= self.engine.profile.kv_tokens
+
+    def option(self, job: Job) -> Option:
+        cached = self.cached_tokens(job)
+        return Option(
+            self._index,
+            self.engine.requests + len(self.inbox),
+            self.backlog_tokens(),
+            self.engine.context_tokens,
+            cached,
+            job.tokens - cached,
+            self._slowness,
+        )
+
+
+class _Routing:
+    def __init__(self, policy: Routed, replicas: list[_Replica], score: Score, seed: int) -> None:
+        self._choose = ROUTERS[policy.router]
+        self._queue_above_tokens = policy.queue_above_tokens
+        self._replicas = replicas
+        self._score = score
+        self._random = random.Random(seed)
+        self._held: dict[Job, int] = {}
+
+    def run(self) -> None:
+        arrivals, now_ms = deque(self._score.jobs), 0.0
+        while (arrivals or self._held) and not self._score.decided:
+            next_report_ms = now_ms + REPORT_DELAY_MS if self._held else math.inf
+            now_ms = min(arrivals[0].request.arrival_ms if arrivals else math.inf, next_report_ms)
+            for replica in self._replicas:
+                replica.run_until(now_ms - REPORT_DELAY_MS)
+            if arrivals and arrivals[0].request.arrival_ms <= now_ms:
+                self._arrive(arrivals.popleft(), now_ms)
+            while self._held and not self._all_are_busy():
+                job = min(self._held, key=self._held.__getitem__)
+                del self._held[job]
+                self._route(job, now_ms)
+        for replica in self._replicas:
+            if not self._score.decided:
+                replica.run_until(math.inf)
+
+    def _arrive(self, job: Job, now_ms: float) -> None:
+        # Only Paceline's workers read this, and it is the deadline that admission would aim for.
+        job.due_ms = job.deadline_ms
+        if not any(replica.can_hold(job) for replica in self._replicas):
+            self._score.refuse(job)
+        elif self._held or self._all_are_busy():
+            self._held[job] = job.tokens - max(r.cached_tokens(job) for r in self._replicas)
+        else:
+            self._route(job, now_ms)
+
+    def _all_are_busy(self) -> bool:
+        limit = self._queue_above_tokens
+        return limit is not None and all(r.backlog_tokens() > limit for r in self._replicas)
+
+    def _route(self, job: Job, now_ms: float) -> None:
+        options = [replica.option(job) for replica in self._replicas if replica.can_hold(job)]
+        # Ties go round, rather than always to the first replica.
+        turn = self._random.randrange(len(options))
+        choice = self._choose(options[turn:] + options[:turn], self._random)
+        job.computed = choice.cached_tokens
+        self._replicas[choice.replica].inbox.append((now_ms, job))

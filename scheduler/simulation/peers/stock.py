@@ -1,0 +1,125 @@
+"""vLLM's own scheduler, first come first served. A test holds it to the real one's steps."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from scheduler.simulation.engine import SimulatedEngine
+from scheduler.simulation.scoring import Job, Score
+from scheduler.simulation.workload import Profile
+
+# vLLM's default `cache_aware_admission_threshold`.
+REORDER_ABOVE_USAGE = 0.5
+
+
+@dataclass(frozen=True)
+class StockSettings:
+    """vLLM's flags, by their own names."""
+
+    max_num_batched_tokens: int = 8192
+    long_prefill_token_threshold: int = 0
+    long_prefill_token_threshold_adaptive: bool = False
+    cache_aware_admission_window: int = 0
+
+    def __str__(self) -> str:
+        threshold = f"{self.long_prefill_token_threshold or 'off'}"
+        if self.long_prefill_token_threshold_adaptive:
+            threshold += " adaptive"
+        window = self.cache_aware_admission_window or "off"
+        return f"budget {self.max_num_batched_tokens}, threshold {threshold}, window {window}"
+
+
+class StockEngine(SimulatedEngine):
+    def __init__(
+        self, profile: Profile, span_tokens: int, score: Score, seed: int, settings: StockSettings
+    ) -> None:
+        super().__init__(profile, span_tokens, score, seed)
+        self._settings = settings
+        self._running: dict[Job, None] = {}
+
+    def _schedule(self, now_ms: float) -> None:
+        if not self.waiting and not self.prefilling:
+            blocks = self._decode_blocks
+            if blocks <= self.cache.free_blocks:
+                self.cache.take(blocks)
+                return
+        longest = self._longest_chunk()
+        if not self._decodes_are_safe(longest):
+            for job in list(self.decoding):
+                self._stop_decoding(job)
+            self.prefilling = list(self._running)
+        self.cache.take(self._decode_blocks)
+        budget = self._settings.max_num_batched_tokens - len(self.decoding)
+        running = len(self._running)
+        budget = self._continue_running(budget, longest)
+        if len(self._running) == running:
+            self._start_waiting(budget, longest)
+
+    def _longest_chunk(self) -> int:
+        settings = self._settings
+        threshold, budget = settings.long_prefill_token_threshold, settings.max_num_batched_tokens
+        if not threshold or self.requests == 1:
+            return budget
+        if settings.long_prefill_token_threshold_adaptive:
+            return max(threshold, budget // self.requests)
+        return threshold
+
+    def _decodes_are_safe(self, longest: int) -> bool:
+        """Whether every decode gets its token, so that they need not be visited one by one.
+
+        vLLM serves requests in the order they started, so a prompt can use up a later decode's
+        budget or have it preempted.
+        """
+        asks = [min(job.tokens - job.computed, longest) for job in self.prefilling]
+        if self._decode_blocks + sum(map(self.cache.blocks, asks)) > self.cache.free_blocks:
+            return False
+        for job in reversed(self._running):
+            if job in self.decoding:
+                break
+            asks.pop()
+        return len(self.decoding) + sum(asks) <= self._settings.max_num_batched_tokens
+
+    def _continue_running(self, budget: int, longest: int) -> int:
+        for job in list(self.prefilling):
+            if budget <= 0 or job not in self._running:
+                break
+            tokens = min(job.tokens - job.computed, longest, budget)
+            while self._blocks_to_compute(job, tokens) > self.cache.free_blocks:
+                self._preempt(next(reversed(self._running)))
+                if job not in self._running:
+                    return budget
+            self._compute(job, tokens)
+            budget -= tokens
+        return budget
+
+    def _start_waiting(self, budget: int, longest: int) -> None:
+        cache = self.cache
+        if self._settings.cache_aware_admission_window and len(self.waiting) > 1:
+            self._move_cached_forward()
+        while self.waiting and budget > 0 and len(self._running) < self.profile.max_sequences:
+            job = self.waiting[0]
+            runs, _ = cache.find(job.request.prefix_keys, job.tokens, job.holding)
+            if cache.blocks(job.tokens) - cache.blocks_in_use(runs) > cache.free_blocks:
+                return
+            self._start(job)
+            self._running[job] = None
+            tokens = min(job.tokens - job.computed, longest, budget)
+            self._compute(job, tokens)
+            budget -= tokens
+
+    def _move_cached_forward(self) -> None:
+        cache = self.cache
+        if 1 - cache.free_blocks / cache.total_blocks < REORDER_ABOVE_USAGE:
+            return
+        window = islice(self.waiting, self._settings.cache_aware_admission_window)
+        # A preempted request, which is one with a tail, keeps its place.
+        fresh = {slot: job for slot, job in enumerate(window) if job.holding.tail is None}
+        best_first = sorted(
+            fresh.values(),
+            key=lambda job: -cache.find(job.request.prefix_keys, job.tokens, job.holding)[1],
+        )
+        for slot, job in zip(fresh, best_first, strict=True):
+            self.waiting[slot] = job
+
+    def _release(self, job: Job) -> None:
+        super()._release(job)
+        del self._running[job]

@@ -1,0 +1,211 @@
+"""Rules 6 to 8: what a worker puts in each step."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from scheduler.messages import Grant, Targets
+from scheduler.step_budget import (
+    headroom,
+    idle_step_ms,
+    least_prefill_ms,
+    prefill_share,
+    step_limit_ms,
+)
+from scheduler.step_time import StepShape, StepTime
+from scheduler.worker.chunks import Chunk, Decodes, Prefill, Reservations, blocks_for, next_chunk
+from scheduler.worker.fitting import Round, StepTimer
+from scheduler.worker.urgency import by_urgency
+
+# A prompt this many gaps past its deadline has aged. Whatever its priority, it starts as soon as
+# it fits and then goes first in one step of every few.
+PATIENCE_GAPS = 200
+AGED_TURN_STEPS = 4
+
+
+class Room(NamedTuple):
+    """What the engine has left for prompts in this step."""
+
+    free_blocks: int
+    """Unused or evictable, before the decodes take theirs."""
+    free_sequences: int
+    budget_tokens: int
+    """The engine's token budget, less the decodes' tokens."""
+
+
+class _Space:
+    """The blocks and sequence slots left while one step is planned (rules 4 and 6)."""
+
+    def __init__(
+        self, room: Room, decodes: Decodes, prefills: Sequence[Prefill], reservations: Reservations
+    ) -> None:
+        claims = [reservations.to_finish(prompt) for prompt in prefills if prompt.started]
+        self._reservations = reservations
+        self._free_blocks = room.free_blocks - reservations.for_decodes(decodes)
+        self._unclaimed_blocks = self._free_blocks - sum(claims)
+        self._free_sequences = room.free_sequences
+        self.empty = not claims and not decodes.requests
+
+    def start(self, prompt: Prefill) -> bool:
+        """Claims all that a prompt needs to finish, if there is that much."""
+        needed = self._reservations.to_finish(prompt)
+        # A reservation is a guess, and no reason to leave the device idle.
+        excused = self._reservations.for_prompt(prompt) if self.empty else 0
+        if self._free_sequences <= 0 or needed - excused > self._unclaimed_blocks:
+            return False
+        self._unclaimed_blocks -= needed
+        self._free_sequences -= 1
+        self.empty = False
+        return True
+
+    def stop_starting(self) -> None:
+        self._free_sequences = 0
+
+    def take(self, prompt: Prefill, tokens: int) -> int:
+        """Takes the blocks for as many of a prompt's next `tokens` as there is room for."""
+        block_size, start = self._reservations.block_size, prompt.computed_tokens
+        tokens = min(tokens, (prompt.held_blocks + max(self._free_blocks, 0)) * block_size - start)
+        if tokens > 0:
+            self._free_blocks -= max(blocks_for(start + tokens, block_size) - prompt.held_blocks, 0)
+        return tokens
+
+
+class Pacer:
+    """One worker's policy. Call `tick` and `observe` for every step, `plan` when prompts wait."""
+
+    def __init__(self, targets: Targets, chunk_size: int, block_size: int) -> None:
+        self.targets = targets
+        self.chunk_size = chunk_size
+        self.block_size = block_size
+        self.timer = StepTimer()
+        self.reservations = Reservations(block_size)
+        self.grant: Grant | None = None
+        self._grant_ends_ms = -math.inf
+        self._plans = 0
+
+    @property
+    def step_time(self) -> StepTime:
+        return self.timer.step_time
+
+    @property
+    def gap_ms(self) -> float:
+        return self.targets.gap_for(self.timer.step_time)
+
+    def accept(self, grant: Grant, now_ms: float) -> None:
+        """Adopts a grant, unless a later one has overtaken it."""
+        held = self.grant
+        if held is None or (grant.epoch, grant.sequence) > (held.epoch, held.sequence):
+            self.grant, self.targets = grant, grant.targets
+            self._grant_ends_ms = now_ms + grant.lifetime_ms
+
+    def calibration(self, longest_prompt: int, max_sequences: int) -> Iterator[Round]:
+        """Requests to run at start-up, through `plan` and `observe` like any others."""
+        return self.timer.calibration(longest_prompt, max_sequences)
+
+    def observe(self, shape: StepShape, elapsed_ms: float) -> None:
+        self.timer.observe(shape, elapsed_ms)
+
+    def tick(self) -> None:
+        self.reservations.tick()
+
+    def preempted(self) -> None:
+        self.reservations.preempted()
+
+    def reserved_blocks(self, decodes: Decodes) -> int:
+        return self.reservations.for_decodes(decodes)
+
+    def due_ms(self, prompt_tokens: int, now_ms: float) -> float:
+        """The deadline of a request that comes without a placement."""
+        return now_ms + self.targets.first_token_ms(self.step_time, prompt_tokens)
+
+    def missing_gap(self, decodes: Decodes) -> bool:
+        """Whether the decodes alone take longer than the gap target."""
+        decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
+        return decodes.requests > 0 and decode_ms > self.gap_ms
+
+    def granted_tokens(self, decodes: Decodes, now_ms: float) -> int:
+        """What the grant comes to for this batch, at the start of a prompt."""
+        tokens, spare_ms = self._budget(decodes, now_ms)
+        return min(tokens, max(self.step_time.tokens_within(spare_ms), self._least_tokens(0)))
+
+    def plan(
+        self, decodes: Decodes, room: Room, prefills: Sequence[Prefill], now_ms: float
+    ) -> list[Chunk]:
+        """This step's chunks, most urgent first."""
+        step_time = self.step_time
+        budget_tokens, spare_ms = self._budget(decodes, now_ms)
+        budget_tokens = min(budget_tokens, room.budget_tokens)
+        space = _Space(room, decodes, prefills, self.reservations)
+        aged_before_ms = now_ms - PATIENCE_GAPS * self.gap_ms
+
+        chunks: list[Chunk] = []
+        for prompt in self._in_order(prefills, decodes, now_ms, aged_before_ms):
+            tokens = self._tokens_within(prompt, spare_ms, must_advance=not chunks)
+            tokens = min(tokens, budget_tokens, prompt.remaining_tokens)
+            if tokens <= 0:
+                break
+            if not prompt.started and not space.start(prompt):
+                if prompt.due_ms < aged_before_ms and not space.empty:
+                    # Smaller prompts would otherwise take each block as it comes free.
+                    space.stop_starting()
+                continue
+            if (tokens := space.take(prompt, tokens)) <= 0:
+                continue
+            chunk = next_chunk(prompt, tokens, self.reservations.for_prompt(prompt))
+            chunks.append(chunk)
+            budget_tokens -= chunk.tokens
+            spare_ms -= step_time.chunk_ms(chunk.start, chunk.tokens)
+            spare_ms -= step_time.encoder_token_ms * chunk.encoder_tokens
+        return chunks
+
+    def _budget(self, decodes: Decodes, now_ms: float) -> tuple[int, float]:
+        """The tokens and the time that this step can spend on prefill."""
+        if self.timer.calibrating:
+            return self.chunk_size, 1e9
+        tokens, gap_ms = self.chunk_size, self.gap_ms
+        decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
+        limit_ms = step_limit_ms(gap_ms, decode_ms)
+        if self.grant is not None and now_ms < self._grant_ends_ms:
+            tokens, limit_ms = min(tokens, self.grant.tokens), min(limit_ms, self.grant.step_ms)
+        if not decodes.requests:
+            limit_ms = max(idle_step_ms(self.targets, gap_ms), 2 * decode_ms)
+        return tokens, limit_ms * headroom(self.timer.error) - decode_ms
+
+    def _in_order(
+        self, prefills: Sequence[Prefill], decodes: Decodes, now_ms: float, aged_before_ms: float
+    ) -> Sequence[Prefill]:
+        if len(prefills) < 2:
+            return prefills
+        # Deadlines are judged at full steps, which is what a backlog will be granted.
+        decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
+        full_ms = step_limit_ms(self.gap_ms, decode_ms) * headroom(self.timer.error)
+        share = prefill_share(full_ms - decode_ms, decode_ms)
+        ordered = by_urgency(prefills, self.step_time, share, now_ms)
+        self._plans += 1
+        oldest = min(prefills, key=lambda prompt: prompt.due_ms)
+        its_turn = not oldest.started or self._plans % AGED_TURN_STEPS == 0
+        if oldest.due_ms < aged_before_ms and its_turn:
+            ordered.sort(key=lambda prompt: prompt is not oldest)
+        return ordered
+
+    def _least_tokens(self, start: int) -> int:
+        least_ms = least_prefill_ms(self.step_time, self.gap_ms)
+        return max(self.step_time.tokens_within(least_ms, start), 1)
+
+    def _tokens_within(self, prompt: Prefill, spare_ms: float, must_advance: bool) -> int:
+        """The longest chunk that fits the time, with the encoder runs that it sets off."""
+        step_time, start = self.step_time, prompt.computed_tokens
+        least = self._least_tokens(start) if must_advance else 0
+        tokens = max(step_time.tokens_within(spare_ms, start), least)
+        for item_start, item_tokens in prompt.media:
+            before_item = max(item_start - start, 0)
+            if tokens <= before_item:
+                break
+            spare_ms -= step_time.encoder_token_ms * item_tokens
+            tokens = step_time.tokens_within(spare_ms, start)
+            if before_item == 0:
+                # An encoder run cannot be split, so waiting would not make it fit.
+                tokens = max(tokens, least)
+            elif tokens <= before_item:
+                return before_item
+        return tokens

@@ -1,0 +1,88 @@
+"""What a worker tells admission."""
+
+from collections.abc import Iterable, Sequence
+
+from scheduler.messages import Grant, Report
+from scheduler.worker.chunks import Decodes, Prefill
+from scheduler.worker.pacer import Pacer
+
+
+class Reporter:
+    """Gathers what has changed on a replica since its last report."""
+
+    def __init__(self, pacer: Pacer, model: str, total_blocks: int, max_sequences: int) -> None:
+        self._pacer = pacer
+        self._model = model
+        self._total_blocks = total_blocks
+        self._max_sequences = max_sequences
+        self._sequence = 0
+        self._received: list[str] = []
+        self._held: set[int] = set()
+        self._added: set[int] = set()
+        self._evicted: set[int] = set()
+        self._answered: Grant | None = None
+
+    def received(self, ticket_id: str) -> None:
+        self._received.append(ticket_id)
+
+    def cached(self, keys: Iterable[int]) -> None:
+        """These prefix keys are now in the cache. Repeats are harmless."""
+        new = set(keys) - self._held
+        self._held |= new
+        self._added |= new - self._evicted
+        self._evicted -= new
+
+    def evicted(self, keys: Iterable[int]) -> None:
+        gone = self._held.intersection(keys)
+        self._held -= gone
+        self._evicted |= gone - self._added
+        self._added -= gone
+
+    def report(
+        self,
+        decodes: Decodes,
+        prefills: Sequence[Prefill],
+        free_blocks: int,
+        now_ms: float,
+        *,
+        draining: bool = False,
+        snapshot: bool = False,
+    ) -> Report:
+        """The next report. The first is a snapshot, as is one that a grant has asked for."""
+        pacer, step_time = self._pacer, self._pacer.step_time
+        asked = pacer.grant is not None and pacer.grant.wants_snapshot
+        snapshot = snapshot or not self._sequence or (asked and pacer.grant is not self._answered)
+        self._answered = pacer.grant
+        self._sequence += 1
+        report = Report(
+            sequence=self._sequence,
+            model=self._model,
+            chunk_size=pacer.chunk_size,
+            block_size=pacer.block_size,
+            total_blocks=self._total_blocks,
+            max_sequences=self._max_sequences,
+            step_time=step_time,
+            step_error=pacer.timer.error,
+            free_blocks=free_blocks,
+            reserved_blocks=pacer.reserved_blocks(decodes),
+            running=decodes.requests + len(prefills),
+            decodes=decodes.requests,
+            context_tokens=decodes.context_tokens,
+            backlog_tokens=sum([prompt.remaining_tokens for prompt in prefills]),
+            backlog_blocks=sum(map(pacer.reservations.to_finish, prefills)),
+            backlog=[
+                (p.due_ms - now_ms, step_time.chunk_ms(p.computed_tokens, p.remaining_tokens))
+                for p in prefills
+            ],
+            reserve_ratio=pacer.reservations.ratio,
+            missing_gap=pacer.missing_gap(decodes),
+            draining=draining,
+            received=self._received,
+            keys_added=list(self._held if snapshot else self._added),
+            keys_evicted=[] if snapshot else list(self._evicted),
+            snapshot=snapshot,
+        )
+        self._received = []
+        self._added.clear()
+        self._evicted.clear()
+        return report

@@ -1,0 +1,49 @@
+from types import SimpleNamespace
+
+import pytest
+from vllm import SamplingParams
+
+from actors.engine.frontend.prefix_keys import prefix_keys
+from actors.messages import SPAN_TOKENS, Run
+from benchmarks.harness.engines import ModelledEngine
+from tests.actors.engine.harness import finish, image, prompt
+
+pytestmark = pytest.mark.engine
+
+
+def keys(tokens, salt=None, media=None):
+    return prefix_keys(SimpleNamespace(prompt_token_ids=tokens, cache_salt=salt, mm_features=media))
+
+
+def test_keys_agree_for_as_long_as_the_tokens_the_salt_and_the_media_do():
+    text = prompt(1, 4 * SPAN_TOKENS + 5)
+    edited = [*text[:300], 7, *text[301:]]
+    cat, dog = ([image(name, SPAN_TOKENS + 3, 20)] for name in ("cat", "dog"))
+
+    def shared(a, b):
+        return [x == y for x, y in zip(a, b, strict=True)]
+
+    assert shared(keys(text), keys(edited)) == [True, True, False, False]
+    assert shared(keys(text, media=cat), keys(text, media=dog)) == [True, False, False, False]
+    assert shared(keys(text, "one"), keys(text, "two")) == [False] * 4
+
+
+@pytest.mark.parametrize("block_size", [16, 48, 256])
+def test_reports_follow_what_the_cache_really_holds(block_size):
+    engine = ModelledEngine("--block-size", str(block_size), kv_tokens=3072, chunk_size=200)
+    texts = [prompt(seed % 2, 256) + prompt(seed + 2, 513) for seed in range(8)]
+    told = set()
+    for number, text in enumerate(texts):
+        engine.scheduler.expect(Run(f"r{number}", b"", prefix_keys=keys(text)), 0)
+        engine.add(f"r{number}", text, 1)
+        finish(engine)
+        report = engine.scheduler.report()
+        told = (told - set(report.keys_evicted)) | set(report.keys_added)
+
+        held = set()
+        for earlier in texts[: number + 1]:
+            probe = engine.request("probe", earlier, SamplingParams())
+            hit_tokens = engine.scheduler.kv_cache_manager.get_computed_blocks(probe)[1]
+            held.update(keys(earlier)[: hit_tokens // SPAN_TOKENS])
+        assert told == held
+    assert not told >= set(keys(texts[0])) and told >= set(keys(texts[-1]))
