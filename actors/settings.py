@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from scheduler.messages import Targets
+from scheduler.targets import Targets
 
 
 class StartupError(Exception):

@@ -20,7 +20,7 @@ from benchmarks.harness.arena import Arena
 from benchmarks.harness.replay import replay
 from benchmarks.harness.workloads import scaled_blend
 from cluster.config import Config, WorkerGroup
-from scheduler.messages import Targets
+from scheduler.targets import Targets
 
 SWITCHES = {
     "both on": ("--steady-decode", "--token-major-mrope"),

@@ -17,7 +17,7 @@ from benchmarks.harness.arena import Arena
 from benchmarks.harness.results import Results
 from benchmarks.harness.workloads import scaled_blend
 from cluster.planning.profiles import H100
-from scheduler.messages import Targets
+from scheduler.targets import Targets
 
 # Two cores cannot feed two H100s and a load generator, so the clock is slowed for both sides.
 SLOWDOWN = 3

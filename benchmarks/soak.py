@@ -16,10 +16,10 @@ from benchmarks.harness.judge import Judge
 from benchmarks.harness.modelled_tokens import answer
 from benchmarks.harness.results import Case, Results
 from cluster.planning.profiles import H100
-from scheduler.messages import Targets
 from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.workload import Request, Workload
+from scheduler.targets import Targets
 
 REQUESTS = 20_000
 REPLICAS = 4

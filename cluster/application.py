@@ -12,7 +12,7 @@ from actors.gateway.actor import GatewayActor
 from actors.worker.actor import WorkerActor
 from cluster.config import DEFAULT_GROUP, Config, ConfigError, WorkerGroup
 from scheduler.admission.refusals import QueueLimits
-from scheduler.messages import Targets
+from scheduler.targets import Targets
 
 # Serve's own timeout must outlast the drain, which includes handing streams over.
 SHUTDOWN_MARGIN_S = 10

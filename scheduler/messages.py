@@ -8,32 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scheduler.step_time import StepTime
-
-DEFAULT_GAP_MS = 50.0
-QUIET_STEPS_PER_GAP = 3
-PREFILL_TIMES_PER_DEADLINE = 5
-# A good stream has at most this share of its gaps over the target, and none this many times over.
-SLOW_GAP_SHARE = 0.01
-STALL_GAPS = 20
-
-
-@dataclass(frozen=True, slots=True)
-class Targets:
-    """The latency that the operator asks for."""
-
-    gap_ms: float | None = None
-    """The longest wait between two tokens of a stream. None suits it to each device."""
-    ttft_ms: float = 500.0
-
-    def gap_for(self, step_time: StepTime) -> float:
-        if self.gap_ms is not None:
-            return self.gap_ms
-        return max(DEFAULT_GAP_MS, QUIET_STEPS_PER_GAP * step_time.quiet_ms)
-
-    def first_token_ms(self, step_time: StepTime, prompt_tokens: int) -> float:
-        """How long after its arrival a prompt's first token is due."""
-        unloaded_ms = step_time.unloaded_prefill_ms(prompt_tokens)
-        return self.ttft_ms + PREFILL_TIMES_PER_DEADLINE * unloaded_ms
+from scheduler.targets import Targets
 
 
 @dataclass(frozen=True, slots=True)

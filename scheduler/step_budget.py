@@ -1,7 +1,7 @@
 """Rule 7: the time in a step that the decodes leave for prefill. Both sides reckon it this way."""
 
-from scheduler.messages import Targets
 from scheduler.step_time import StepTime
+from scheduler.targets import Targets
 
 # However little time the decodes leave, the most urgent prompt gets the time of this many,
 MIN_CHUNK_TOKENS = 16

@@ -31,7 +31,8 @@ from actors.replica import keep_to_loopback, name_of, now_ms
 from actors.settings import Timeouts
 from scheduler.admission.core import Admission
 from scheduler.admission.refusals import QueueLimits
-from scheduler.messages import Grant, Placement, Refusal, Report, Targets
+from scheduler.messages import Grant, Placement, Refusal, Report
+from scheduler.targets import Targets
 
 TICK_S = 0.05
 # An asynchronous engine is a step ahead of its device, and messages take time both ways.

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 from actors.engine.frontend.client import Generation
 from actors.gateway.caller import CALLER, ApiError, Caller
-from actors.gateway.outcomes import Outcome, Outcomes, Pace
+from actors.gateway.outcomes import Outcome, Outcomes
 from actors.gateway.peers import Peers
 from actors.links.link import Link
 from actors.messages import Abort, Cancel, Placed, Run, Submit
 from actors.replica import AdmissionLink, now_ms
 from scheduler.messages import Placement, Reason, Refusal, Ticket
+from scheduler.targets import Pace
 
 # A request may be what kills its workers. After this many die under it with no token between, it
 # is given up; the last try is made alone, once the fleet has recovered.
@@ -80,7 +81,7 @@ class Streams:
     def stop(self, job_id: str, *, cancelled: bool) -> None:
         if stream := self._streams.get(job_id):
             self._withdraw(stream)
-            self._end(stream, "cancelled" if cancelled else stream.pace.outcome)
+            self._end(stream, "cancelled" if cancelled else stream.pace.verdict)
 
     def advance(
         self, run_id: str, tokens: list[int], finished: bool, error: ApiError | None, now_ms: float
@@ -94,7 +95,7 @@ class Streams:
             self._outcomes.token(stream.pace, now_ms)
         if finished:
             stream.caller.error = stream.caller.error or error
-            self._end(stream, stream.pace.outcome if tokens else "failed")
+            self._end(stream, stream.pace.verdict if tokens else "failed")
         return stream.job.id
 
     def placed(self, message: Placed) -> None:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from cluster.planning.profiles import H100
 from scheduler.admission.core import Admission
 from scheduler.admission.refusals import QueueLimits
-from scheduler.messages import Placement, Report, Targets, Ticket
+from scheduler.messages import Placement, Report, Ticket
+from scheduler.targets import Targets
 
 SPAN_TOKENS = 128
 PROMPT_TOKENS = 1152

@@ -19,7 +19,7 @@ from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from benchmarks.harness.servers import modelled_flags
 from cluster.config import DEFAULT_MODEL
 from cluster.planning.profiles import H100
-from scheduler.messages import Targets
+from scheduler.targets import Targets
 
 
 @functools.cache

@@ -8,7 +8,6 @@ from typing import Any
 
 from cluster.planning.profiles import export_profile, profile_from_json
 from scheduler.gateway.jitter import usable_ms
-from scheduler.messages import Targets
 from scheduler.simulation.capacity import Policy, Scenario
 from scheduler.simulation.engine import STEP_NOISE
 from scheduler.simulation.peers.routed import Routed
@@ -16,6 +15,7 @@ from scheduler.simulation.peers.search import best_peer
 from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.workload import Profile, Workload
 from scheduler.step_budget import headroom
+from scheduler.targets import Targets
 
 # In a short workload, one seed's capacity turns on where a few long prompts land.
 SEEDS = 5

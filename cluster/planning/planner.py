@@ -7,12 +7,12 @@ from pathlib import Path
 
 from cluster.planning.profiles import parse_fleet
 from cluster.planning.traces.reader import MAX_REQUEST_TOKENS, TraceError, read_trace
-from scheduler.messages import Targets
 from scheduler.simulation.capacity import LEAST_OF_LIMIT, Policy, Scenario
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.peers.routers import ROUTERS
 from scheduler.simulation.peers.search import SHORT_GRID, best_at_rate, best_peer
 from scheduler.simulation.scoring import Score
+from scheduler.targets import Targets
 
 DEFAULT_POLICIES = "paceline", *reversed(ROUTERS)
 POLICIES = *DEFAULT_POLICIES, "best-peer"

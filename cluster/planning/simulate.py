@@ -62,7 +62,7 @@ def simulate(
     """Plan capacity: replay a trace on a simulated fleet, under Paceline and other routers."""
     # Imported here, so that `paceline --help` does not wait for numpy.
     from cluster.planning import output, planner
-    from scheduler.messages import Targets
+    from scheduler.targets import Targets
 
     try:
         if rate is not None and capacity:

@@ -12,7 +12,8 @@ from scheduler.admission.placement import Offer
 from scheduler.admission.queue import Queue, Waiter
 from scheduler.admission.refusals import QueueLimits
 from scheduler.gateway import jitter
-from scheduler.messages import Grant, Placement, Refusal, Report, Targets, Ticket
+from scheduler.messages import Grant, Placement, Refusal, Report, Ticket
+from scheduler.targets import Targets
 from scheduler.worker.chunks import MAX_RESERVED_TOKENS
 
 # Up to this many waiters that no replica can start yet are passed over for those behind them, and

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from scheduler.admission.grants import spare_tokens
 from scheduler.admission.ledger import Replica
 from scheduler.admission.prefix_index import PrefixIndex
-from scheduler.messages import Report, Targets
+from scheduler.messages import Report
 from scheduler.step_time import StepTime
-
-# Devices are compared on a prompt this long, so that attention counts too.
-YARDSTICK_TOKENS = 8192
+from scheduler.targets import Targets, yardstick_ms
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +25,7 @@ class Pool:
     @classmethod
     def of(cls, replicas: list[Replica]) -> "Pool":
         step_times = (replica.report.step_time for replica in replicas)
-        fastest = min(step_times, key=lambda s: s.unloaded_prefill_ms(YARDSTICK_TOKENS))
+        fastest = min(step_times, key=yardstick_ms)
         kv_tokens = [replica.kv_tokens for replica in replicas]
         return cls(replicas, fastest, min(kv_tokens), max(kv_tokens))
 

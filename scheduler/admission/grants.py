@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from scheduler.admission.ledger import Replica
-from scheduler.messages import Targets
 from scheduler.step_budget import (
     MIN_CHUNK_TOKENS,
     headroom,
@@ -11,6 +10,7 @@ from scheduler.step_budget import (
     least_prefill_ms,
     step_limit_ms,
 )
+from scheduler.targets import Targets
 
 # With little to do, a replica spreads it over this many steps, and its streams run faster.
 CLEAR_WITHIN_STEPS = 2

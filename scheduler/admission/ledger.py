@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 from scheduler.gateway.jitter import usable_ms
-from scheduler.messages import QUIET_STEPS_PER_GAP, Report, Targets, Ticket
+from scheduler.messages import Report, Ticket
 from scheduler.step_budget import headroom, prefill_share, step_limit_ms
+from scheduler.targets import QUIET_STEPS_PER_GAP, Targets
 
 # Decodes may fill this much of the gap. The rest is for their growth, and for some prefill.
 DECODE_SHARE_OF_GAP = 0.8

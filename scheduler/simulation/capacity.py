@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from scheduler.messages import Targets
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Profile, Workload
+from scheduler.targets import Targets
 
 Policy = Paceline | Routed
 

@@ -9,10 +9,11 @@ from typing import Any
 
 from scheduler.admission.core import Admission
 from scheduler.admission.refusals import QueueLimits
-from scheduler.messages import Placement, Refusal, Report, Targets, Ticket
+from scheduler.messages import Placement, Refusal, Report, Ticket
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.scoring import Job, Score
 from scheduler.simulation.workload import MAX_TOKENS, REPORT_DELAY_MS, Profile, Workload
+from scheduler.targets import Targets
 
 BUSY_REPORT_MS = 20.0
 IDLE_REPORT_MS = 1000.0

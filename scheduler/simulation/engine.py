@@ -9,11 +9,11 @@ import random
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from scheduler.messages import STALL_GAPS
 from scheduler.simulation.cache import Cache
 from scheduler.simulation.scoring import Job, Score
 from scheduler.simulation.workload import Profile
 from scheduler.step_time import StepShape, attention_pairs
+from scheduler.targets import is_stall
 
 STEP_NOISE = 0.03
 
@@ -97,7 +97,7 @@ class SimulatedEngine(abc.ABC):
         self.step_ends_ms = math.inf
         if self._step_ms > score.gap_ms:
             self._slow_steps += 1
-            self._stalls += self._step_ms > STALL_GAPS * score.gap_ms
+            self._stalls += is_stall(self._step_ms, score.gap_ms)
         for job in self._finishing.pop(self._steps, ()):
             self._stop_decoding(job)
             self._finish(job)

@@ -11,12 +11,13 @@ from typing import Any
 
 from scheduler.admission.core import Admission
 from scheduler.admission.refusals import QueueLimits
-from scheduler.messages import Placement, Refusal, Targets
+from scheduler.messages import Placement, Refusal
 from scheduler.simulation import invariants
 from scheduler.simulation.cache import Holding
 from scheduler.simulation.cluster import SimulatedCluster, SimulatedWorker
 from scheduler.simulation.scoring import Job, Score
 from scheduler.simulation.workload import Profile, Workload
+from scheduler.targets import Targets
 
 GATEWAYS = 3
 ASK_AGAIN_MS = 1000.0

@@ -1,10 +1,11 @@
 """A simulated Paceline worker: the real `Pacer` over the simulated engine."""
 
-from scheduler.messages import Report, Targets
+from scheduler.messages import Report
 from scheduler.simulation.engine import SimulatedEngine
 from scheduler.simulation.scoring import Job, Score
 from scheduler.simulation.workload import MAX_TOKENS, Profile
 from scheduler.step_time import StepShape, attention_pairs
+from scheduler.targets import Targets
 from scheduler.worker.chunks import Decodes, Prefill
 from scheduler.worker.pacer import Pacer, Room
 from scheduler.worker.reports import Reporter

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from scheduler.messages import SLOW_GAP_SHARE, STALL_GAPS, Targets
 from scheduler.simulation.cache import Holding
 from scheduler.simulation.workload import Profile, Request, Workload, fastest
+from scheduler.targets import Targets, is_stall, verdict
 
 
 @dataclass(slots=True, eq=False)
@@ -73,7 +73,7 @@ class Score:
     def token(self, job: Job, now_ms: float) -> None:
         if job.generated:
             job.slow_gaps += now_ms - job.last_token_ms > self.gap_ms
-            job.stalls += now_ms - job.last_token_ms > STALL_GAPS * self.gap_ms
+            job.stalls += is_stall(now_ms - job.last_token_ms, self.gap_ms)
         else:
             job.first_token_ms = now_ms
             if now_ms > job.deadline_ms:
@@ -82,7 +82,8 @@ class Score:
         job.last_token_ms = now_ms
 
     def finish(self, job: Job) -> None:
-        if job.stalls or job.slow_gaps > SLOW_GAP_SHARE * (job.generated - 1):
+        late, gaps = job.first_token_ms > job.deadline_ms, job.generated - 1
+        if verdict(late=late, gaps=gaps, slow_gaps=job.slow_gaps, stalls=job.stalls) != "good":
             self._spoil(job)
         job.ended = True
         self.open -= 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from scheduler.step_time import StepTime
+from scheduler.targets import yardstick_ms
 
 # What every policy is told. None of them sees a request's true output length.
 MAX_TOKENS = 4096
@@ -68,4 +69,4 @@ class Profile:
 
 
 def fastest(fleet: Sequence[Profile]) -> Profile:
-    return min(fleet, key=lambda profile: profile.step_time.prefill_token_ms)
+    return min(fleet, key=lambda profile: yardstick_ms(profile.step_time))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from scheduler.messages import Grant, Targets
+from scheduler.messages import Grant
 from scheduler.step_budget import (
     headroom,
     idle_step_ms,
@@ -13,6 +13,7 @@ from scheduler.step_budget import (
     step_limit_ms,
 )
 from scheduler.step_time import StepShape, StepTime
+from scheduler.targets import Targets
 from scheduler.worker.chunks import Chunk, Decodes, Prefill, Reservations, blocks_for, next_chunk
 from scheduler.worker.fitting import Round, StepTimer
 from scheduler.worker.urgency import by_urgency

@@ -8,7 +8,7 @@ from benchmarks.harness.forecast import Forecast
 from benchmarks.harness.judge import Judge
 from benchmarks.harness.search import MOST_TRIES, STRIDE, bracket
 from cluster.planning.profiles import H100
-from scheduler.messages import Targets
+from scheduler.targets import Targets
 from tests.scheduler.support import conversations
 
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 from cluster.planning.profiles import A100_40, H100
 from scheduler.admission.core import Admission
 from scheduler.admission.refusals import QueueLimits
-from scheduler.messages import Placement, Report, Targets, Ticket
+from scheduler.messages import Placement, Report, Ticket
 from scheduler.simulation.workload import Profile, Request, Workload
 from scheduler.step_time import StepTime
+from scheduler.targets import Targets
 from scheduler.worker.pacer import Pacer
 
 SPAN = 128

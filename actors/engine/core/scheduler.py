@@ -25,7 +25,8 @@ from actors.engine.core.steady import Fallback, SteadyDecode
 from actors.engine.core.timing import StepClock
 from actors.engine.stats import Tally
 from actors.messages import Run
-from scheduler.messages import Report, Targets
+from scheduler.messages import Report
+from scheduler.targets import Targets
 from scheduler.worker.chunks import Chunk, ChunkKind, Decodes, Prefill, step_shape
 from scheduler.worker.pacer import Pacer, Room
 from scheduler.worker.reports import Reporter

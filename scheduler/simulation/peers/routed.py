@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from scheduler.messages import Targets
 from scheduler.simulation.engine import SimulatedEngine
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.peers.routers import ROUTERS, Option
 from scheduler.simulation.peers.stock import StockEngine, StockSettings
 from scheduler.simulation.scoring import Job, Score
 from scheduler.simulation.workload import REPORT_DELAY_MS, Profile, Workload, fastest
+from scheduler.targets import Targets
 
 
 @dataclass(frozen=True)

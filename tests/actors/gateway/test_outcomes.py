@@ -2,7 +2,8 @@ from itertools import accumulate
 
 import pytest
 
-from actors.gateway.outcomes import Outcomes, Pace
+from actors.gateway.outcomes import Outcomes
+from scheduler.targets import Pace
 
 
 @pytest.mark.parametrize(
@@ -18,4 +19,4 @@ def test_a_stream_is_judged_by_its_first_token_and_its_gaps(waits_ms, outcome):
     outcomes, pace = Outcomes(), Pace(arrived_ms=0, due_ms=500, gap_ms=50)
     for now_ms in accumulate(waits_ms):
         outcomes.token(pace, now_ms)
-    assert pace.outcome == outcome
+    assert pace.verdict == outcome

@@ -9,7 +9,8 @@ from cluster.planning.profiles import A100_40, H100
 from scheduler.admission.core import Admission
 from scheduler.admission.prefix_index import PrefixIndex
 from scheduler.admission.refusals import QueueLimits
-from scheduler.messages import Placement, Reason, Report, Targets
+from scheduler.messages import Placement, Reason, Report
+from scheduler.targets import Targets
 from tests.scheduler.support import CPU, SPAN, admission_over, no_room, placed, report, ticket
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.messages import Targets
 from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Paceline, SimulatedCluster
 from scheduler.simulation.peers.routed import Routed
@@ -14,6 +13,7 @@ from scheduler.simulation.peers.search import best_peer
 from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Request, Workload
+from scheduler.targets import Targets
 from tests.scheduler.support import CPU, conversations
 
 SMALL = replace(H100, total_blocks=4000)

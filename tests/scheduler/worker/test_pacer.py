@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.messages import Grant, Targets
+from scheduler.messages import Grant
 from scheduler.step_budget import MIN_CHUNK_TOKENS
+from scheduler.targets import Targets
 from scheduler.worker.chunks import ChunkKind, Decodes, Prefill, blocks_for, step_shape
 from scheduler.worker.pacer import Room
 from scheduler.worker.reports import Reporter

@@ -10,7 +10,8 @@ from actors.messages import Run
 from benchmarks.harness.engines import ModelledEngine
 from benchmarks.harness.modelled_tokens import answer
 from cluster.planning.profiles import H100
-from scheduler.messages import Grant, Placement, Targets
+from scheduler.messages import Grant, Placement
+from scheduler.targets import Targets
 from scheduler.worker.chunks import ChunkKind
 from tests.actors.engine.harness import finish, give_encoder, image, prompt
 

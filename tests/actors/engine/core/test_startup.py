@@ -9,7 +9,7 @@ from actors.engine.fingerprint import fingerprint
 from actors.settings import EngineSettings, StartupError
 from benchmarks.harness.servers import modelled_flags
 from cluster.config import DEFAULT_MODEL
-from scheduler.messages import Targets
+from scheduler.targets import Targets
 from scheduler.worker.sizing import chunk_size_for
 from tests.actors.engine.harness import prompt
 

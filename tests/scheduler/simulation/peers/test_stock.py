@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.messages import Targets
 from scheduler.simulation.peers.stock import StockEngine, StockSettings
 from scheduler.simulation.scoring import Score
+from scheduler.targets import Targets
 from tests.scheduler.support import conversations
 
 pytestmark = pytest.mark.engine
