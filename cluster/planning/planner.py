@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from cluster.planning.profiles import parse_fleet
-from cluster.planning.traces.reader import MAX_REQUEST_TOKENS, TraceError, read_trace
+from cluster.planning.traces.loading import load_traces
 from scheduler.simulation.capacity import LEAST_OF_LIMIT, Policy, Scenario
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.peers.routers import ROUTERS
@@ -91,20 +91,5 @@ def load(
     seed: int,
 ) -> Plan:
     profiles = parse_fleet(fleet)
-    workloads, notes = [], []
-    for path in paths:
-        trace = read_trace(path, first=first, time_unit=time_unit)
-        workload = trace.workload
-        if workload.duration_ms <= 0:
-            raise TraceError(f"{path}: all its requests arrive at one instant, so it has no rate.")
-        workloads.append(workload)
-        note = (
-            f"{path.name}: {len(workload.requests):,} requests "
-            f"in {workload.duration_ms / 1000:,.1f} s (times read as {trace.time_unit})"
-        )
-        if trace.dropped:
-            note += f"; left out {trace.dropped:,} empty or over {MAX_REQUEST_TOKENS:,} tokens"
-        notes.append(note)
-    return Plan(
-        fleet, Scenario(workloads[0].blended(*workloads[1:]), profiles, targets, seed), notes
-    )
+    workload, notes = load_traces(paths, first=first, time_unit=time_unit)
+    return Plan(fleet, Scenario(workload, profiles, targets, seed), notes)

@@ -1,0 +1,38 @@
+"""Loads the traces of one simulation as a single workload, with notes on how each was read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cluster.planning.traces.reader import MAX_REQUEST_TOKENS, TraceError, read_trace
+from scheduler.simulation.workload import Workload
+
+
+class LoadedTraces(NamedTuple):
+    workload: Workload
+    notes: list[str]
+    """What was assumed, ignored or left out in reading the traces."""
+
+
+def load_traces(
+    paths: Sequence[Path],
+    *,
+    first: int | None = None,
+    time_unit: str | None = None,
+) -> LoadedTraces:
+    """Reads each trace, stretches it to the first one's duration, and merges them."""
+    workloads, notes = [], []
+    for path in paths:
+        trace = read_trace(path, first=first, time_unit=time_unit)
+        workload = trace.workload
+        if workload.duration_ms <= 0:
+            raise TraceError(f"{path}: all its requests arrive at one instant, so it has no rate.")
+        workloads.append(workload)
+        note = (
+            f"{path.name}: {len(workload.requests):,} requests "
+            f"in {workload.duration_ms / 1000:,.1f} s (times read as {trace.time_unit})"
+        )
+        if trace.dropped:
+            note += f"; left out {trace.dropped:,} empty or over {MAX_REQUEST_TOKENS:,} tokens"
+        notes.append(note)
+    return LoadedTraces(workloads[0].blended(*workloads[1:]), notes)
