@@ -30,6 +30,8 @@ class Ticket:
     """A fingerprint. The ticket goes only to replicas that report the same one."""
     resumed: bool = False
     """A stream that lost its worker. Its `prompt_tokens` include the output delivered so far."""
+    cached_tokens: int = 0
+    """Prompt tokens that no replica has to prefill. The simulator takes them from a usage log."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -277,7 +277,7 @@ class Admission:
             if holders & bits:
                 # The last token is always computed, to have something to sample from.
                 return min(spans * self._span_tokens, ticket.prompt_tokens - 1)
-        return 0
+        return ticket.cached_tokens
 
     def _place(self, waiter: Waiter, offer: Offer, now_ms: float) -> Placement:
         ticket, replica = waiter.ticket, offer.replica

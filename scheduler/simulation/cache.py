@@ -1,5 +1,6 @@
 """vLLM's KV cache with prefix caching, tracked in runs of blocks rather than block by block."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ class BlockRun:
     blocks: int
     key: int | None = None
     users: int = 1
+    end_span: int = 0
+    """How many of the prompt's spans lie before the end of a shared run."""
 
 
 @dataclass(slots=True)
@@ -22,18 +25,19 @@ class Holding:
     tail: BlockRun | None = None
     """What it left behind when it was preempted, and may find again."""
     tail_after_spans: int = 0
+    owed_blocks: int = 0
+    """Blocks for the request's `cached_tokens`, which it takes with its first chunk."""
+
+    @property
+    def end_span(self) -> int:
+        return self.spans[-1].end_span if self.spans else 0
 
 
 class Cache:
     def __init__(self, total_blocks: int, block_size: int, span_tokens: int) -> None:
-        if span_tokens % block_size:
-            raise ValueError(
-                f"Prefix spans of {span_tokens} tokens are not whole blocks of {block_size}."
-            )
         self.block_size = block_size
         self.span_tokens = span_tokens
         self.total_blocks = self.free_blocks = self._blank_blocks = total_blocks
-        self._span_blocks = span_tokens // block_size
         self._evictable: OrderedDict[BlockRun, None] = OrderedDict()
         # Requests that compute the same span at the same time each keep a copy, as in vLLM.
         self._copies: dict[int, list[BlockRun]] = {}
@@ -46,16 +50,26 @@ class Cache:
     def blocks(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
+    def cached_spans(self, keys: Sequence[int]) -> int:
+        """How many spans at the start of a prompt are in the cache."""
+        spans = 0
+        while spans < len(keys) and (copies := self._copies.get(keys[spans])):
+            spans = copies[0].end_span
+        return spans
+
     def find(
         self, keys: Sequence[int], tokens: int, holding: Holding
     ) -> tuple[list[BlockRun], int]:
         """The runs that a request would reuse, and their tokens. The last token never counts."""
-        runs = []
-        for key in keys[: (tokens - 1) // self.span_tokens]:
-            if key not in self._copies:
+        runs, spans = [], 0
+        most_spans = min(len(keys), (tokens - 1) // self.span_tokens)
+        while spans < most_spans:
+            copies = self._copies.get(keys[spans])
+            if not copies or copies[0].end_span > most_spans:
                 break
-            runs.append(self._copies[key][0])
-        found_tokens = len(runs) * self.span_tokens
+            runs.append(copies[0])
+            spans = copies[0].end_span
+        found_tokens = self._full_blocks(spans) * self.block_size
         tail = holding.tail
         if tail is not None and tail.blocks and len(runs) == holding.tail_after_spans:
             runs.append(tail)
@@ -97,8 +111,14 @@ class Cache:
 
     def publish(self, keys: Sequence[int], computed_tokens: int, holding: Holding) -> None:
         """Offers the spans that a request has completed to other requests."""
-        for key in keys[len(holding.spans) : computed_tokens // self.span_tokens]:
-            run = BlockRun(self._span_blocks, key)
+        start, computed_spans = holding.end_span, computed_tokens // self.span_tokens
+        while start < len(keys):
+            key = keys[start]
+            end = bisect_left(keys, True, start, key=key.__ne__)
+            if end > computed_spans:
+                break
+            run = BlockRun(self._full_blocks(end) - self._full_blocks(start), key, end_span=end)
+            start = end
             holding.spans.append(run)
             self._copies.setdefault(key, []).append(run)
             self.changed_keys.add(key)
@@ -107,11 +127,15 @@ class Cache:
         full_blocks, rest = divmod(computed_tokens, self.block_size)
         self._blank_blocks += rest > 0
         self.free_blocks += rest > 0
-        holding.tail = BlockRun(full_blocks - len(holding.spans) * self._span_blocks)
+        holding.tail = BlockRun(full_blocks - self._full_blocks(holding.end_span))
         holding.tail_after_spans = len(holding.spans)
         for run in holding.tail, *reversed(holding.spans):
             run.users -= 1
-            if run.blocks and not run.users:
+            if not run.users and (run.blocks or run.key is not None):
                 self._evictable[run] = None
                 self.free_blocks += run.blocks
         holding.spans = []
+
+    def _full_blocks(self, spans: int) -> int:
+        """A block that straddles two spans belongs to the later one, so a run may have none."""
+        return spans * self.span_tokens // self.block_size

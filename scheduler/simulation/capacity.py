@@ -73,7 +73,7 @@ class Scenario:
         cached_tokens = []
         for request in self.workload.requests:
             spans = sum(key in seen for key in request.prefix_keys)
-            cached_tokens.append(spans * self.workload.span_tokens)
+            cached_tokens.append(max(spans * self.workload.span_tokens, request.cached_tokens))
             seen.update(request.prefix_keys)
         limit_rps = 0.0
         for profile in dict.fromkeys(self.fleet):

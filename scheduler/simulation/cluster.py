@@ -113,6 +113,7 @@ class SimulatedCluster:
             waited_ms=self.now_ms - (job.last_token_ms if job.generated else request.arrival_ms),
             prefix_keys=request.prefix_keys,
             resumed=job.generated > 0,
+            cached_tokens=request.cached_tokens,
         )
         self.send(0, self._on_ticket, ticket)
 

@@ -120,16 +120,20 @@ class SimulatedEngine(abc.ABC):
 
     def _start(self, job: Job) -> None:
         """Moves a waiting job in, on top of whatever it finds cached."""
-        runs, job.computed = self.cache.find(job.request.prefix_keys, job.tokens, job.holding)
+        runs, found = self.cache.find(job.request.prefix_keys, job.tokens, job.holding)
         self.cache.adopt(runs, job.holding)
+        job.computed = max(found, job.request.cached_tokens)
+        job.holding.owed_blocks = self.cache.blocks(job.computed) - self.cache.blocks(found)
         self.waiting.remove(job)
         self.prefilling.append(job)
 
     def _blocks_to_compute(self, job: Job, tokens: int) -> int:
-        return self.cache.blocks(job.computed + tokens) - self.cache.blocks(job.computed)
+        held_blocks = self.cache.blocks(job.computed) - job.holding.owed_blocks
+        return self.cache.blocks(job.computed + tokens) - held_blocks
 
     def _compute(self, job: Job, tokens: int) -> None:
         self.cache.take(self._blocks_to_compute(job, tokens))
+        job.holding.owed_blocks = 0
         job.computed += tokens
         self.cache.publish(job.request.prefix_keys, job.computed, job.holding)
         self.chunks.append((job, tokens))

@@ -72,7 +72,8 @@ class PacedEngine(SimulatedEngine):
         cache = self.cache
         prefills = [_prefill(job, cache.blocks(job.computed), True) for job in self.prefilling]
         for job in self.waiting:
-            runs, job.computed = cache.find(job.request.prefix_keys, job.tokens, job.holding)
+            runs, found = cache.find(job.request.prefix_keys, job.tokens, job.holding)
+            job.computed = max(found, job.request.cached_tokens)
             prefills.append(_prefill(job, cache.blocks_in_use(runs), False))
         return prefills
 

@@ -1,5 +1,6 @@
 """What a simulation is given: requests, and the devices that serve them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from scheduler.targets import yardstick_ms
 MAX_TOKENS = 4096
 # How old a replica's report is when a router or admission reads it.
 REPORT_DELAY_MS = 20.0
+# vLLM's default KV block. Shorter spans would add keys, but no sharing that a cache can use.
+MIN_SPAN_TOKENS = 16
 
 
 class Request(NamedTuple):
@@ -18,9 +21,17 @@ class Request(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     prefix_keys: Sequence[int] = ()
-    """One per full span of the prompt. Equal keys mean equal prompts up to there."""
+    """One per full span of the prompt. Equal keys mean equal prompts up to there.
+
+    Consecutive spans that are only ever shared together may repeat one key. The cache tracks them
+    as one run of blocks, so short spans cost little more to simulate than long ones.
+    """
     priority: int = 0
     tenant: str = ""
+    service_class: str = ""
+    cached_tokens: int = 0
+    """Prompt tokens that a log recorded as cached, fewer than `prompt_tokens`. No replica prefills
+    them. The log does not say who shares them, so they take KV blocks of their own."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +59,24 @@ class Workload:
     def blended(self, *others: "Workload") -> "Workload":
         """These and the others' requests together, each stretched to this one's span."""
         parts = [w.at_rate(1000 * len(w.requests) / self.duration_ms) for w in (self, *others)]
-        requests = [request for part in parts for request in part.requests]
-        return Workload(sorted(requests, key=lambda r: r.arrival_ms), self.span_tokens)
+        sizes = [w.span_tokens for w in parts if any(r.prefix_keys for r in w.requests)]
+        span_tokens = math.gcd(*sizes) or self.span_tokens
+        if len(set(sizes)) > 1:
+            span_tokens = max(span_tokens, MIN_SPAN_TOKENS)
+        requests = [r for part in parts for r in part.with_spans_of(span_tokens).requests]
+        return Workload(sorted(requests, key=lambda r: r.arrival_ms), span_tokens)
+
+    def with_spans_of(self, span_tokens: int) -> "Workload":
+        """The same sharing in spans of another size. Each takes the key of its last token."""
+        if span_tokens == self.span_tokens:
+            return self
+
+        def resampled(keys: Sequence[int]) -> tuple[int, ...]:
+            last_tokens = range(span_tokens - 1, len(keys) * self.span_tokens, span_tokens)
+            return tuple([keys[token // self.span_tokens] for token in last_tokens])
+
+        requests = [r._replace(prefix_keys=resampled(r.prefix_keys)) for r in self.requests]
+        return Workload(requests, span_tokens)
 
 
 @dataclass(frozen=True)

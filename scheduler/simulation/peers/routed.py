@@ -2,6 +2,7 @@
 
 import math
 import random
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -94,14 +95,13 @@ class _Replica:
         """In the cache, or about to be put there by a prompt that went before."""
         cache, keys = self.engine.cache, job.request.prefix_keys
         if not keys:
-            return 0
-        spans = 0
-        while spans < len(keys) and keys[spans] in cache:
-            spans += 1
+            return job.request.cached_tokens
+        spans = cache.cached_spans(keys)
         for other in self.prompts():
             theirs = other.request.prefix_keys
-            while spans < min(len(keys), len(theirs)) and keys[spans] == theirs[spans]:
-                spans += 1
+            both = min(len(keys), len(theirs))
+            if spans < both and keys[spans] == theirs[spans]:
+                spans = bisect_left(range(both), True, spans, key=lambda n: keys[n] != theirs[n])
         return min(spans * cache.span_tokens, job.tokens - 1)
 
     def can_hold(self, job: Job) -> bool:
