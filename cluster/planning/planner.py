@@ -88,8 +88,9 @@ def load(
     targets: Targets,
     first: int | None,
     time_unit: str | None,
+    hash_block: int | None,
     seed: int,
 ) -> Plan:
     profiles = parse_fleet(fleet)
-    workload, notes = load_traces(paths, first=first, time_unit=time_unit)
+    workload, notes = load_traces(paths, first=first, time_unit=time_unit, hash_block=hash_block)
     return Plan(fleet, Scenario(workload, profiles, targets, seed), notes)

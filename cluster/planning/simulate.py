@@ -53,6 +53,10 @@ def simulate(
     time_unit: Annotated[
         Literal["s", "ms", "us", "ns"] | None, Option(help="The unit of a numeric time column.")
     ] = None,
+    hash_block: Annotated[
+        int | None,
+        Option(help="Tokens in each of a trace's hash_ids. Default: from its rows.", min=1),
+    ] = None,
     seed: Annotated[int, Option(help="For step-time noise and random routing.", min=0)] = 0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     plot: Annotated[
@@ -70,7 +74,9 @@ def simulate(
         if plot is not None:
             output.check_plot_path(plot)
         names = planner.policy_names(policy)
-        plan = planner.load(traces, fleet, Targets(gap_ms, ttft_ms), first, time_unit, seed)
+        plan = planner.load(
+            traces, fleet, Targets(gap_ms, ttft_ms), first, time_unit, hash_block, seed
+        )
         with output.progress() as show:
             rate_rps = None if capacity else rate or plan.scenario.workload.rate_rps
             outcomes = [plan.outcome(name, rate_rps, show) for name in names]

@@ -19,11 +19,12 @@ def load_traces(
     *,
     first: int | None = None,
     time_unit: str | None = None,
+    hash_block: int | None = None,
 ) -> LoadedTraces:
     """Reads each trace, stretches it to the first one's duration, and merges them."""
     workloads, notes = [], []
     for path in paths:
-        trace = read_trace(path, first=first, time_unit=time_unit)
+        trace = read_trace(path, first=first, time_unit=time_unit, hash_block=hash_block)
         workload = trace.workload
         if workload.duration_ms <= 0:
             raise TraceError(f"{path}: all its requests arrive at one instant, so it has no rate.")

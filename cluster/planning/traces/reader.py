@@ -40,15 +40,26 @@ class Trace:
     """Requests with no prompt, no output, or more than `MAX_REQUEST_TOKENS`."""
 
 
-def read_trace(path: Path, *, first: int | None = None, time_unit: str | None = None) -> Trace:
+def read_trace(
+    path: Path,
+    *,
+    first: int | None = None,
+    time_unit: str | None = None,
+    hash_block: int | None = None,
+) -> Trace:
     """A file's requests in order of arrival, or those of its `first` rows."""
     try:
-        return _trace(read_rows(path, _is_header)[:first], str(path.resolve()), time_unit)
+        return _trace(
+            read_rows(path, _is_header)[:first],
+            str(path.resolve()),
+            time_unit,
+            hash_block or HASH_BLOCK_TOKENS,
+        )
     except TableError as error:
         raise TraceError(f"{path}: {error}.") from None
 
 
-def _trace(rows: Sequence[Row], source: str, time_unit: str | None) -> Trace:
+def _trace(rows: Sequence[Row], source: str, time_unit: str | None, block: int) -> Trace:
     if not rows:
         raise TableError("it has no requests")
     cells = [_cells(row) for row in rows]
@@ -65,14 +76,14 @@ def _trace(rows: Sequence[Row], source: str, time_unit: str | None) -> Trace:
         prompt, output = token_count(row["input length"]), token_count(row["output length"])
         if prompt and output and prompt + output <= MAX_REQUEST_TOKENS:
             hash_ids = re.findall(r"[\w-]+", row["prefix"].text) if "prefix" in row else []
-            keys = _chained(source, hash_ids[: prompt // HASH_BLOCK_TOKENS])
+            keys = _chained(source, hash_ids[: prompt // block])
             requests.append(Request(arrival_ms - start_ms, prompt, output, keys))
     if not requests:
         raise TableError(
             f"no request has a prompt, an output and at most {MAX_REQUEST_TOKENS:,} tokens"
         )
     requests.sort(key=lambda request: request.arrival_ms)
-    return Trace(Workload(requests, HASH_BLOCK_TOKENS), time_unit, len(rows) - len(requests))
+    return Trace(Workload(requests, block), time_unit, len(rows) - len(requests))
 
 
 def _chained(source: str, hash_ids: Iterable[str]) -> tuple[int, ...]:
