@@ -1,15 +1,17 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTHON_VERSIONS := 3.11 3.12 3.13 3.14
 
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 
-.PHONY: setup serve test check lint tools generate requirements
+.PHONY: setup serve test check lint tools generate requirements check-requirements
 
-setup: .venv/.installed
+setup: $(VENV)/.installed
 
 # Compiling bytecode now takes half a minute off the first start.
-.venv/.installed: requirements.txt pyproject.toml
-	$(PYTHON) -m venv .venv
+$(VENV)/.installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -r requirements.txt -e .
 	touch $@
@@ -26,6 +28,7 @@ check: lint
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # The programs that tests/deploy runs. Where one cannot be installed, its tests skip and name it.
@@ -46,6 +49,21 @@ tools: .tools/conda/bin/helm .tools/debian/usr/bin/promtool
 generate: setup
 	$(BIN)/python -m deploy
 
-# Pins what pyproject.toml newly asks for, and keeps the other pins.
+RESOLVE := $(BIN)/uv pip compile --quiet pyproject.toml --all-extras --no-header --no-annotate
+
+# Pins what pyproject.toml newly asks for, and keeps the other pins. One file serves every supported
+# Python: where versions need different pins, each line has a marker.
 requirements:
-	$(BIN)/uv pip compile --quiet pyproject.toml --extra dev --no-header --no-annotate -o requirements.txt
+	$(RESOLVE) --universal --python-version $(firstword $(PYTHON_VERSIONS)) -o requirements.txt
+
+# Fails if, under any supported Python, the pins conflict, lack a wheel or leave a package out.
+check-requirements: setup
+	@for version in $(PYTHON_VERSIONS); do \
+		echo "Resolving requirements.txt for Python $$version"; \
+		needed=$$($(RESOLVE) --python-version $$version --only-binary :all: -c requirements.txt) || exit 1; \
+		pinned=$$($(BIN)/uv pip compile --quiet requirements.txt --no-deps --no-header --no-annotate \
+			--python-version $$version) || exit 1; \
+		if echo "$$needed" | grep -vxF "$$pinned"; then \
+			echo "These are not pinned. Run make requirements."; exit 1; \
+		fi; \
+	done
