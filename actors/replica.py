@@ -1,13 +1,11 @@
 """What every actor needs from Ray Serve."""
 
 import asyncio
-import ipaddress
 import logging
 import time
 from collections.abc import Callable
 
 import ray
-from ray.serve._private import replica as serve_replica
 from ray.serve.handle import DeploymentHandle
 
 from actors.links.link import Endpoint, Link
@@ -22,23 +20,8 @@ def now_ms() -> float:
     return time.monotonic() * 1000
 
 
-def name_of(address: str) -> str:
-    """The short id that Serve's own status and logs give the replica at this address."""
-    return address.rpartition("#")[2]
-
-
 def node_address() -> str:
     return ray.util.get_node_ip_address()
-
-
-def keep_to_loopback() -> None:
-    """On a loopback node, stops Serve from opening this replica's gRPC port to the world.
-
-    Relies on Serve binding a fixed `[::]:0` through this name, after the constructor has returned.
-    """
-    if ipaddress.ip_address(node := node_address()).is_loopback:
-        add_port = serve_replica.add_port_to_grpc_server
-        serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, f"{node}:0")
 
 
 class AdmissionLink:

@@ -116,11 +116,10 @@ def run() -> Results:
         from ray import serve
 
         from actors.admission.actor import AdmissionActor
-        from actors.links.transports import SERVE_NAMESPACE
-        from cluster.application import ENVIRONMENT
+        from actors.ray_compat import REPLICA_ENVIRONMENT, SERVE_NAMESPACE
 
         serve.start(proxy_location="Disabled")
-        options = {"num_cpus": 0, "runtime_env": {"env_vars": ENVIRONMENT}}
+        options = {"num_cpus": 0, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT}}
         timeouts = Timeouts(**config.Timeouts(link_s=60).model_dump())
         actor = serve.deployment(AdmissionActor, ray_actor_options=options).bind(
             QueueLimits(), timeouts

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from actors import autoscaling, settings
+from actors import autoscaling, ray_compat, settings
 from actors.admission.actor import AdmissionActor
 from actors.gateway.actor import GatewayActor
 from actors.worker.actor import WorkerActor
@@ -16,12 +16,9 @@ from scheduler.targets import Targets
 
 # Serve's own timeout must outlast the drain, which includes handing streams over.
 SHUTDOWN_MARGIN_S = 10
-HEAD_NODE = {"node:__internal_head__": 0.001}
-# Every actor is asynchronous, so Serve need not give it a thread and a hop of its own.
-ENVIRONMENT = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-}
+# An actor is tied to a node by taking a sliver of a resource that only that node has.
+SLIVER = 0.001
+HEAD_NODE = {ray_compat.HEAD_NODE_RESOURCE: SLIVER}
 
 
 def application(config: Config, gateway_node: str | None = None) -> serve.Application:
@@ -38,7 +35,9 @@ def application(config: Config, gateway_node: str | None = None) -> serve.Applic
     workers = [
         _worker(config, name, group, timeouts, admission) for name, group in config.groups.items()
     ]
-    node = {f"node:{gateway_node}": 0.001} if gateway_node else HEAD_NODE if config.port else {}
+    node = HEAD_NODE if config.port else {}
+    if gateway_node:
+        node = {ray_compat.node_resource(gateway_node): SLIVER}
     return serve.deployment(
         serve.ingress()(GatewayActor),
         name="Gateway",
@@ -51,7 +50,7 @@ def application(config: Config, gateway_node: str | None = None) -> serve.Applic
 
 
 def _options(config: Config, drain_s: float, **actor_options: Any) -> dict[str, Any]:
-    environment = {"env_vars": ENVIRONMENT}
+    environment = {"env_vars": ray_compat.REPLICA_ENVIRONMENT}
     return {
         "ray_actor_options": {"num_cpus": 0, "runtime_env": environment} | actor_options,
         "health_check_period_s": 1,

@@ -27,7 +27,8 @@ from actors.messages import (
     Topic,
     WorkerJoined,
 )
-from actors.replica import keep_to_loopback, name_of, now_ms
+from actors.ray_compat import name_of, prepare_replica
+from actors.replica import now_ms
 from actors.settings import Timeouts
 from scheduler.admission.core import Admission
 from scheduler.admission.refusals import QueueLimits
@@ -45,7 +46,7 @@ GRANT_TOLERANCE = 0.1
 
 class AdmissionActor:
     async def __init__(self, limits: QueueLimits, timeouts: Timeouts) -> None:  # type: ignore[misc]
-        keep_to_loopback()
+        prepare_replica()
         # The wall clock orders this actor after the one that it replaces, with nothing stored.
         self._core = Admission(Targets(), limits, time.time_ns() // 10**6, SPAN_TOKENS, LAG_GAPS)
         self._core.jitter_ms = FIRST_JITTER_MS

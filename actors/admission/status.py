@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
 from actors.messages import GatewayJoined, WorkerJoined
-from actors.replica import name_of
+from actors.ray_compat import name_of
 from scheduler.admission.core import Admission, ReplicaView
 
 # Metric name: (field of a replica's status, the factor to the metric's unit, help).

@@ -29,7 +29,8 @@ from actors.messages import (
     Roster,
     Topic,
 )
-from actors.replica import AdmissionLink, keep_to_loopback, name_of, node_address, now_ms
+from actors.ray_compat import name_of, prepare_replica
+from actors.replica import AdmissionLink, node_address, now_ms
 from actors.settings import GatewaySettings, StartupError, Timeouts
 from scheduler.gateway.jitter import JitterMeter
 
@@ -48,7 +49,7 @@ class GatewayActor:
         _workers: list[DeploymentHandle],
     ) -> None:
         """`_workers` only makes Serve deploy them, and stop them after the gateways."""
-        keep_to_loopback()
+        prepare_replica()
         keys = configured_keys(settings.api_keys)
         keyring = Keyring(keys)
         if not keys and (settings.port is None or not is_loopback(settings.host)):

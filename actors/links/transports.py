@@ -13,11 +13,9 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable
 
-import ray
-
 from actors.links.frames import framed, read_frame
+from actors.ray_compat import remote_caller
 
-SERVE_NAMESPACE = "serve"
 _CREDENTIALS = struct.Struct("3i")
 
 Deliver = Callable[[bytes], bool]
@@ -26,13 +24,8 @@ Carry = Callable[[bytes], Awaitable[bool]]
 
 
 async def by_ray(address: str, deliver: Deliver) -> Carry:
-    actor = await asyncio.to_thread(ray.get_actor, address, SERVE_NAMESPACE)
-    call = actor.__ray_call__.options(enable_task_events=False)
-    return lambda parcel: call.remote(_in_actor, deliver, parcel)
-
-
-def _in_actor(_replica: object, deliver: Deliver, parcel: bytes) -> bool:
-    return deliver(parcel)
+    call = await asyncio.to_thread(remote_caller, address)
+    return lambda parcel: call(deliver, parcel)
 
 
 async def by_socket(address: str, cleanup: contextlib.ExitStack) -> Carry | None:

@@ -30,7 +30,8 @@ from actors.messages import (
     Topic,
     WorkerJoined,
 )
-from actors.replica import AdmissionLink, keep_to_loopback, name_of, node_address
+from actors.ray_compat import name_of, prepare_replica
+from actors.replica import AdmissionLink, node_address
 from actors.settings import EngineSettings, StartupError, Timeouts
 from actors.worker.engine_process import EngineProcess
 from actors.worker.watchdog import Watchdog
@@ -46,7 +47,7 @@ class WorkerActor:
     async def __init__(  # type: ignore[misc]
         self, group: str, settings: EngineSettings, timeouts: Timeouts, admission: DeploymentHandle
     ) -> None:
-        keep_to_loopback()
+        prepare_replica()
         self._engine = await EngineProcess.start(settings)
         ready = await self._await_engine()
         self._timeouts = timeouts

@@ -21,9 +21,9 @@ CHUNK = f"data: {json.dumps({'choices': [{'text': ' word', 'token_ids': [1000]}]
 
 class Worker:
     def __init__(self, step_s: float) -> None:
-        from actors.replica import keep_to_loopback
+        from actors.ray_compat import prepare_replica
 
-        keep_to_loopback()
+        prepare_replica()
         self._step_s = step_s
 
     async def generate(self, tokens: int) -> AsyncIterator[str]:
@@ -34,9 +34,9 @@ class Worker:
 
 class Ingress:
     def __init__(self, worker: Any) -> None:
-        from actors.replica import keep_to_loopback
+        from actors.ray_compat import prepare_replica
 
-        keep_to_loopback()
+        prepare_replica()
         self._worker = worker.options(stream=True)
 
     async def __call__(self, request: Request) -> Response:

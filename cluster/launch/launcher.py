@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shlex
 import signal
 import sys
@@ -14,6 +13,7 @@ from typing import Any
 
 from rich.console import Console
 
+from actors import ray_compat
 from actors.gateway.access import KEY_VARIABLES
 from actors.gateway.listener import bind, is_loopback
 from actors.settings import StartupError
@@ -77,7 +77,6 @@ class Launch:
                 yield
             return
         import ray
-        from ray import serve
 
         try:
             ray.init(address=self._ray_address)
@@ -86,7 +85,7 @@ class Launch:
         try:
             yield
         finally:
-            serve.delete(APP_NAME, _blocking=False)
+            ray_compat.start_deleting(APP_NAME)
             ray.shutdown()
 
     def _deploy(self) -> None:
@@ -121,8 +120,8 @@ class Launch:
             flag_check.raise_if_failed()
             app = serve.status().applications[APP_NAME]
             for message in (*(part.message for part in app.deployments.values()), app.message):
-                if "failed to start" in message or "Error" in message:
-                    raise StartupError(f"{_cause(message)}\nMore is in {self._log}.")
+                if cause := ray_compat.startup_failure(message):
+                    raise StartupError(f"{cause}\nMore is in {self._log}.")
             if app.status == "RUNNING":
                 wanted = sum(
                     sum(part.replica_states.values())
@@ -203,12 +202,6 @@ class Launch:
             sys.stderr.flush()
             for stream, original in terminal.items():
                 os.dup2(original, stream)
-
-
-def _cause(message: str) -> str:
-    """The last exception of a traceback in Serve's status, which is the one that we raised."""
-    message = re.sub(r"\x1b\[[0-9;]*m", "", message)
-    return message.rpartition("StartupError: ")[2].strip()
 
 
 def _first_key(config: Config) -> str | None:

@@ -6,8 +6,8 @@ import pytest
 from ray.serve.schema import ServeDeploySchema
 
 from actors.autoscaling import POLICY
+from actors.ray_compat import REPLICA_ENVIRONMENT
 from cluster import build_app
-from cluster.application import ENVIRONMENT
 from cluster.config import Autoscaling, validate
 from tests.deploy.chart import CHART, ProgramError, program, render, run, values_file
 
@@ -38,7 +38,7 @@ def test_serve_takes_the_config(release):
     assert overrides(release).keys() == built(release).keys()
     assert validate(release.application["args"]).limits.queued_tokens == 50_000_000
     options = overrides(release)["Gateway"]["ray_actor_options"]
-    assert options["runtime_env"]["env_vars"] == ENVIRONMENT
+    assert options["runtime_env"]["env_vars"] == REPLICA_ENVIRONMENT
 
 
 def test_groups_scale_as_they_would_without_the_chart(release):

@@ -1,0 +1,144 @@
+"""Every use of Ray's internals: what Ray does not document, and may change in any release.
+
+Each name here says what it relies on, and a test fails when that changes: see "Moving to a new Ray"
+in docs/development.md. Ray is imported inside the functions, because Ray reads its switches from
+the environment as it is imported, and `paceline serve` sets them from this module first.
+"""
+
+import ipaddress
+import logging
+import logging.handlers
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+# Relies on Serve creating every replica's actor in this Ray namespace.
+SERVE_NAMESPACE = "serve"
+
+# Relies on Ray giving the head node, and no other, one unit of this resource.
+HEAD_NODE_RESOURCE = "node:__internal_head__"
+
+# Every Paceline actor is asynchronous, so Serve need not run it on a second thread and event loop.
+# Relies on each replica reading these switches from its own environment.
+REPLICA_ENVIRONMENT = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+}
+
+# The switches of the Ray that `paceline serve` starts. Ray ignores a name that it does not know.
+PRIVATE_RAY_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray then binds to loopback, and does not look for the machine's outward address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # By default Ray's actors, and so the engines, yield the CPU to every other process.
+    "RAY_worker_niceness": "0",
+    # Spare worker processes would never be used, and starting them slows the start-up.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # Nothing reads this Ray's own statistics, and collecting them delays the steps of a CPU engine.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    # This Ray has few actors to place, so its control loops can run less often.
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+}
+
+# Relies on a Ray head asking cloud metadata addresses where it runs only if $HOME lacks this file.
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+
+
+def name_of(address: str) -> str:
+    """The short id that Serve's own status and logs give the replica at this address.
+
+    Relies on Serve naming a replica's actor `SERVE_REPLICA::application#deployment#id`.
+    """
+    return address.rpartition("#")[2]
+
+
+def remote_caller(address: str) -> Callable[..., Awaitable[Any]]:
+    """Returns `call(function, *arguments)`, which runs a function in one replica's process.
+
+    This blocks while Ray looks the replica up. A Serve handle cannot choose its replica, so this
+    relies on `SERVE_NAMESPACE`, and on the `__ray_call__` method that Ray adds to every actor.
+    """
+    import ray
+
+    method = ray.get_actor(address, SERVE_NAMESPACE).__ray_call__.options(enable_task_events=False)
+    return lambda function, *arguments: method.remote(_without_actor, function, *arguments)
+
+
+def _without_actor(_actor: object, function: Callable[..., Any], *arguments: object) -> Any:
+    return function(*arguments)
+
+
+def prepare_replica() -> None:
+    """Corrects two of Serve's habits in this process. Each actor's constructor calls it first."""
+    _keep_grpc_on_loopback()
+    _keep_log_file_open()
+
+
+def _keep_grpc_on_loopback() -> None:
+    """On a loopback node, stops Serve from opening this replica's gRPC port to the network.
+
+    Relies on Serve binding a fixed `[::]:0` through this name, after the constructor has returned.
+    """
+    import ray
+    from ray.serve._private import replica
+
+    if ipaddress.ip_address(node := ray.util.get_node_ip_address()).is_loopback:
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: add_port(server, f"{node}:0")
+
+
+def _keep_log_file_open() -> None:
+    """Lets this replica's log file survive `logging.config.dictConfig`, which vLLM calls.
+
+    That call closes every handler in the process. A closed `MemoryHandler` forgets its file, so
+    nothing more is written. A restarted Serve controller also asks each replica for that file's
+    name, and replaces a replica that cannot answer.
+
+    Relies on Serve writing the file through a `MemoryHandler` of the logger `ray.serve`, to a file
+    handler that opens its file again when it has been closed.
+    """
+    for handler in logging.getLogger("ray.serve").handlers:
+        if isinstance(handler, logging.handlers.MemoryHandler):
+            handler.close = handler.flush  # type: ignore[method-assign]
+
+
+def node_resource(address: str) -> str:
+    """Relies on Ray giving each node one unit of a resource that is named after its IP address."""
+    return f"node:{address}"
+
+
+def start_local_ray(address: str, folder: str, **options: Any) -> None:
+    """Starts a one-node Ray that listens on `address`, with its sockets and logs in `folder`.
+
+    Relies on two private arguments of `ray.init`.
+    """
+    import ray
+
+    ray.init(address="local", _node_ip_address=address, _temp_dir=folder, **options)
+
+
+def start_deleting(application: str) -> None:
+    """Has Serve delete an application, and does not wait for its actors to drain.
+
+    Relies on the private argument `_blocking` of `serve.delete`.
+    """
+    from ray import serve
+
+    serve.delete(application, _blocking=False)
+
+
+def startup_failure(message: str) -> str | None:
+    """Why an actor could not start, if this message from `serve.status()` says that one could not.
+
+    Relies on Serve's message quoting the constructor's traceback, in colour, from the first failed
+    attempt on. A `StartupError` explains itself, so only its text is kept.
+    """
+    if "failed to start" not in message and "Error" not in message:
+        return None
+    return re.sub(r"\x1b\[[0-9;]*m", "", message).rpartition("StartupError: ")[2].strip()
