@@ -23,7 +23,7 @@ from benchmarks.harness import admission_core
 from benchmarks.harness.results import Case, Results
 from cluster import config
 from cluster.launch.private_ray import private_ray
-from cluster.planning.profiles import H100
+from cluster.planning.profiles import H100, H100_STEP_TIME
 from scheduler.admission.refusals import QueueLimits
 from scheduler.messages import Report, Ticket
 
@@ -95,7 +95,7 @@ class Load:
                 surplus = len(held[name]) - H100.kv_tokens // SPAN_TOKENS
                 report = Report(
                     *(sequence, "", H100.chunk_size, H100.block_size, H100.total_blocks),
-                    *(H100.max_sequences, H100.step_time, 0.03, H100.total_blocks // 2),
+                    *(H100.max_sequences, H100_STEP_TIME, 0.03, H100.total_blocks // 2),
                     running=DECODES,
                     decodes=DECODES,
                     context_tokens=DECODES * 1000,

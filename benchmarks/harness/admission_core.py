@@ -6,7 +6,7 @@ import tracemalloc
 from collections import deque
 from dataclasses import replace
 
-from cluster.planning.profiles import H100
+from cluster.planning.profiles import H100, H100_STEP_TIME
 from scheduler.admission.core import Admission
 from scheduler.admission.refusals import QueueLimits
 from scheduler.messages import Placement, Report, Ticket
@@ -27,7 +27,7 @@ BUSY = Report(
     block_size=H100.block_size,
     total_blocks=H100.total_blocks,
     max_sequences=H100.max_sequences,
-    step_time=H100.step_time,
+    step_time=H100_STEP_TIME,
     step_error=0.03,
     free_blocks=20_000,
     reserved_blocks=2000,

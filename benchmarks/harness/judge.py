@@ -4,14 +4,13 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scheduler.step_time import StepTime
-from scheduler.targets import Pace, Targets, Verdict
+from scheduler.targets import DeviceSpeed, Pace, Targets, Verdict
 
 
 @dataclass(frozen=True)
 class Judge:
     targets: Targets
-    step_time: StepTime
+    step_time: DeviceSpeed
 
     def verdict(self, prompt_tokens: int, first_token_s: float, gaps_s: Sequence[float]) -> Verdict:
         due_ms = self.targets.first_token_ms(self.step_time, prompt_tokens)

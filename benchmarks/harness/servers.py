@@ -42,7 +42,7 @@ def modelled_flags(
 ) -> list[str]:
     """vLLM's flags for the modelled GPU, under either Paceline or `vllm serve`."""
     model = {
-        "step_time": astuple(slowed(profile, slowdown).step_time),
+        "step_time": _costs_ms(profile, slowdown),
         "kv_tokens": profile.total_blocks * profile.block_size,
     }
     return [
@@ -55,8 +55,12 @@ def modelled_flags(
 
 
 def slowed(profile: Profile, slowdown: float) -> Profile:
-    costs_ms = (slowdown * cost_ms for cost_ms in astuple(profile.step_time))
-    return replace(profile, step_time=StepTime(*costs_ms))
+    return replace(profile, step_time=StepTime(*_costs_ms(profile, slowdown)))
+
+
+def _costs_ms(profile: Profile, slowdown: float) -> list[float]:
+    assert isinstance(profile.step_time, StepTime)
+    return [slowdown * cost_ms for cost_ms in astuple(profile.step_time)]
 
 
 def free_port() -> int:

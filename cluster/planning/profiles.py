@@ -13,9 +13,8 @@ from scheduler.worker.sizing import GB, chunk_size_for
 
 # An 8B model. The H100's base and per-token costs agree with public profiles (BLIS and Vidur); the
 # rest is derived from FLOPs and bandwidth. Export a profile to plan with measured figures.
-H100 = Profile(
-    "h100", StepTime(6.9, 0.020, 0.025, 5e-5, 1.2e-6), 420_000 // 16, chunk_size_for(80 * GB)
-)
+H100_STEP_TIME = StepTime(6.9, 0.020, 0.025, 5e-5, 1.2e-6)
+H100 = Profile("h100", H100_STEP_TIME, 420_000 // 16, chunk_size_for(80 * GB))
 A100_40 = Profile(
     "a100-40", StepTime(14.0, 0.060, 0.025, 1.1e-4, 3.5e-6), 150_000 // 16, chunk_size_for(40 * GB)
 )

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.limit import limit_rps
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.scoring import Score
-from scheduler.simulation.workload import Profile, Workload
+from scheduler.simulation.workload import Profile, Workload, fastest
 from scheduler.targets import Targets
 
 Policy = Paceline | Routed
@@ -68,21 +69,5 @@ class Scenario:
 
     @functools.cached_property
     def limit_rps(self) -> float:
-        """The steady-state limit: even arrivals, full steps, one endless cache and no KV bound."""
-        seen: set[int] = set()
-        cached_tokens = []
-        for request in self.workload.requests:
-            spans = sum(key in seen for key in request.prefix_keys)
-            cached_tokens.append(max(spans * self.workload.span_tokens, request.cached_tokens))
-            seen.update(request.prefix_keys)
-        limit_rps = 0.0
-        for profile in dict.fromkeys(self.fleet):
-            step_time, work_ms = profile.step_time, 0.0
-            for request, cached in zip(self.workload.requests, cached_tokens, strict=True):
-                prompt, output = request.prompt_tokens, request.output_tokens
-                work_ms += step_time.chunk_ms(cached, prompt - cached)
-                work_ms += output * step_time.decode_ms
-                work_ms += output * step_time.context_token_ms * (prompt + output / 2)
-            useful = max(1 - step_time.base_ms / self.targets.gap_for(step_time), 0.1)
-            limit_rps += self.fleet.count(profile) * useful * 1000 * len(cached_tokens) / work_ms
-        return limit_rps
+        gap_ms = self.targets.gap_for(fastest(self.fleet).step_time)
+        return limit_rps(self.workload, self.fleet, gap_ms)

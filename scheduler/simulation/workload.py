@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scheduler.step_time import StepTime
+from scheduler.simulation.curve import StepCurve
 from scheduler.targets import yardstick_ms
 
 # What every policy is told. None of them sees a request's true output length.
@@ -84,11 +84,14 @@ class Profile:
     """One model on one kind of device."""
 
     name: str
-    step_time: StepTime
+    step_time: StepCurve
+    """The true step times, which no policy is shown."""
     total_blocks: int
     chunk_size: int
     block_size: int = 16
     max_sequences: int = 1024
+    source: str = ""
+    """Where the step times come from, as a phrase for the planner's output."""
 
     @property
     def kv_tokens(self) -> int:

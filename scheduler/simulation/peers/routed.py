@@ -13,7 +13,7 @@ from scheduler.simulation.peers.routers import ROUTERS, Option
 from scheduler.simulation.peers.stock import StockEngine, StockSettings
 from scheduler.simulation.scoring import Job, Score
 from scheduler.simulation.workload import REPORT_DELAY_MS, Profile, Workload, fastest
-from scheduler.targets import Targets
+from scheduler.targets import Targets, yardstick_ms
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Routed:
             common = profile, workload.span_tokens, score, seed * len(fleet) + n
             settings = self.stock.get(profile.name)
             engine = StockEngine(*common, settings) if settings else PacedEngine(*common, targets)
-            slowness = profile.step_time.prefill_token_ms / best.step_time.prefill_token_ms
+            slowness = yardstick_ms(profile.step_time) / yardstick_ms(best.step_time)
             replicas.append(_Replica(n, engine, slowness if self.weighted else 1.0))
         _Routing(self, replicas, score, seed).run()
 

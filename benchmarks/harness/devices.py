@@ -1,0 +1,27 @@
+"""The benchmarks' devices: real models on real GPUs, with step times from NVIDIA's estimator."""
+
+from typing import NamedTuple
+
+from cluster.planning.estimator import estimated_profile
+from scheduler.simulation.workload import Profile
+
+
+class Device(NamedTuple):
+    model: str
+    gpu: str
+    tensor_parallel_size: int = 1
+
+    @property
+    def profile(self) -> Profile:
+        """Takes a few seconds the first time, and needs the `estimator` extra."""
+        return estimated_profile(*self)
+
+
+DEVICES = {
+    "dense": Device("Qwen/Qwen3-8B", "h100"),
+    "moe": Device("Qwen/Qwen3-30B-A3B", "h200"),
+    "sliding": Device("openai/gpt-oss-20b", "h100"),
+    "mamba": Device("Qwen/Qwen3.5-27B", "h100", 2),
+}
+# The slower half of the `mixed` fleet.
+DENSE_A100 = Device("Qwen/Qwen3-8B", "a100")
