@@ -1,5 +1,6 @@
 """Reads vLLM's own flags, and refuses by name those that Paceline cannot honour."""
 
+import secrets
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import NoReturn
@@ -10,7 +11,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from actors.settings import StartupError
 
-# The reason, and how the names of the flags that it applies to begin.
+# Each reason for refusing a flag, with the prefixes of the flag names that it applies to.
 UNSUPPORTED = {
     "Paceline plans each step itself; set --gap-ms, --ttft-ms or --chunk-size instead": (
         "scheduler_cls",
@@ -49,7 +50,7 @@ UNSUPPORTED = {
         "lora_modules",
         "default_mm_loras",
     ),
-    "a request must hold all that another worker needs to carry it on": (
+    "a request must be self-contained, so that it can fail over to another worker": (
         "enable_prompt_embeds",
         "mm_encoder_only",
         "mm_tensor_",
@@ -77,11 +78,14 @@ def parse(model: str, flags: Sequence[str]) -> Namespace:
         # A gateway's node may have no platform at all, and the parser's defaults need one.
         current_platform.device_type = "cpu"
     parser = make_arg_parser(_Parser(allow_abbrev=True))
+    # vLLM's default seed is 0, with which all replicas would sample the same "random" answers. The
+    # ranks of one replica still agree, because they get this seed through the engine's config.
+    parser.set_defaults(seed=secrets.randbits(32))
     arguments, defaults = parser.parse_args(list(flags)), parser.parse_args([])
     if arguments.model_tag is not None:
         raise StartupError(f"{arguments.model_tag!r} follows no flag. The model is {model!r}.")
     for name, value in vars(arguments).items():
-        if value != getattr(defaults, name) and (reason := _objection(name, value)):
+        if value != getattr(defaults, name) and (reason := _reason_to_refuse(name, value)):
             raise StartupError(f"--{name.replace('_', '-')} cannot be used: {reason}.")
     arguments.model = model
     try:
@@ -91,7 +95,7 @@ def parse(model: str, flags: Sequence[str]) -> Namespace:
     return arguments
 
 
-def _objection(name: str, value: object) -> str | None:
+def _reason_to_refuse(name: str, value: object) -> str | None:
     if name == "enable_chunked_prefill" and value is False:
         return "Paceline always cuts prompts into chunks"
     if name == "distributed_executor_backend" and value in ("ray", "external_launcher"):

@@ -9,6 +9,7 @@ import traceback
 
 import msgspec
 
+from actors.engine.core import fatal
 from actors.heap import lasting_objects
 from actors.messages import EngineFailed
 from actors.settings import EngineSettings
@@ -20,6 +21,7 @@ PR_SET_PDEATHSIG = 1
 def main() -> None:
     # The kernel ends this process with its parent, even when it is stuck in a device call.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    fatal.exit_on_thread_failure()
     worker = socket.socket(fileno=int(sys.argv[1]))
     worker.set_inheritable(False)
     settings = msgspec.json.decode(sys.stdin.buffer.read(), type=EngineSettings)
@@ -40,5 +42,5 @@ if __name__ == "__main__":
         main()
     except BaseException:
         traceback.print_exc()
-    # vLLM's threads would keep a failed engine alive.
+    # A normal exit would wait for vLLM's threads, which do not end.
     os._exit(1)

@@ -1,7 +1,6 @@
 """The engine's main loop: take messages, step, send each gateway its tokens, report."""
 
 import logging
-import os
 import queue
 import socket
 import threading
@@ -13,6 +12,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request
 
 from actors.engine import wire
+from actors.engine.core.fatal import exit_engine
 from actors.engine.core.startup import StartedEngine
 from actors.engine.logs import hide_client_text
 from actors.engine.stats import EngineStats
@@ -36,18 +36,25 @@ from actors.worker.engine_process import frame
 logger = logging.getLogger(__name__)
 
 IDLE_REPORT_EVERY_S = 1.0
-# Past this the reader waits, and the worker's socket holds the rest.
+# When the inbox is this full the reader thread blocks, and further messages wait in the socket.
 INBOX_MESSAGES = 4096
 
 
 @dataclass(frozen=True)
 class _Arrival:
+    """A new request, decoded on the reader thread, or the error that decoding it gave."""
+
     run: Run
     request: Request | RequestError
     at_s: float
 
 
 class EngineLoop:
+    """Only the main thread touches the scheduler. A reader thread passes it messages in `_inbox`.
+
+    Relies on `EngineCore.step_fn`, `post_step` and `batch_queue`, as vLLM's own busy loop does.
+    """
+
     def __init__(self, engine: StartedEngine, worker: socket.socket) -> None:
         self._core, self._scheduler, self._ready = engine.core, engine.scheduler, engine.ready
         self._worker = worker
@@ -61,29 +68,29 @@ class EngineLoop:
     def run(self) -> None:
         hide_client_text()
         self._send([self._ready])
-        threading.Thread(target=self._read, daemon=True).start()
+        threading.Thread(target=self._read, name="worker-reader", daemon=True).start()
         while True:
             self.turn()
 
     def turn(self) -> None:
         changed = self._take_messages()
-        if self._busy():
+        if self.busy():
             changed = True
             self._step()
-        if self._scheduler.report_is_due() or (changed and not self._busy()):
+        if self._scheduler.report_is_due() or (changed and not self.busy()):
             self._report()
         if self._outbox:
             self._send(self._outbox)
             self._outbox.clear()
 
-    def _busy(self) -> bool:
+    def busy(self) -> bool:
         return self._scheduler.has_requests() or bool(self._core.batch_queue)
 
     def _take_messages(self) -> bool:
-        """Handles all that has come, after waiting for some if there is nothing else to do."""
+        """Handles the inbox, and returns whether it had any message. Waits for one when idle."""
         messages = []
         try:
-            messages.append(self._inbox.get(not self._busy(), IDLE_REPORT_EVERY_S))
+            messages.append(self._inbox.get(not self.busy(), IDLE_REPORT_EVERY_S))
             messages += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
         except queue.Empty:
             pass
@@ -123,7 +130,7 @@ class EngineLoop:
             if outputs.outputs:
                 self._emit(client, outputs)
         if not executed and not self._outbox and self._scheduler.has_unfinished_requests():
-            # All are waiting on another thread, such as the grammar compiler, which needs the GIL.
+            # Every request waits for another thread, such as the grammar compiler. Yield the GIL.
             time.sleep(0.001)
 
     def _emit(self, client: int, outputs: EngineCoreOutputs) -> None:
@@ -141,22 +148,23 @@ class EngineLoop:
     def _read(self) -> None:
         """On its own thread, so that unpacking and hashing a prompt overlap the device's step."""
         stream = self._worker.makefile("rb")
-        try:
-            while header := stream.read(FRAME_HEADER.size):
-                for message in decode(stream.read(*FRAME_HEADER.unpack(header))):
-                    if isinstance(message, Ask):
-                        self._send([Answer(message.serial, self._stats.pack())])
-                    elif isinstance(message, Run):
-                        at_s = time.monotonic()
-                        self._inbox.put(_Arrival(message, self._prepare(message), at_s))
-                    else:
-                        self._inbox.put(message)
-        except Exception:
-            logger.exception("The engine cannot hear its worker")
-        os._exit(1)
+        while header := stream.read(FRAME_HEADER.size):
+            for message in decode(stream.read(*FRAME_HEADER.unpack(header))):
+                self.receive(message)
+        exit_engine("its worker has closed the connection.")
+
+    def receive(self, message: Message) -> None:
+        """Answers a scrape at once, even during a long step. All else waits for the next turn."""
+        if isinstance(message, Ask):
+            self._send([Answer(message.serial, self._stats.pack())])
+        elif isinstance(message, Run):
+            at_s = time.monotonic()
+            self._inbox.put(_Arrival(message, self._prepare(message), at_s))
+        else:
+            self._inbox.put(message)
 
     def _prepare(self, run: Run) -> Request | RequestError:
-        """A request that cannot be built fails alone."""
+        """Builds vLLM's request. A bad one gives an error for its client, and harms no other."""
         try:
             incoming = wire.decode_request(run.request)
             incoming.request_id, incoming.client_index = run.id, run.client
@@ -165,13 +173,15 @@ class EngineLoop:
             if length + len(run.delivered) >= longest:
                 raise ValueError(f"The replica holds at most {longest} tokens of a request.")
             if run.delivered:
-                incoming.sampling_params.prompt_logprobs = None  # They went with the first token.
+                # The client already got the prompt's logprobs, with its first token.
+                incoming.sampling_params.prompt_logprobs = None
             request, _ = self._core.preprocess_add_request(incoming)
         except Exception as error:
             logger.warning("Could not take a request (%s)", type(error).__name__)
             return RequestError("validation_error", str(error))
         if run.delivered:
-            # To vLLM it is now a preempted request, whose prefill has been accounted for.
+            # The stream has failed over to here. vLLM resumes it as it would after a preemption:
+            # it recomputes prompt and output, and does not count the prefill a second time.
             request.append_output_token_ids(list(run.delivered))
             request.num_preemptions, request.prefill_stats = 1, None
         return request

@@ -16,7 +16,7 @@ from vllm.v1.request import Request
 
 from actors.engine import arguments as vllm_arguments
 from actors.engine import mrope
-from actors.engine.core import device
+from actors.engine.core import device, fatal
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
 from actors.messages import EngineReady
@@ -34,11 +34,16 @@ class StartedEngine:
 
 def start_engine(settings: EngineSettings) -> StartedEngine:
     arguments = vllm_arguments.parse(settings.model, settings.vllm_args)
-    found = device.probe(settings.gpus, settings.node_share)
-    chunk_size = settings.chunk_size or chunk_size_for(found.memory_bytes)
+    probed = device.probe(settings.gpus, settings.node_share)
+    chunk_size = settings.chunk_size or chunk_size_for(probed.memory_bytes)
     config = configure(arguments, chunk_size)
     mrope.configure(config, settings.token_major_mrope)
-    core = EngineCore(config, Executor.get_class(config), collect_stats=True)
+    core = EngineCore(
+        config,
+        Executor.get_class(config),
+        collect_stats=True,
+        executor_fail_callback=fatal.exit_on_rank_death,
+    )
 
     model = fingerprint(arguments)
     chunk_size = min(chunk_size, config.scheduler_config.max_num_batched_tokens)
@@ -48,9 +53,9 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
         pid=os.getpid(),
         model=model,
         max_model_len=config.model_config.max_model_len,
-        device=found.name,
-        memory_bytes=found.memory_bytes,
-        warnings=[found.warning] if found.warning and not settings.chunk_size else [],
+        device=probed.name,
+        memory_bytes=probed.memory_bytes,
+        warnings=[probed.warning] if probed.warning and not settings.chunk_size else [],
     )
     return StartedEngine(core, core.scheduler, ready)
 
@@ -60,9 +65,9 @@ def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
     engine_args.enable_chunked_prefill = True
     # Paceline orders the queue itself, by priority among other things.
     engine_args.scheduling_policy = "fcfs"
-    # Requests arrive with their media whole, so that any worker can take them.
+    # Each request carries its processed media in full, so the engine needs no cache of them.
     engine_args.mm_processor_cache_gb = 0
-    # This is what makes a GPU worker time its steps.
+    # vLLM's GPU worker times its steps with CUDA events only when this is set.
     engine_args.enable_logging_iteration_details = current_platform.is_cuda_alike()
     devices = engine_args.tensor_parallel_size * engine_args.pipeline_parallel_size
     if engine_args.distributed_executor_backend is None and devices > 1:
@@ -85,7 +90,7 @@ def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
 
 
 def calibrate(core: EngineCore) -> None:
-    """Runs made-up requests, so that the first real ones are planned from measured steps."""
+    """Runs synthetic requests, so that the first real ones are planned from measured steps."""
     scheduler: PacedScheduler = core.scheduler
     longest = min(scheduler.pacer.chunk_size, scheduler.max_model_len - 8)
     for number, round_ in enumerate(
@@ -96,18 +101,18 @@ def calibrate(core: EngineCore) -> None:
         while scheduler.has_requests() or core.batch_queue:
             core.post_step(core.step_fn()[1])
     scheduler.reset_prefix_cache()
-    scheduler.make_stats()
+    scheduler.make_stats()  # Reading vLLM's counts clears them, so metrics omit the calibration.
     scheduler.tally.clear()
 
 
 def _synthetic_requests(core: EngineCore, round_: Round, name: str) -> list[Request]:
     # Ids in the hundreds are ordinary text in common tokenizers, and never stand for media.
-    words = range(min(core.vllm_config.model_config.get_vocab_size(), 1000))[-700:]
-    chance = random.Random(name)
+    token_ids = range(min(core.vllm_config.model_config.get_vocab_size(), 1000))[-700:]
+    rng = random.Random(name)
     return [
         Request(
             f"{name}-{index}",
-            chance.choices(words, k=round_.prompt_tokens),
+            rng.choices(token_ids, k=round_.prompt_tokens),
             SamplingParams(max_tokens=round_.output_tokens, temperature=0),
             pooling_params=None,
             block_hasher=core.request_block_hasher,

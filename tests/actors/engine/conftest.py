@@ -1,0 +1,14 @@
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _inspect_models_in_this_process():
+    """On first meeting an architecture, vLLM imports itself again in a child process to inspect it.
+
+    That costs about 12 s of CPU each time, and only serves to keep CUDA out of the parent.
+    """
+    from vllm.model_executor.models import registry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
+        yield
