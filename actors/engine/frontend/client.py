@@ -1,4 +1,4 @@
-"""vLLM's `AsyncLLM`, with the whole cluster standing where its engine would be."""
+"""vLLM's `AsyncLLM`, connected to the whole cluster in place of a single engine."""
 
 import asyncio
 import time
@@ -6,17 +6,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Protocol
-from unittest.mock import patch
 
+from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import GracefulHTTPError
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
-from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.engine import (
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    FinishReason,
+    async_llm,
+)
 
 from actors.engine import wire
 from actors.engine.frontend.prefix_keys import prefix_keys
+from actors.engine.frontend.transfers import refuse_transfers
+from actors.engine.patching import replaced
 from actors.gateway.caller import CALLER, ApiError
 
 TASKS = ("generate",)
@@ -24,7 +30,7 @@ TASKS = ("generate",)
 
 @dataclass(frozen=True, slots=True)
 class Generation:
-    """One sequence to generate: the request that a worker needs, and the sizes that admit it."""
+    """One sequence to generate: the encoded request for a worker, and its sizes for admission."""
 
     id: str
     request: bytes
@@ -64,13 +70,14 @@ class RemoteCore:
 
     def __init__(self, cluster: StreamOwner) -> None:
         self._cluster = cluster
-        # Emptied on each turn of the event loop, and never longer than the open streams' output.
+        # vLLM's output handler empties this on each turn of the event loop, so it stays short.
         self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
 
     def accept(self, payload: bytes) -> None:
         """Takes one step's outputs from a worker."""
         step = wire.decode_outputs(payload)
-        # vLLM subtracts these stamps from each other, and a stream can meet two workers' clocks.
+        # vLLM's latency metrics subtract one timestamp from another, and after a failover those
+        # come from two workers' clocks. So each is moved to this gateway's clock.
         now_s = time.monotonic()
         skew_s, step.timestamp = now_s - step.timestamp, now_s
         wanted = []
@@ -117,7 +124,7 @@ class RemoteCore:
         return await self._outputs.get()
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
-        """Reached directly when a stop string has ended a request."""
+        """vLLM calls this when a stop string has ended a request, which is no cancellation."""
         for job_id in request_ids:
             self._cluster.stop(job_id, cancelled=False)
 
@@ -125,25 +132,32 @@ class RemoteCore:
         return TASKS
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """The workers are not this gateway's to stop."""
+        """Does nothing: Serve stops the workers, and other gateways may still be using them."""
 
 
-class ClusterLLM(AsyncLLM):
+class ClusterLLM(async_llm.AsyncLLM):
+    """What vLLM's API server calls its engine. Every route generates through `add_request`."""
+
     def __init__(self, config: VllmConfig, core: RemoteCore, cluster: StreamOwner) -> None:
         self._cluster = cluster
-        # Relies on this being the one call through which the constructor starts an engine.
-        with patch.object(EngineCoreClient, "make_async_mp_client", return_value=core):
+        # Relies on the constructor starting its engine through this one call, and no other way.
+        factory = SimpleNamespace(make_async_mp_client=lambda **_: core)
+        with replaced(async_llm, "EngineCoreClient", factory):
             super().__init__(config, executor_class=None, log_stats=True, log_requests=False)
 
-    async def add_request(self, *args: Any, **kwargs: Any) -> Any:
+    async def add_request(
+        self, request_id: str, prompt: Any, params: SamplingParams, *args: Any, **kwargs: Any
+    ) -> Any:
         try:
-            return await super().add_request(*args, **kwargs)
+            refuse_transfers(params)
+            return await super().add_request(request_id, prompt, params, *args, **kwargs)
         except Exception as error:
-            # vLLM would put this inside a stream that it has already answered with a 200.
+            # vLLM would report this inside a 200 stream. `HttpApp` makes it the response's status.
             CALLER.get().error = api_error(error)
             raise
 
     async def abort(self, request_id: str | Iterable[str], internal: bool = False) -> None:
+        """As vLLM's own, except that the streams count as cancelled: their client has left."""
         request_ids = [request_id] if isinstance(request_id, str) else request_id
         for job_id in self.output_processor.abort_requests(request_ids, internal):
             self._cluster.stop(job_id, cancelled=True)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from actors.engine.mrope.state import MropeModel, TokenMajorState
+from actors.engine.patching import replaced
 
 
 @contextmanager
@@ -33,12 +34,8 @@ def replacing_rope_state(
         _release_on_removal(runner.req_states, state)
         return state
 
-    namespace = vars(model_states)
-    stock, namespace["get_rope_state"] = namespace["get_rope_state"], make_state
-    try:
+    with replaced(model_states, "get_rope_state", make_state):
         yield
-    finally:
-        namespace["get_rope_state"] = stock
 
 
 def _check_text_positions(model: MropeModel) -> None:
@@ -53,7 +50,11 @@ def _check_text_positions(model: MropeModel) -> None:
 
 
 def _release_on_removal(requests: Any, state: TokenMajorState) -> None:
-    """vLLM tells its rope state of no departure. Each passes through `remove_request`, though."""
+    """Frees a request's positions when it finishes or is preempted.
+
+    vLLM does not tell its rope state of either. Relies on the runner calling
+    `req_states.remove_request` for both, and on that returning the request's slot.
+    """
     remove_request = requests.remove_request
 
     def remove_and_release(request_id: str) -> int | None:
