@@ -24,7 +24,7 @@ from benchmarks.harness.results import Case, Results
 from cluster import config
 from cluster.launch.private_ray import private_ray
 from cluster.planning.profiles import H100, H100_STEP_TIME
-from scheduler.admission.refusals import QueueLimits
+from scheduler.admission.bounds import QueueLimits
 from scheduler.messages import Report, Ticket
 
 REQUIRED_PER_S = 2000

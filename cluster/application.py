@@ -11,7 +11,7 @@ from actors.admission.actor import AdmissionActor
 from actors.gateway.actor import GatewayActor
 from actors.worker.actor import WorkerActor
 from cluster.config import DEFAULT_GROUP, Config, ConfigError, WorkerGroup
-from scheduler.admission.refusals import QueueLimits
+from scheduler.admission.bounds import QueueLimits
 from scheduler.targets import Targets
 
 # Serve's own timeout must outlast the drain, which includes handing streams over.

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scheduler.step_time import StepTime
-from scheduler.targets import Targets
+from scheduler.targets import DEFAULT_GAP_MS, Targets
+from scheduler.tuning import TUNING
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,14 +21,14 @@ class Ticket:
     prompt_tokens: int
     max_tokens: int
     priority: int = 0
-    """Lower goes first."""
+    """Lower numbers are more urgent."""
     tenant: str = ""
     waited_ms: float = 0.0
     prefix_keys: Sequence[int] = ()
     """One 64-bit hash per full span of the prompt, each chained to the one before."""
     encoder_tokens: int = 0
     model: str = ""
-    """A fingerprint. The ticket goes only to replicas that report the same one."""
+    """The model's fingerprint. The ticket goes only to replicas that report the same one."""
     resumed: bool = False
     """A stream that lost its worker. Its `prompt_tokens` include the output delivered so far."""
     cached_tokens: int = 0
@@ -61,6 +62,8 @@ class Placement:
     """The prompt tokens that the replica is not expected to have cached."""
     margin_ms: float = 0.0
     """How far inside the client's own deadline `due_in_ms` is."""
+    gap_ms: float = DEFAULT_GAP_MS
+    """The replica's gap target, by which the gateway judges the stream."""
 
 
 class Reason(enum.Enum):
@@ -106,7 +109,7 @@ class Report:
     """The blocks that the unfinished prompts have yet to take or reserve."""
     backlog: Sequence[tuple[float, float]] = ()
     """For each unfinished prompt, (ms until it is due, ms of prefill left)."""
-    reserve_ratio: float = 0.7
+    reserve_ratio: float = TUNING.cautious_reserve_ratio
     missing_gap: bool = False
     draining: bool = False
     received: Sequence[str] = ()

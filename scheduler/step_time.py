@@ -53,6 +53,10 @@ class StepTime:
         """A step with no prefill."""
         return self.base_ms + self.decode_ms * decodes + self.context_token_ms * context_tokens
 
+    def stream_ms(self, context_tokens: int) -> float:
+        """What one more stream of this length adds to every step."""
+        return self.decode_ms + self.context_token_ms * context_tokens
+
     def chunk_ms(self, start: int, tokens: int) -> float:
         """What a chunk adds to its step."""
         return tokens * (self.prefill_token_ms + self.pair_ms * (start + tokens / 2))

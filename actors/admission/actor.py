@@ -30,8 +30,8 @@ from actors.messages import (
 from actors.ray_compat import name_of, prepare_replica
 from actors.replica import now_ms
 from actors.settings import Timeouts
+from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
-from scheduler.admission.refusals import QueueLimits
 from scheduler.messages import Grant, Placement, Refusal, Report
 from scheduler.targets import Targets
 

@@ -7,8 +7,9 @@ from collections import deque
 from dataclasses import replace
 
 from cluster.planning.profiles import H100, H100_STEP_TIME
+from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
-from scheduler.admission.refusals import QueueLimits
+from scheduler.admission.lag import Lag
 from scheduler.messages import Placement, Report, Ticket
 from scheduler.targets import Targets
 
@@ -56,7 +57,7 @@ def notes() -> list[str]:
 def costs_us(replicas: int) -> tuple[float, float]:
     """CPU time of a ticket from submission to placement, and of a report."""
     rng = random.Random(0)
-    admission = Admission(Targets(), QueueLimits(), 1, SPAN_TOKENS)
+    admission = Admission(Targets(), QueueLimits(), 1, SPAN_TOKENS, Lag(0, 0))
     unreported: list[list[Ticket]] = [[] for _ in range(replicas)]
     cached: list[deque[int]] = [deque() for _ in range(replicas)]
     for index in range(replicas):
@@ -87,7 +88,7 @@ def costs_us(replicas: int) -> tuple[float, float]:
 def queue_bytes(requests: int) -> int:
     """With the tickets themselves, each with its prefix keys."""
     rng = random.Random(0)
-    admission = Admission(Targets(), QueueLimits(), 1, SPAN_TOKENS)
+    admission = Admission(Targets(), QueueLimits(), 1, SPAN_TOKENS, Lag(0, 0))
     admission.report("0", BUSY, 0.0)
     tracemalloc.start()
     for number in range(requests):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cluster.planning.profiles import export_profile, profile_from_json
-from scheduler.gateway.jitter import usable_ms
+from scheduler.admission.lag import usable_ms
 from scheduler.simulation.capacity import Policy, Scenario
 from scheduler.simulation.engine import STEP_NOISE
 from scheduler.simulation.peers.routed import Routed

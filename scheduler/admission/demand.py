@@ -3,21 +3,17 @@
 from collections.abc import Sequence
 
 from scheduler.admission.ledger import Replica
-
-# Of a replica's time, cache or sequence slots. The rest absorbs bursts while another one starts.
-TARGET_USE = 0.8
-# A backlog asks for the replicas that would clear it in this many gaps.
-CLEAR_WITHIN_GAPS = 200
+from scheduler.tuning import TUNING
 
 
 def replicas_wanted(
     replicas: Sequence[Replica], queued_requests: int, queued_tokens: int, now_ms: float
 ) -> dict[str, float]:
-    """Each replica's own load and an even part of the queue's, in replicas like itself."""
+    """Each replica's own load plus an even part of the queue's, where 1 is one such replica."""
     parts = max(len(replicas), 1)
     return {
         replica.id: _use(replica, queued_requests / parts, queued_tokens / parts, now_ms)
-        / TARGET_USE
+        / TUNING.target_use
         for replica in replicas
     }
 
@@ -30,7 +26,7 @@ def _use(replica: Replica, queued_requests: float, queued_tokens: float, now_ms:
     work_ms = forecast.work_ms
     if queued_requests:
         work_ms += queued_requests * step_time.chunk_ms(0, int(queued_tokens / queued_requests))
-    clearing = work_ms / (CLEAR_WITHIN_GAPS * replica.gap_ms)
+    clearing = work_ms / (TUNING.clear_backlog_gaps * replica.gap_ms)
     prefill = max(replica.recent_prefill_share(now_ms), clearing) * forecast.ceiling_ms / usable_ms
     decode_ms = forecast.decode_ms - step_time.base_ms + queued_requests * step_time.decode_ms
 
@@ -39,6 +35,6 @@ def _use(replica: Replica, queued_requests: float, queued_tokens: float, now_ms:
         prefill + decode_ms / usable_ms,
         blocks / report.total_blocks,
         (forecast.requests + queued_requests) / report.max_sequences,
-        # Whatever the sums say, a replica that is missing deadlines has nothing to spare.
+        # Whatever the figures above say, a replica that is missing deadlines has nothing to spare.
         1.0 if forecast.late or report.missing_gap else 0.0,
     )

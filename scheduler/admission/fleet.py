@@ -1,15 +1,18 @@
-"""The replicas that admission knows, and what they hold."""
+"""The replicas that admission knows, and which of them can take a given ticket."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from scheduler.admission.grants import spare_tokens
+from scheduler.admission.lag import Lag
 from scheduler.admission.ledger import Replica
-from scheduler.admission.prefix_index import PrefixIndex
-from scheduler.messages import Report
+from scheduler.admission.prefix_index import Match, PrefixIndex
+from scheduler.messages import Report, Ticket
 from scheduler.step_time import StepTime
 from scheduler.targets import Targets, yardstick_ms
+
+ANY_REPLICA = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,23 +21,30 @@ class Pool:
 
     replicas: list[Replica]
     fastest: StepTime
-    """Deadlines are set by this, so that they do not depend on where a request lands."""
+    """The device that sets deadlines, so that they do not depend on where a request lands."""
     least_kv_tokens: int
     most_kv_tokens: int
 
     @classmethod
     def of(cls, replicas: list[Replica]) -> "Pool":
-        step_times = (replica.report.step_time for replica in replicas)
-        fastest = min(step_times, key=yardstick_ms)
+        fastest = min((replica.report.step_time for replica in replicas), key=yardstick_ms)
         kv_tokens = [replica.kv_tokens for replica in replicas]
         return cls(replicas, fastest, min(kv_tokens), max(kv_tokens))
 
 
 class Fleet:
-    def __init__(self, prefix_keys_per_replica: int) -> None:
-        self.prefixes = PrefixIndex(prefix_keys_per_replica)
+    """Holds every replica that has reported, its cached prefixes, and the latency targets."""
+
+    def __init__(self, targets: Targets, lag: Lag, prefix_keys: int, span_tokens: int) -> None:
+        self.targets = targets
+        self.lag = lag
+        self.prefixes = PrefixIndex(prefix_keys)
         self.pools: dict[str, Pool] = {}
+        self.serving_since_ms = -math.inf
+        """When the last spell with no replica at all ended."""
+        self._span_tokens = span_tokens
         self._replicas: dict[str, Replica] = {}
+        self._cut_off: dict[str, frozenset[str]] = {}
 
     def __iter__(self) -> Iterator[Replica]:
         return iter(self._replicas.values())
@@ -45,10 +55,36 @@ class Fleet:
     def serving(self) -> list[Replica]:
         return [replica for pool in self.pools.values() for replica in pool.replicas]
 
-    def report(
-        self, replica_id: str, report: Report, targets: Targets, jitter_ms: float, now_ms: float
-    ) -> bool:
-        """Takes in a report, and says whether it changed who is serving."""
+    def pool_for(self, ticket: Ticket) -> Pool | None:
+        """The replicas of the ticket's model that its gateway can reach, if there are any."""
+        pool, cut_off = self.pools.get(ticket.model), self._cut_off.get(ticket.gateway)
+        if pool is None or cut_off is None:
+            return pool
+        reached = [replica for replica in pool.replicas if replica.id not in cut_off]
+        return replace(pool, replicas=reached) if reached else None
+
+    def cached_tokens(
+        self, ticket: Ticket, matches: Sequence[Match], bits: int = ANY_REPLICA
+    ) -> int:
+        """The most of a prompt that one of the replicas in `bits` has cached."""
+        for spans, holders in matches:
+            if holders & bits:
+                # The last token is always computed, to have something to sample from.
+                return min(spans * self._span_tokens, ticket.prompt_tokens - 1)
+        return ticket.cached_tokens
+
+    def retarget(self, targets: Targets) -> None:
+        self.targets = targets
+        for replica in self:
+            replica.update(replica.report, targets, self.lag.jitter_ms, replica.reported_ms)
+
+    def cut_off(self, gateway: str, replica_ids: Collection[str]) -> None:
+        self._cut_off.pop(gateway, None)
+        if replica_ids:
+            self._cut_off[gateway] = frozenset(replica_ids)
+
+    def report(self, replica_id: str, report: Report, now_ms: float) -> bool:
+        """Takes in a report, and says whether it changed which replicas are serving."""
         replica = self._replicas.get(replica_id)
         if replica is None:
             replica = self._replicas[replica_id] = Replica(replica_id, self._unused_bit(), now_ms)
@@ -60,7 +96,7 @@ class Fleet:
             changed = report.draining != last.draining or report.model != last.model
             missed = report.sequence > last.sequence + 1
 
-        replica.update(report, targets, jitter_ms, now_ms)
+        replica.update(report, self.targets, self.lag.jitter_ms, now_ms)
         if report.snapshot:
             self.prefixes.forget(replica.bit)
             replica.wants_snapshot = False
@@ -69,6 +105,8 @@ class Fleet:
         if report.keys_added or report.keys_evicted:
             self.prefixes.update(replica.bit, report.keys_added, report.keys_evicted)
         if changed:
+            if not self.pools:
+                self.serving_since_ms = now_ms
             self.regroup()
         return changed
 
@@ -78,17 +116,12 @@ class Fleet:
             self.regroup()
 
     def regroup(self) -> None:
+        """Builds the pools again, from the replicas' latest reports."""
         by_model: dict[str, list[Replica]] = {}
         for replica in self:
             if not replica.report.draining:
                 by_model.setdefault(replica.report.model, []).append(replica)
         self.pools = {model: Pool.of(replicas) for model, replicas in by_model.items()}
-
-    def backlog_steps(self, queued_tokens: int) -> float:
-        """The full steps that it would take to clear all prefill, shared out by spare time."""
-        serving = self.serving()
-        tokens = queued_tokens + sum([replica.backlog_tokens for replica in serving])
-        return tokens / max(sum([spare_tokens(r, r.gap_ms) for r in serving]), 1)
 
     def _unused_bit(self) -> int:
         used = {replica.bit for replica in self}

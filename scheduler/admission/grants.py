@@ -1,21 +1,15 @@
-"""Rule 7, on admission's side: how the cluster's prefill work sets each replica's budget."""
+"""Turns the cluster's prefill work into each replica's budget, and decides when to send it."""
 
+import math
 from typing import NamedTuple
 
+from scheduler.admission import demand
+from scheduler.admission.fleet import Fleet
 from scheduler.admission.ledger import Replica
-from scheduler.step_budget import (
-    MIN_CHUNK_TOKENS,
-    headroom,
-    idle_step_ms,
-    least_prefill_ms,
-    step_limit_ms,
-)
-from scheduler.targets import Targets
-
-# With little to do, a replica spreads it over this many steps, and its streams run faster.
-CLEAR_WITHIN_STEPS = 2
-# Enough to make a good start on whatever comes next.
-LEAST_SHARE_OF_SPARE = 0.5
+from scheduler.admission.queue import Queue
+from scheduler.messages import Grant
+from scheduler.step_budget import headroom, idle_step_ms, least_prefill_ms, step_limit_ms
+from scheduler.tuning import TUNING
 
 
 class Budget(NamedTuple):
@@ -23,7 +17,90 @@ class Budget(NamedTuple):
     step_ms: float
 
 
-def spare_tokens(replica: Replica, step_ms: float) -> int:
+class Renewal(NamedTuple):
+    replica_id: str
+    grant: Grant
+    demand: float
+    """This replica's part of the number of replicas that the load needs."""
+
+
+class Granter:
+    """Numbers the grants, so that a worker can tell the latest whichever way they come.
+
+    A grant reaches a worker with each placement, through the gateway, and directly as a renewal.
+    """
+
+    def __init__(self, fleet: Fleet, queue: Queue, epoch: int) -> None:
+        self._fleet = fleet
+        self._queue = queue
+        self._epoch = epoch
+        self._sequence = 0
+        self._backlog_steps = 0.0
+        self._next_survey_ms = -math.inf
+
+    def grant(self, replica: Replica, now_ms: float) -> Grant:
+        if now_ms >= self._next_survey_ms:
+            self._next_survey_ms = now_ms + TUNING.survey_every_ms
+            self._fleet.regroup()
+            self._backlog_steps = self._survey()
+        self._sequence += 1
+        return Grant(
+            self._epoch,
+            self._sequence,
+            *self._budget(replica, self._backlog_steps, now_ms),
+            replica.lifetime_ms,
+            self._fleet.targets,
+            replica.wants_snapshot,
+        )
+
+    def for_placement(self, replica: Replica, now_ms: float) -> Grant:
+        """It may never arrive, so it does not put off the next renewal."""
+        replica.granted = self.grant(replica, now_ms)
+        return replica.granted
+
+    def renewals(self, now_ms: float) -> list[Renewal]:
+        due = []
+        for replica in self._fleet:
+            grant = self.grant(replica, now_ms)
+            if now_ms >= replica.renew_at_ms or _differs(grant, replica.granted):
+                replica.granted, replica.renew_at_ms = grant, now_ms + grant.lifetime_ms / 2
+                due.append((replica.id, grant))
+        if not due:
+            return []
+        queue = self._queue
+        wanted = demand.replicas_wanted(self._fleet.serving(), len(queue), queue.tokens, now_ms)
+        return [Renewal(id, grant, wanted.get(id, 0.0)) for id, grant in due]
+
+    def prefill_budgets(self) -> dict[str, int]:
+        """What each replica's grant comes to in tokens, for people to read."""
+        backlog_steps, budgets = self._survey(), {}
+        for replica in self._fleet:
+            budget = self._budget(replica, backlog_steps, replica.reported_ms)
+            budgets[replica.id] = min(budget.tokens, _spare_tokens(replica, budget.step_ms))
+        return budgets
+
+    def _survey(self) -> float:
+        """The full steps that the whole cluster would need to clear all its prefill."""
+        serving = self._fleet.serving()
+        tokens = self._queue.tokens + sum([replica.backlog_tokens for replica in serving])
+        return tokens / max(sum([_spare_tokens(r, r.gap_ms) for r in serving]), 1)
+
+    def _budget(self, replica: Replica, backlog_steps: float, now_ms: float) -> Budget:
+        report, forecast = replica.report, replica.forecast(now_ms)
+        limit_ms = step_limit_ms(replica.gap_ms, forecast.decode_ms)
+        without_prefill_ms = min(forecast.decode_ms / headroom(report.step_error), limit_ms)
+        own_steps = forecast.work_ms / (forecast.share * forecast.step_ms)
+        share = max(own_steps, backlog_steps) / TUNING.clear_within_steps
+        share = min(max(share, TUNING.min_share_of_spare), 1)
+        # The time cap protects streams. With none, it is the token cap that ends a step.
+        idle_tokens = report.step_time.tokens_within(idle_step_ms(self._fleet.targets, limit_ms))
+        return Budget(
+            tokens=min(max(idle_tokens, TUNING.min_chunk_tokens), report.chunk_size),
+            step_ms=limit_ms - (1 - share) * (limit_ms - without_prefill_ms),
+        )
+
+
+def _spare_tokens(replica: Replica, step_ms: float) -> int:
     """The prefill that fits a step of this length, beside the batch last reported."""
     report = replica.report
     decode_ms = report.step_time.decode_step_ms(report.decodes, report.context_tokens)
@@ -32,16 +109,11 @@ def spare_tokens(replica: Replica, step_ms: float) -> int:
     return min(max(report.step_time.tokens_within(spare_ms), 1), report.chunk_size)
 
 
-def budget(replica: Replica, backlog_steps: float, targets: Targets, now_ms: float) -> Budget:
-    """`backlog_steps` is the cluster's prefill work over what all its replicas fit in a step."""
-    report, forecast = replica.report, replica.forecast(now_ms)
-    limit_ms = step_limit_ms(replica.gap_ms, forecast.decode_ms)
-    without_prefill_ms = min(forecast.decode_ms / headroom(report.step_error), limit_ms)
-    own_steps = forecast.work_ms / (forecast.share * forecast.step_ms)
-    share = min(max(max(own_steps, backlog_steps) / CLEAR_WITHIN_STEPS, LEAST_SHARE_OF_SPARE), 1)
-    # The token cap binds when nobody is decoding, and the time cap does not.
-    idle_tokens = report.step_time.tokens_within(idle_step_ms(targets, limit_ms))
-    return Budget(
-        tokens=min(max(idle_tokens, MIN_CHUNK_TOKENS), report.chunk_size),
-        step_ms=limit_ms - (1 - share) * (limit_ms - without_prefill_ms),
+def _differs(new: Grant, held: Grant | None) -> bool:
+    return (
+        held is None
+        or new.wants_snapshot
+        or new.targets != held.targets
+        or not math.isclose(new.tokens, held.tokens, rel_tol=TUNING.grant_tolerance)
+        or not math.isclose(new.step_ms, held.step_ms, rel_tol=TUNING.grant_tolerance)
     )

@@ -2,10 +2,20 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Match(NamedTuple):
+    spans: int
+    holders: int
+    """The bits of the replicas that hold exactly this many spans of the prompt."""
 
 
 class PrefixIndex:
-    """Replicas are single bits, so that one look-up answers for the whole cluster."""
+    """Maps each prefix key to the replicas that hold it.
+
+    Each replica is one bit of an integer, so one look-up answers for the whole cluster.
+    """
 
     def __init__(self, keys_per_replica: int) -> None:
         self._keys_per_replica = keys_per_replica
@@ -29,8 +39,8 @@ class PrefixIndex:
     def forget(self, bit: int) -> None:
         self.update(bit, (), list(self._held.get(bit, ())))
 
-    def matches(self, keys: Sequence[int]) -> list[tuple[int, int]]:
-        """(spans, the bits of the replicas that hold exactly that many), longest first."""
+    def matches(self, keys: Sequence[int]) -> list[Match]:
+        """How much of a prompt the replicas hold, longest first."""
         holders_of = self._holders.get
         bits = holders_of(keys[0], 0) if keys else 0
         matches, spans = [], 0
@@ -38,6 +48,6 @@ class PrefixIndex:
             # Caches evict a prompt from its end, so holding a span implies holding those before.
             spans = bisect_left(keys, True, spans, key=lambda key: bits & ~holders_of(key, 0) > 0)
             further = bits & holders_of(keys[spans], 0) if spans < len(keys) else 0
-            matches.append((spans, bits ^ further))
+            matches.append(Match(spans, bits ^ further))
             bits = further
         return matches[::-1]

@@ -13,10 +13,13 @@ from scheduler.messages import Ticket
 
 @dataclass(slots=True, eq=False)
 class Waiter:
+    """A ticket in the queue."""
+
     ticket: Ticket
     arrived_ms: float
     number: int
     due_ms: float = math.inf
+    """The deadline that plans aim at, which is `margin_ms` before the client's own."""
     margin_ms: float = 0.0
     late: bool = False
     """It cannot meet its deadline any more, and so yields to those that can."""
@@ -34,7 +37,10 @@ class _Tenant:
 
 
 class Queue:
-    """Holds every waiter. Only those that are lined up take turns; the rest are set aside."""
+    """Holds every waiter. Only those that are lined up take turns; the rest are set aside.
+
+    Each tenant has a line of its own, and the tenants take turns by the head of their lines.
+    """
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -42,7 +48,8 @@ class Queue:
         self._tenants: dict[str, _Tenant] = {}
         self._turns = SortedList()
         self._numbers = itertools.count()
-        # A tenant starts level with the one served last: it earns no credit by staying away.
+        # A new tenant starts with as many served tokens as the tenant that was served last, so
+        # that staying away earns it no credit.
         self._level_tokens = 0
 
     def __len__(self) -> int:
@@ -59,7 +66,7 @@ class Queue:
         return next((now_ms - waiter.arrived_ms for waiter in self), 0.0)
 
     def tenants_with(self, tenant: str) -> int:
-        """How many tenants there would be."""
+        """How many tenants the queue would have with this one in it."""
         return len(self._tenants) + (tenant not in self._tenants)
 
     def pushed_out_by(self, tenant: str) -> Waiter | None:
@@ -105,16 +112,16 @@ class Queue:
         turn_ms = waiter.arrived_ms if waiter.late else waiter.due_ms
         waiter.rank = fresh, ticket.priority, waiter.late, turn_ms, waiter.number, waiter
         tenant.line.add(waiter.rank)
-        self._take_turn(tenant)
+        self._update_turn(tenant)
 
     def set_aside(self, waiter: Waiter) -> None:
         tenant = self._tenants[waiter.ticket.tenant]
         if waiter.rank:
             tenant.line.remove(waiter.rank)
             waiter.rank = None
-        self._take_turn(tenant)
+        self._update_turn(tenant)
 
-    def _take_turn(self, tenant: _Tenant) -> None:
+    def _update_turn(self, tenant: _Tenant) -> None:
         if tenant.turn:
             self._turns.remove(tenant.turn)
             tenant.turn = None

@@ -1,18 +1,11 @@
-"""Part of each gap is kept back, because a token's way from engine to gateway varies in length."""
+"""Measures how unevenly tokens travel from the engines to a gateway."""
 
-# Of the gap. Any more would cost more prefill than the streams that it saves are worth.
-MOST_SHARE = 0.3
-# A delay this many times what could be kept back is a stall, and says nothing about the rest.
-STALL_RATIO = 3
-# The way on to the client varies too, where nothing measures it.
-SAFETY = 1.5
-HALF_LIFE_PEAKS = 100
-# Over longer than this, two machines' clocks may drift apart.
+# Over a longer silence than this, two machines' clocks may have drifted apart.
 COMPARABLE_MS = 2000.0
 
 
 class JitterMeter:
-    """In a gateway: how much longer a step's tokens took to come than the step's before."""
+    """Holds the most by which one step's tokens took longer to arrive than the last step's."""
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[float, float]] = {}
@@ -32,15 +25,3 @@ class JitterMeter:
         """The most since the last call, or None if nothing was streamed."""
         peak_ms, self._peak_ms = self._peak_ms, None
         return peak_ms
-
-
-def allowance_ms(held_ms: float, peak_ms: float, gap_ms: float) -> float:
-    """What to keep back after one more peak. It rises at once, and falls slowly."""
-    most_ms = MOST_SHARE * gap_ms
-    if peak_ms > STALL_RATIO * most_ms:
-        return held_ms
-    return min(max(held_ms * 0.5 ** (1 / HALF_LIFE_PEAKS), SAFETY * peak_ms), most_ms)
-
-
-def usable_ms(gap_ms: float, jitter_ms: float) -> float:
-    return gap_ms - min(jitter_ms, MOST_SHARE * gap_ms)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
-from scheduler.admission.refusals import QueueLimits
+from scheduler.admission.lag import Lag
 from scheduler.messages import Placement, Refusal, Report, Ticket
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.scoring import Job, Score
@@ -60,7 +61,7 @@ class SimulatedCluster:
         self.score = score
         self.targets = targets
         self.span_tokens = workload.span_tokens
-        self.admission = Admission(targets, QueueLimits(), 1, workload.span_tokens)
+        self.admission = Admission(targets, QueueLimits(), 1, workload.span_tokens, Lag(0, 0))
         self.workers: dict[str, SimulatedWorker] = {}
         self.now_ms = workload.requests[0].arrival_ms - 2 * REPORT_DELAY_MS
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []

@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
-from scheduler.admission.refusals import QueueLimits
+from scheduler.admission.lag import Lag
 from scheduler.messages import Placement, Refusal
 from scheduler.simulation import invariants
 from scheduler.simulation.cache import Holding
@@ -122,7 +123,7 @@ class FaultyCluster(SimulatedCluster):
     def _kill_admission(self) -> None:
         self.kills["admission"] += 1
         epoch = 1 + self.kills["admission"]
-        self.admission = Admission(self.targets, QueueLimits(), epoch, self.span_tokens)
+        self.admission = Admission(self.targets, QueueLimits(), epoch, self.span_tokens, Lag(0, 0))
 
     def _kill_gateway(self) -> None:
         self.kills["gateway"] += 1

@@ -4,7 +4,8 @@ from scheduler.messages import Placement, Ticket
 from scheduler.simulation.cache import Holding
 from scheduler.simulation.cluster import SimulatedCluster
 from scheduler.simulation.paced import PacedEngine
-from scheduler.step_budget import MIN_CHUNK_TOKENS, idle_step_ms, step_limit_ms
+from scheduler.step_budget import idle_step_ms, step_limit_ms
+from scheduler.tuning import TUNING
 
 
 class BrokenInvariantError(AssertionError):
@@ -32,7 +33,7 @@ def check_step(engine: PacedEngine) -> None:
         limit_ms = idle_step_ms(pacer.targets, pacer.gap_ms)
     prefill_ms = sum(step_time.chunk_ms(job.computed - n, n) for job, n in engine.chunks)
     within = decode_ms + prefill_ms <= limit_ms
-    require(within or tokens <= MIN_CHUNK_TOKENS, "a step is planned within its time")
+    require(within or tokens <= TUNING.min_chunk_tokens, "a step is planned within its time")
 
     cache = engine.cache
     require(0 <= cache.free_blocks <= cache.total_blocks, "no block is made or lost")

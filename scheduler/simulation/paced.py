@@ -7,7 +7,8 @@ from scheduler.simulation.workload import MAX_TOKENS, Profile
 from scheduler.step_time import StepShape, attention_pairs
 from scheduler.targets import Targets
 from scheduler.worker.chunks import Decodes, Prefill
-from scheduler.worker.pacer import Pacer, Room
+from scheduler.worker.kv_space import Room
+from scheduler.worker.pacer import Pacer
 from scheduler.worker.reports import Reporter
 
 

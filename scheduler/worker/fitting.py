@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scheduler.step_time import StepShape, StepTime
+from scheduler.tuning import TUNING
 
 Floats = NDArray[np.float64]
 
@@ -26,18 +27,10 @@ FIRST_GUESS = StepTime(10.0, 0.05, 0.05, 0.05 / 400, 0.05 / 8000, 0.05)
 
 KINDS_OF_STEP = 64
 STEPS_PER_KIND = 16
-HALF_LIFE_STEPS = 200
 # An old step still counts for this much, since it may be the only one of its kind.
 LEAST_WEIGHT = 0.02
-REFIT_STEPS = 512
-REFIT_MS = 8000.0
-# A step this much slower or faster than predicted suggests that the model is out of date.
-SURPRISE = 0.12
 ROUGH_FIT_STEPS = 32
 PRIOR_WEIGHT = 0.002
-ERROR_MEMORY_STEPS = 400
-
-CALIBRATION_MS = 2500.0
 
 
 class Round(NamedTuple):
@@ -81,7 +74,7 @@ class _History:
     def weighted_rows(self) -> tuple[Floats, Floats]:
         """Each step's contents over its time, so that a perfect prediction sums to one."""
         kept = self._rows[self._rows[:, 0] > 0]
-        weights = LEAST_WEIGHT + 0.5 ** ((self.steps - kept[:, 0]) / HALF_LIFE_STEPS)
+        weights = LEAST_WEIGHT + 0.5 ** ((self.steps - kept[:, 0]) / TUNING.fit_half_life_steps)
         return kept[:, 2:] / kept[:, 1:2], weights
 
 
@@ -107,11 +100,11 @@ class StepTimer:
         if not self.calibrating:
             # Clipped, so that one stall does not shrink the next thousand chunks.
             clipped = min(miss, 4 * self.error + 0.01)
-            memory = min(self._history.steps + 8, ERROR_MEMORY_STEPS)
+            memory = min(self._history.steps + 8, TUNING.error_memory_steps)
             self.error = math.sqrt(self.error**2 + (clipped**2 - self.error**2) / memory)
 
-        self._staleness += 1 / REFIT_STEPS + elapsed_ms / REFIT_MS
-        if miss > SURPRISE:
+        self._staleness += 1 / TUNING.refit_steps + elapsed_ms / TUNING.refit_ms
+        if miss > TUNING.surprise:
             # Slow steps can afford a fit after each surprise; fast ones pay for one every few.
             self._staleness += elapsed_ms / 100
         if novel or self.calibrating or self._staleness >= 1:
@@ -145,7 +138,7 @@ class StepTimer:
         while tokens <= longest_prompt:
             yield Round(1, tokens, 2)
             tokens *= 4
-            if self._total_ms + self.step_time.unloaded_prefill_ms(tokens) > CALIBRATION_MS:
+            if self._total_ms + self.step_time.unloaded_prefill_ms(tokens) > TUNING.calibration_ms:
                 break
         self.calibrating = False
 
@@ -166,7 +159,7 @@ def _robust_solve(rows: Floats, recency: Floats, prior: Floats, prior_weight: fl
     for _ in range(3):
         weighted = rows.T * weights
         factors = _solve_above(weighted @ rows + pull, weighted.sum(axis=1) + prior_weight, 0.02)
-        weights = recency / (1 + ((rows @ factors - 1) / SURPRISE) ** 2) ** 2
+        weights = recency / (1 + ((rows @ factors - 1) / TUNING.surprise) ** 2) ** 2
     return prior * factors
 
 

@@ -1,8 +1,7 @@
-"""Rules 6 to 8: what a worker puts in each step."""
+"""Plans each step of a worker: which prompts get a chunk beside the decodes, and how long."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from scheduler.messages import Grant
 from scheduler.step_budget import (
@@ -14,61 +13,11 @@ from scheduler.step_budget import (
 )
 from scheduler.step_time import StepShape, StepTime
 from scheduler.targets import Targets
-from scheduler.worker.chunks import Chunk, Decodes, Prefill, Reservations, blocks_for, next_chunk
+from scheduler.tuning import TUNING
+from scheduler.worker.chunks import Chunk, Decodes, Prefill, next_chunk
 from scheduler.worker.fitting import Round, StepTimer
+from scheduler.worker.kv_space import Reservations, Room, StepSpace
 from scheduler.worker.urgency import by_urgency
-
-# A prompt this many gaps past its deadline has aged. Whatever its priority, it starts as soon as
-# it fits and then goes first in one step of every few.
-PATIENCE_GAPS = 200
-AGED_TURN_STEPS = 4
-
-
-class Room(NamedTuple):
-    """What the engine has left for prompts in this step."""
-
-    free_blocks: int
-    """Unused or evictable, before the decodes take theirs."""
-    free_sequences: int
-    budget_tokens: int
-    """The engine's token budget, less the decodes' tokens."""
-
-
-class _Space:
-    """The blocks and sequence slots left while one step is planned (rules 4 and 6)."""
-
-    def __init__(
-        self, room: Room, decodes: Decodes, prefills: Sequence[Prefill], reservations: Reservations
-    ) -> None:
-        claims = [reservations.to_finish(prompt) for prompt in prefills if prompt.started]
-        self._reservations = reservations
-        self._free_blocks = room.free_blocks - reservations.for_decodes(decodes)
-        self._unclaimed_blocks = self._free_blocks - sum(claims)
-        self._free_sequences = room.free_sequences
-        self.empty = not claims and not decodes.requests
-
-    def start(self, prompt: Prefill) -> bool:
-        """Claims all that a prompt needs to finish, if there is that much."""
-        needed = self._reservations.to_finish(prompt)
-        # A reservation is a guess, and no reason to leave the device idle.
-        excused = self._reservations.for_prompt(prompt) if self.empty else 0
-        if self._free_sequences <= 0 or needed - excused > self._unclaimed_blocks:
-            return False
-        self._unclaimed_blocks -= needed
-        self._free_sequences -= 1
-        self.empty = False
-        return True
-
-    def stop_starting(self) -> None:
-        self._free_sequences = 0
-
-    def take(self, prompt: Prefill, tokens: int) -> int:
-        """Takes the blocks for as many of a prompt's next `tokens` as there is room for."""
-        block_size, start = self._reservations.block_size, prompt.computed_tokens
-        tokens = min(tokens, (prompt.held_blocks + max(self._free_blocks, 0)) * block_size - start)
-        if tokens > 0:
-            self._free_blocks -= max(blocks_for(start + tokens, block_size) - prompt.held_blocks, 0)
-        return tokens
 
 
 class Pacer:
@@ -136,8 +85,8 @@ class Pacer:
         step_time = self.step_time
         budget_tokens, spare_ms = self._budget(decodes, now_ms)
         budget_tokens = min(budget_tokens, room.budget_tokens)
-        space = _Space(room, decodes, prefills, self.reservations)
-        aged_before_ms = now_ms - PATIENCE_GAPS * self.gap_ms
+        space = StepSpace(room, decodes, prefills, self.reservations)
+        aged_before_ms = now_ms - TUNING.worker_patience_gaps * self.gap_ms
 
         chunks: list[Chunk] = []
         for prompt in self._in_order(prefills, decodes, now_ms, aged_before_ms):
@@ -184,7 +133,7 @@ class Pacer:
         ordered = by_urgency(prefills, self.step_time, share, now_ms)
         self._plans += 1
         oldest = min(prefills, key=lambda prompt: prompt.due_ms)
-        its_turn = not oldest.started or self._plans % AGED_TURN_STEPS == 0
+        its_turn = not oldest.started or self._plans % TUNING.aged_turn_steps == 0
         if oldest.due_ms < aged_before_ms and its_turn:
             ordered.sort(key=lambda prompt: prompt is not oldest)
         return ordered

@@ -1,4 +1,4 @@
-"""Rule 1: the largest chunk that a device takes follows from its memory."""
+"""The largest chunk that a device takes follows from its memory."""
 
 # Decimal, as the cards are sold: an "80 GB" H100 reports 79.6 GiB.
 GB = 10**9

@@ -1,15 +1,12 @@
-"""Rule 8: the order in which a worker serves its prompts."""
+"""The order in which a worker serves its prompts."""
 
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from scheduler.step_time import StepTime
+from scheduler.tuning import TUNING
 from scheduler.worker.chunks import Prefill
-
-# A late prompt may use this much of the time that the others can spare. The rest is kept for
-# prompts that have yet to arrive.
-SLACK_LENT = 0.1
 
 
 def by_urgency(
@@ -43,7 +40,7 @@ def _most_on_time(by_due: list[Prefill], durations_ms: list[float], now_ms: floa
             on_time.append(prompt)
             now_ms += durations_ms[index]
             slack_ms = min(slack_ms, prompt.due_ms - now_ms)
-    ahead, behind, lent_ms = [], [], SLACK_LENT * slack_ms
+    ahead, behind, lent_ms = [], [], TUNING.slack_lent * slack_ms
     for index in sorted(late):
         if durations_ms[index] <= lent_ms:
             lent_ms -= durations_ms[index]

@@ -4,8 +4,9 @@ import random
 from dataclasses import replace
 
 from cluster.planning.profiles import A100_40, H100
+from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
-from scheduler.admission.refusals import QueueLimits
+from scheduler.admission.lag import Lag
 from scheduler.messages import Placement, Report, Ticket
 from scheduler.simulation.workload import Profile, Request, Workload
 from scheduler.step_time import StepTime
@@ -47,7 +48,7 @@ def no_room(sequence=1):
 
 
 def admission_over(targets=None, limits=None, **reports):
-    admission = Admission(targets or Targets(), limits or QueueLimits(), 1, SPAN)
+    admission = Admission(targets or Targets(), limits or QueueLimits(), 1, SPAN, Lag(0, 0))
     for replica_id, first_report in reports.items():
         admission.report(replica_id, first_report, 0)
     return admission

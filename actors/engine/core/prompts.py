@@ -5,22 +5,16 @@ from collections.abc import Sequence
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
-from scheduler.worker.chunks import MAX_RESERVED_TOKENS, Decodes, Prefill, blocks_for
+from scheduler.reservation import blocks_for, unwritten_tokens
+from scheduler.worker.chunks import Decodes, Prefill
 
 
 def decodes_of(running: Sequence[Request]) -> Decodes:
-    requests = context_tokens = unwritten = 0
-    for request in running:
-        if not request.is_prefill_chunk:
-            requests += 1
-            context_tokens += request.num_computed_tokens
-            # `unwritten_tokens`, spelt out: a call for each request would double this loop's time.
-            most = request.max_tokens
-            left = request.num_prompt_tokens - request.num_computed_tokens - 1
-            left += most if most < MAX_RESERVED_TOKENS else MAX_RESERVED_TOKENS
-            if left > 0:
-                unwritten += left
-    return Decodes(requests, context_tokens, unwritten)
+    streams = [request for request in running if not request.is_prefill_chunk]
+    # Under async scheduling a stream's newest token is unknown, so its length is what is computed.
+    outputs = [(r.max_tokens, r.num_computed_tokens + 1 - r.num_prompt_tokens) for r in streams]
+    context_tokens = sum([request.num_computed_tokens for request in streams])
+    return Decodes(len(streams), context_tokens, unwritten_tokens(outputs))
 
 
 def prefill_of(scheduler: Scheduler, request: Request, due_ms: float) -> Prefill:

@@ -28,7 +28,8 @@ from actors.messages import Run
 from scheduler.messages import Report
 from scheduler.targets import Targets
 from scheduler.worker.chunks import Chunk, ChunkKind, Decodes, Prefill, step_shape
-from scheduler.worker.pacer import Pacer, Room
+from scheduler.worker.kv_space import Room
+from scheduler.worker.pacer import Pacer
 from scheduler.worker.reports import Reporter
 
 REPORT_EVERY_MS = 20.0

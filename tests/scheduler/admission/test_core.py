@@ -6,9 +6,10 @@ import msgspec
 import pytest
 
 from cluster.planning.profiles import A100_40, H100
+from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
+from scheduler.admission.lag import Lag
 from scheduler.admission.prefix_index import PrefixIndex
-from scheduler.admission.refusals import QueueLimits
 from scheduler.messages import Placement, Reason, Report
 from scheduler.targets import Targets
 from tests.scheduler.support import CPU, SPAN, admission_over, no_room, placed, report, ticket
@@ -283,7 +284,7 @@ def test_requests_wait_for_a_replacement_when_the_last_replica_goes():
 @pytest.mark.parametrize(("gap_ms", "earlier_ms"), [(50, 100), (60_000, 0.3 * 637.5)])
 def test_deadlines_allow_for_lag_and_say_by_how_much(gap_ms, earlier_ms):
     def placement(lag_gaps):
-        admission = Admission(Targets(gap_ms), QueueLimits(), 1, SPAN, lag_gaps)
+        admission = Admission(Targets(gap_ms), QueueLimits(), 1, SPAN, Lag(lag_gaps, 0))
         admission.report("a", report(), 0)
         submit_all(admission, [ticket(1)])
         return admission.decide(0)[0]

@@ -1,6 +1,7 @@
 import pytest
 
-from scheduler.gateway.jitter import HALF_LIFE_PEAKS, JitterMeter
+from scheduler.gateway.jitter import JitterMeter
+from scheduler.tuning import TUNING
 from tests.scheduler.support import admission_over, report
 
 BACKLOG = {"decodes": 50, "running": 50, "backlog_tokens": 50_000, "backlog": [(9000, 2500)]}
@@ -27,7 +28,7 @@ def test_the_meter_does_not_compare_across_a_long_silence():
     [
         pytest.param([], 50, id="none"),
         pytest.param([1, 4], 44, id="rises at once"),
-        pytest.param([4] + [0] * HALF_LIFE_PEAKS, 47, id="falls slowly"),
+        pytest.param([4] + [0] * TUNING.jitter_half_life_peaks, 47, id="falls slowly"),
         pytest.param([30], 35, id="is bounded"),
         pytest.param([4, 2000], 44, id="ignores a stall"),
     ],

@@ -5,10 +5,11 @@ import pytest
 
 from cluster.planning.profiles import H100
 from scheduler.messages import Grant
-from scheduler.step_budget import MIN_CHUNK_TOKENS
+from scheduler.reservation import blocks_for
 from scheduler.targets import Targets
-from scheduler.worker.chunks import ChunkKind, Decodes, Prefill, blocks_for, step_shape
-from scheduler.worker.pacer import Room
+from scheduler.tuning import TUNING
+from scheduler.worker.chunks import ChunkKind, Decodes, Prefill, step_shape
+from scheduler.worker.kv_space import Room
 from scheduler.worker.reports import Reporter
 from tests.scheduler.support import CPU, DEVICES, exact_pacer
 
@@ -141,7 +142,7 @@ def test_only_a_newer_grant_is_accepted_and_its_targets_outlive_it():
 
 def test_prefill_advances_when_the_target_cannot_be_met_and_the_report_says_so():
     pacer, prompts = exact_pacer(gap_ms=5), [prompt("a", 5000)]
-    assert pacer.plan(STREAMS, ROOMY, prompts, 0)[0].tokens > MIN_CHUNK_TOKENS
+    assert pacer.plan(STREAMS, ROOMY, prompts, 0)[0].tokens > TUNING.min_chunk_tokens
     assert Reporter(pacer, "", 1000, 64).report(STREAMS, prompts, 500, 0).missing_gap
 
 
@@ -201,7 +202,7 @@ def test_any_plan_keeps_to_its_tokens_time_blocks_and_slots(device):
         planned += len(chunks)
         shape = step_shape(decodes, chunks)
         assert shape.prefill_tokens <= min(device.chunk_size, granted.tokens, room.budget_tokens)
-        if count and shape.prefill_tokens > MIN_CHUNK_TOKENS:
+        if count and shape.prefill_tokens > TUNING.min_chunk_tokens:
             assert device.step_time.step_ms(shape) <= granted.step_ms + 1e-9
         taken = sum(blocks_for(c.start + c.tokens, 16) - prompts[c.id].held_blocks for c in chunks)
         assert taken <= max(room.free_blocks - pacer.reserved_blocks(decodes), 0)

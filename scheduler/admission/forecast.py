@@ -1,0 +1,126 @@
+"""Works out what a replica will do with the work that it has, and where a new prompt would fit."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from scheduler.messages import Report
+from scheduler.step_budget import headroom, prefill_share, step_limit_ms
+from scheduler.targets import QUIET_STEPS_PER_GAP
+from scheduler.tuning import TUNING
+
+
+class Charge(NamedTuple):
+    """A placement that the replica has not yet confirmed in a report."""
+
+    expires_ms: float
+    due_ms: float
+    work_ms: float
+    new_tokens: int
+    prompt_tokens: int
+    blocks: int
+
+
+class Effect(NamedTuple):
+    """What happens if a new prompt joins a replica's backlog in order of deadline."""
+
+    starts_in_ms: float
+    harm: float
+    """The risk that it adds to the prompts that it overtakes, in deadlines missed."""
+    tightest: float
+    """The largest share of its remaining time that any of those prompts would then use."""
+
+
+class ReplicaForecast:
+    """What a replica will do if it is sent nothing more.
+
+    Work is in milliseconds of the device alone. Dividing it by `share` gives the time that it takes
+    beside the replica's streams.
+    """
+
+    __slots__ = (
+        "ceiling_ms",
+        "decode_ms",
+        "free_blocks",
+        "largest_work_ms",
+        "late",
+        "on_time",
+        "requests",
+        "share",
+        "step_ms",
+        "work_ms",
+    )
+
+    def __init__(
+        self,
+        report: Report,
+        reported_ms: float,
+        charges: Collection[Charge],
+        gap_ms: float,
+        now_ms: float,
+    ) -> None:
+        self.requests = report.running + len(charges)
+        self.free_blocks = report.free_blocks - report.reserved_blocks - report.backlog_blocks
+        context_tokens = report.context_tokens + report.backlog_tokens
+        prompts = [(reported_ms + due_in, work) for due_in, work in report.backlog]
+        for charge in charges:
+            self.free_blocks -= charge.blocks
+            context_tokens += charge.prompt_tokens
+            prompts.append((charge.due_ms, charge.work_ms))
+        self._size_steps(report, context_tokens, gap_ms)
+        self._order_prompts(prompts, now_ms)
+
+    def _size_steps(self, report: Report, context_tokens: int, gap_ms: float) -> None:
+        step_time = report.step_time
+        self.decode_ms = step_time.decode_step_ms(self.requests, context_tokens)
+        """The time of a step without prefill, once every prompt has become a stream."""
+        self.ceiling_ms = TUNING.decode_share_of_gap * gap_ms
+        """The most that `decode_ms` may grow to."""
+        if self.ceiling_ms < step_time.quiet_ms:
+            # Not even one stream meets the target, so there is no sense in rationing them by it.
+            self.ceiling_ms = QUIET_STEPS_PER_GAP * step_time.quiet_ms
+
+        now_decode_ms = step_time.decode_step_ms(report.decodes, report.context_tokens)
+        mean_decode_ms = (now_decode_ms + self.decode_ms) / 2
+        planned = headroom(report.step_error)
+        # Under a relaxed gap target it is the chunk size that ends a step.
+        full_chunk_ms = mean_decode_ms + step_time.chunk_ms(0, report.chunk_size)
+        self.step_ms = min(step_limit_ms(gap_ms, mean_decode_ms), full_chunk_ms / planned)
+        """The time of a step that is full of prefill."""
+        self.share = prefill_share(self.step_ms * planned - mean_decode_ms, mean_decode_ms)
+        """The share of the replica's time that goes to prefill in such steps."""
+
+    def _order_prompts(self, prompts: list[tuple[float, float]], now_ms: float) -> None:
+        self.work_ms = self.largest_work_ms = busy_ms = 0.0
+        self.on_time: list[tuple[float, float]] = []
+        """(when it is due, ms from now until it is done) for each prompt, by deadline."""
+        self.late: list[tuple[float, float]] = []
+        """(when it was due, ms that it will take) for each prompt that cannot be on time."""
+        for due_ms, work_ms in sorted(prompts):
+            self.work_ms += work_ms
+            self.largest_work_ms = max(self.largest_work_ms, work_ms)
+            if now_ms + busy_ms + work_ms < due_ms:
+                busy_ms += work_ms / self.share
+                self.on_time.append((due_ms, busy_ms))
+            else:
+                self.late.append((due_ms, work_ms / self.share))
+
+    def effect_on_backlog(self, due_ms: float, takes_ms: float, now_ms: float) -> Effect:
+        starts_in_ms = harm = tightest = 0.0
+        power = TUNING.risk_power
+        for other_due_ms, done_in_ms in self.on_time:
+            if other_due_ms <= due_ms:
+                starts_in_ms = done_in_ms
+            elif (left_ms := other_due_ms - now_ms) > 0:
+                before, after = done_in_ms / left_ms, (done_in_ms + takes_ms) / left_ms
+                harm += after**power - before**power if after < 1 else TUNING.broken_deadline_cost
+                tightest = max(tightest, after)
+        return Effect(starts_in_ms, harm, tightest)
+
+    def late_start_ms(self, due_ms: float, takes_ms: float, now_ms: float) -> float:
+        """When a late prompt would start: after the on-time ones, unless they have time to lend."""
+        starts_in_ms = sum([ms for other_due_ms, ms in self.late if other_due_ms <= due_ms])
+        if self.on_time:
+            slack_ms = min([due - now_ms - done_in_ms for due, done_in_ms in self.on_time])
+            if starts_in_ms + takes_ms > TUNING.slack_lent * slack_ms:
+                starts_in_ms += self.on_time[-1][1]
+        return starts_in_ms

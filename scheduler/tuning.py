@@ -1,0 +1,174 @@
+"""Every tuned constant of the policy, with what it trades.
+
+None of these is a setting: operators state targets, and these decide how the targets are pursued.
+Each heading names the benchmarks whose workloads show the effect of a change. A time that is given
+in gaps scales with the device; the seconds beside it are for the default 50 ms gap of a GPU.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    # The length of a step. Benchmarks: `pace`, `goodput`, `long-prompt`.
+
+    margin_errors: float = 4.0
+    """A step is planned this many typical prediction errors short of its limit. The margin is lost
+    to prefill, but one long step spoils every short answer in its batch."""
+    max_margin: float = 1.0
+    """The margin is at most this share of the planned time, so half of a limit is always used."""
+    min_chunk_tokens: int = 16
+    """The most urgent prompt gets this many tokens however full the step, so it never starves."""
+    min_chunk_share: float = 0.2
+    """That least chunk takes at most this share of the gap, which matters only on a CPU."""
+    min_prefill_share: float = 0.02
+    """Forecasts assume that prefill gets at least this share of the time, to stay finite."""
+
+    # Learning a device's step time. Benchmarks: `pace`, `long-prompt`.
+
+    calibration_ms: float = 2500.0
+    """The device time that start-up may spend on synthetic prompts. More delays a new replica."""
+    fit_half_life_steps: int = 200
+    """A step's weight in the fit halves in this many steps. Fewer would follow noise; more would
+    be slow to follow a device that throttles."""
+    refit_steps: int = 512
+    refit_ms: float = 8000.0
+    """The model is fitted again after about this many steps or this long. A fit takes host time."""
+    surprise: float = 0.12
+    """A step this far from its prediction brings the next fit forward, and counts less in it."""
+    error_memory_steps: int = 400
+    """The prediction error, which sets the margin, is averaged over this many steps."""
+
+    # KV blocks reserved for output. Benchmark: `goodput` on `long`.
+
+    max_reserved_tokens: int = 4096
+    """Reservations look no further than this, since many clients send no `max_tokens`."""
+    cautious_reserve_ratio: float = 0.7
+    bold_reserve_ratio: float = 0.098
+    steps_to_bold: int = 600
+    """A worker reserves the cautious share of each request's possible output, falling to the bold
+    share over this many steps, as in SGLang. Reserving more admits fewer streams; reserving less
+    causes preemptions."""
+    reserve_rise_on_preemption: float = 0.1
+    """Each preemption raises the share by this much."""
+
+    # The order of a worker's prompts. Benchmark: `goodput` on `blend`.
+
+    slack_lent: float = 0.1
+    """A late prompt may use this share of the time that the on-time prompts can spare. The rest is
+    kept for prompts that have yet to arrive."""
+    worker_patience_gaps: int = 200
+    """A prompt this far past its deadline (10 s) has aged: no other prompt starts before it."""
+    aged_turn_steps: int = 4
+    """An aged prompt goes first in one step of this many, whatever its priority."""
+
+    # The queue. Benchmarks: `admission`, `soak`.
+
+    max_held_waiters: int = 16
+    """Admission looks past this many requests that no replica can start yet. More would find
+    further matches, but every review weighs each of them again."""
+    review_every_ms: float = 15.0
+    """How often those held requests are weighed again: about once for each round of reports."""
+    wait_gaps: int = 1200
+    """A request is refused after waiting this long (60 s on a GPU, about 4 minutes on a CPU)."""
+    outage_wait_ms: float = 300_000.0
+    """With no replica at all it waits this long, which lets a replacement load its model."""
+    aged_share: float = 0.01
+    """Requests that have used half their wait get this share of the cluster's time, whatever their
+    priority. It prevents starvation, and is taken from requests that could be on time."""
+
+    # Placement. Benchmarks: `placement`, `goodput`. Costs are in deadlines missed.
+
+    horizon_steps: int = 3
+    """A request leaves the queue once its replica can start it within this many steps. Sooner would
+    guess at what the next reports will show; later could leave a step short of work."""
+    risk_power: int = 4
+    """A prompt that will use the share u of its remaining time costs u to this power: almost
+    nothing while it has slack, and one whole miss at its deadline."""
+    broken_deadline_cost: float = 2.0
+    """The cost of making another prompt late, which also wastes the work already done on it."""
+    step_cost: float = 0.01
+    """The cost of each step that a prompt fills. It favours cached prefixes and fast devices."""
+    stream_cost: float = 0.0003
+    """The cost of each request already on a replica. It spreads streams when all else is equal."""
+    rival_share: float = 0.8
+    """One tenant may push another tenant's prompt only this far towards its deadline."""
+    decode_share_of_gap: float = 0.8
+    """A replica takes no more streams once its decodes fill this share of the gap. The rest is for
+    their growth, and for some prefill."""
+    room_for_the_late: float = 0.9
+    """A late request may fill a replica only this far. The rest is kept for on-time requests, which
+    holds goodput up under overload."""
+    weigh_all_up_to: int = 8
+    lightest_weighed: int = 3
+    best_cached_weighed: int = 2
+    """In a larger fleet, only the lightest and the best cached replicas are weighed, and one more
+    in rotation. That keeps a placement's cost flat, and may miss the very best replica."""
+
+    # Grants and reports. Benchmarks: `goodput`, `admission`, `steady-decode`.
+
+    clear_within_steps: int = 2
+    """A small backlog is spread over this many steps, so that streams run faster meanwhile."""
+    min_share_of_spare: float = 0.5
+    """A grant is at least this share of a step's spare time, for whatever prompt comes next."""
+    survey_every_ms: float = 100.0
+    """How often admission totals the cluster's backlog, which takes a pass over all replicas."""
+    admission_tick_ms: float = 50.0
+    """How often admission reconsiders each grant: about once a step."""
+    grant_tolerance: float = 0.1
+    """A grant within this share of the one in force is not worth a message."""
+    lifetime_gaps: int = 40
+    min_lifetime_ms: float = 2000.0
+    max_lifetime_ms: float = 20_000.0
+    """A grant, or a placement that no report confirms, lapses after this long (2 s). It must
+    outlast a report's round trip, and is how long a dead admission actor still limits workers."""
+    busy_report_ms: float = 20.0
+    """A worker with prompts or finished requests reports this often. A report costs host time."""
+    steady_report_ms: float = 200.0
+    """While the same streams only decode, the last report stays nearly true for this long."""
+    idle_report_ms: float = 1000.0
+    """An idle worker reports this often, which shows its watchdog that the engine is alive."""
+
+    # Time that passes outside any plan. Benchmarks: `head-to-head`, `soak`.
+
+    deadline_share: float = 0.98
+    """Plans aim at this share of each first-token deadline, for errors of the step-time model."""
+    lag_gaps: float = 2.0
+    """They also aim this much sooner (0.1 s). An asynchronous engine runs a step ahead of its
+    device and messages take time, which under overload would make every request just late."""
+    max_lag_share: float = 0.3
+    """That allowance takes at most this share of a deadline."""
+    first_jitter_ms: float = 10.0
+    """The part of each gap reserved for delivery jitter before the gateways have measured it."""
+    max_jitter_share: float = 0.3
+    """Reserve at most this share of the gap for jitter. What is reserved is lost to prefill."""
+    jitter_safety: float = 1.5
+    """Reserve this many times the measured peak, since the way on to the client is not measured."""
+    jitter_stall_ratio: float = 3.0
+    """A delay this many times the largest reserve is a one-off stall, and is ignored."""
+    jitter_half_life_peaks: int = 100
+    """The reserve halves after this many lower peaks. Each gateway sends one a second."""
+
+    # Demand for replicas. Tested in `tests/deploy/test_autoscaling.py`; no benchmark covers it.
+
+    target_use: float = 0.8
+    """The autoscaler aims to use this share of a replica's time, cache or sequence slots. The rest
+    absorbs bursts while another replica starts."""
+    clear_backlog_gaps: int = 200
+    """A backlog asks for the replicas that would clear it in this long (10 s)."""
+    load_half_life_gaps: int = 200
+    """Placed prefill counts towards a replica's recent load with this half-life (10 s)."""
+
+    # Failover. Benchmark: `soak`, and the fault simulation.
+
+    crashes_to_suspect: int = 2
+    deaths_to_suspect: int = 3
+    """A request becomes a suspect once this many engines have crashed under it, or this many
+    workers were lost in any way, with no token between. Its next try is its last. Fewer would
+    blame bystanders; each one more lets a harmful request take another replica down."""
+    unadmitted_prompts: int = 2
+    """With admission down, a gateway itself keeps this many prompts on each worker: enough that a
+    worker has the next one at hand, and few enough that the queue stays in priority order."""
+
+
+TUNING = Tuning()
