@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cluster.planning.traces.reader import MAX_REQUEST_TOKENS, TraceError, read_trace
+from cluster.planning.traces.reader import TraceError, read_trace
 from scheduler.simulation.workload import Workload
 
 
@@ -24,16 +24,18 @@ def load_traces(
     """Reads each trace, stretches it to the first one's duration, and merges them."""
     workloads, notes = [], []
     for path in paths:
-        trace = read_trace(path, first=first, time_unit=time_unit, hash_block=hash_block)
+        # One --hash-block cannot be right for several traces with different block sizes.
+        trace = read_trace(
+            path, first=first, time_unit=time_unit, hash_block=hash_block, rows_win=len(paths) > 1
+        )
         workload = trace.workload
         if workload.duration_ms <= 0:
             raise TraceError(f"{path}: all its requests arrive at one instant, so it has no rate.")
         workloads.append(workload)
-        note = (
+        notes.append(
             f"{path.name}: {len(workload.requests):,} requests "
             f"in {workload.duration_ms / 1000:,.1f} s (times read as {trace.time_unit})"
         )
-        if trace.dropped:
-            note += f"; left out {trace.dropped:,} empty or over {MAX_REQUEST_TOKENS:,} tokens"
-        notes.append(note)
-    return LoadedTraces(workloads[0].blended(*workloads[1:]), notes)
+        notes += [f"{path.name}: {note}" for note in trace.notes]
+    workload, *others = workloads
+    return LoadedTraces(workload.blended(*others) if others else workload, notes)

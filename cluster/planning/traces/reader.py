@@ -1,43 +1,39 @@
-"""Reads request traces: Azure's CSV, Mooncake's JSONL, and plain tables of time and lengths."""
+"""Reads one trace file into a workload, with notes on all that was assumed or left out."""
 
-import functools
 import itertools
-import re
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
-from cluster.planning.traces.cells import Cell, times_ms, token_count
-from cluster.planning.traces.tables import Row, TableError, read_rows
-from scheduler.simulation.workload import Request, Workload
+import numpy as np
+from numpy.typing import NDArray
 
-MAX_REQUEST_TOKENS = 131_072
-# Each of Mooncake's `hash_ids` names this many tokens.
-HASH_BLOCK_TOKENS = 512
+from cluster.planning.traces.collector import MAX_REQUEST_TOKENS, Collector
+from cluster.planning.traces.objects import is_json, json_rows
+from cluster.planning.traces.rows import Row, TraceError, locate
+from cluster.planning.traces.tables import table_rows
+from cluster.planning.traces.text import read_pieces
+from cluster.planning.traces.times import NUMBERS
+from cluster.planning.traces.units import MS_PER_UNIT, UNIX_MS, infer_unit
+from scheduler.simulation.workload import MIN_SPAN_TOKENS, Request, Workload
 
-_LENGTH = r"(tokens?|toks|len|length|size|tokencount)?"
-_COLUMNS = {
-    "time": r"(arrival|arrived(at)?|(arrival|request|start)?(time|timestamp)|t|ts|date(time)?)"
-    r"(in)?(?P<unit>s|secs?|seconds|ms|millis|milliseconds|us|microseconds|ns|nanoseconds)?(utc)?",
-    "input length": rf"(num|n)?(input|in|prompt|context|prefill|request(?=tokens)){_LENGTH}|isl",
-    "output length": rf"(num|n)?(output|out|generated|completion|decode|response){_LENGTH}|osl",
-    "prefix": r"hashids",
-}
-_REQUIRED = "time", "input length", "output length"
-_UNITS = {"s": "s", "ms": "ms", "mil": "ms", "us": "us", "mic": "us", "n": "ns"}
+__all__ = ["Trace", "TraceError", "read_trace"]
 
-
-class TraceError(ValueError):
-    """A trace that cannot be read with certainty, and why."""
+# A file of the wrong kind is refused after this many rows, rather than at its end.
+GIVE_UP_AFTER_ROWS = 10_000
+NAMES_SHOWN = 20
 
 
 @dataclass(frozen=True)
 class Trace:
     workload: Workload
     time_unit: str
-    """How the time column was read."""
+    """How the time column was read: a unit, "dates" or "times of day"."""
     dropped: int
-    """Requests with no prompt, no output, or more than `MAX_REQUEST_TOKENS`."""
+    """Rows that were left out, for any reason."""
+    notes: list[str]
 
 
 def read_trace(
@@ -46,86 +42,147 @@ def read_trace(
     first: int | None = None,
     time_unit: str | None = None,
     hash_block: int | None = None,
+    rows_win: bool = False,
 ) -> Trace:
-    """A file's requests in order of arrival, or those of its `first` rows."""
+    """A file's requests in order of arrival, or those of its `first` rows.
+
+    With `rows_win`, `hash_block` applies only if the rows do not show their own block size.
+    """
+    notes: list[str] = []
+    collected = Collector(str(path.resolve()))
     try:
-        return _trace(
-            read_rows(path, _is_header)[:first],
-            str(path.resolve()),
-            time_unit,
-            hash_block or HASH_BLOCK_TOKENS,
-        )
-    except TableError as error:
+        for row in itertools.islice(_rows(path, notes), first):
+            collected.add(row)
+            if collected.unusable == collected.rows == GIVE_UP_AFTER_ROWS:
+                break
+        _require_requests(collected)
+
+        prompts, block_tokens = np.asarray(collected.prompts), None
+        if collected.hash_ids:
+            block_tokens, note = collected.hash_ids.block_size(prompts, hash_block, rows_win)
+            notes.append(note)
+        times_ms, time_unit = _times_ms(collected, time_unit, block_tokens, notes)
+        collected.require_few_unusable()
+    except TraceError as error:
         raise TraceError(f"{path}: {error}.") from None
 
+    workload = _workload(collected, times_ms, block_tokens)
+    notes += _notes(collected, workload, block_tokens)
+    return Trace(workload, time_unit, collected.rows - len(workload.requests), notes)
 
-def _trace(rows: Sequence[Row], source: str, time_unit: str | None, block: int) -> Trace:
-    if not rows:
-        raise TableError("it has no requests")
-    cells = [_cells(row) for row in rows]
-    header = _columns(tuple(rows[0].cells))
-    is_mooncake = "prefix" in header
-    arrivals_ms, time_unit = times_ms(
-        [row["time"] for row in cells],
-        time_unit or _unit_in(header["time"]),
-        usual_unit="ms" if is_mooncake else "s",
-    )
-    start_ms = min(arrivals_ms)
-    requests = []
-    for arrival_ms, row in zip(arrivals_ms, cells, strict=True):
-        prompt, output = token_count(row["input length"]), token_count(row["output length"])
-        if prompt and output and prompt + output <= MAX_REQUEST_TOKENS:
-            hash_ids = re.findall(r"[\w-]+", row["prefix"].text) if "prefix" in row else []
-            keys = _chained(source, hash_ids[: prompt // block])
-            requests.append(Request(arrival_ms - start_ms, prompt, output, keys))
-    if not requests:
-        raise TableError(
+
+def _rows(path: Path, notes: list[str]) -> Iterator[Row]:
+    pieces = read_pieces(path)
+    head = "".join(itertools.islice(pieces, 2))
+    pieces = itertools.chain([head], pieces)
+    return json_rows(pieces, notes) if is_json(head) else table_rows(pieces)
+
+
+def _require_requests(collected: Collector) -> None:
+    collected.require_few_unusable()
+    if not collected.rows:
+        raise TraceError("it has no requests")
+    if not collected.prompts:
+        raise TraceError(
             f"no request has a prompt, an output and at most {MAX_REQUEST_TOKENS:,} tokens"
         )
-    requests.sort(key=lambda request: request.arrival_ms)
-    return Trace(Workload(requests, block), time_unit, len(rows) - len(requests))
 
 
-def _chained(source: str, hash_ids: Iterable[str]) -> tuple[int, ...]:
-    """Keys that match only after equal prefixes, and never those of another file."""
-    keys = itertools.accumulate(hash_ids, lambda key, id_: hash((key, id_)), initial=hash(source))
-    return tuple(keys)[1:]
+def _times_ms(
+    collected: Collector, unit: str | None, block_tokens: int | None, notes: list[str]
+) -> tuple[NDArray[np.float64], str]:
+    """Each request's time, or NaN if it is unusable, and how the column was read."""
+    times = collected.times.finish()
+    if collected.times.kind != NUMBERS:
+        return times, collected.times.kind
+    if not unit and len(collected.named_units) > 1:
+        raise TraceError("its rows name different units of time; give them all one time column")
+    unit = unit or next(iter(collected.named_units))
+    if not unit:
+        unit, assumption = infer_unit(times, collected.has_hash_column, block_tokens)
+        notes += [assumption] if assumption else []
+
+    times_ms = times * MS_PER_UNIT[unit]
+    # One zero among Unix times would stretch the trace over decades.
+    strays = np.flatnonzero((times_ms < UNIX_MS[0]) | (times_ms > UNIX_MS[1]))
+    if 0 < len(strays) < len(times) / 2:
+        stray = locate(collected.lines[strays[0]], f"{times[strays[0]]:.0f}")
+        collected.count_unusable(f"{stray} is not a Unix time in {unit} like the rest", len(strays))
+        times_ms[strays] = np.nan
+    return times_ms, unit
 
 
-def _cells(row: Row) -> dict[str, Cell]:
-    columns = _columns(tuple(row.cells))
-    texts = {role: row.cells[name] for role, name in columns.items()}
-    cells = {role: Cell(row.line, str(v).strip()) for role, v in texts.items() if v is not None}
-    for role in _REQUIRED:
-        if role not in cells or not cells[role].text:
-            raise TableError(f"line {row.line} has no {role}")
-    return cells
+def _workload(
+    collected: Collector, times_ms: NDArray[np.float64], block_tokens: int | None
+) -> Workload:
+    keys: Iterable[tuple[int, ...]] = itertools.repeat(())
+    if block_tokens:
+        keys = collected.hash_ids.prefix_keys(np.asarray(collected.prompts), block_tokens)
+    # Requests with the same length share one integer object, to save memory.
+    counts = list(range(max(max(collected.prompts), max(collected.outputs)) + 1))
+    rows = zip(
+        map(float, times_ms - np.nanmin(times_ms)),
+        collected.prompts,
+        collected.outputs,
+        keys,
+        collected.tenants,
+        collected.classes,
+        collected.cached,
+        strict=False,
+    )
+    requests = [
+        Request(
+            arrival_ms,
+            counts[prompt],
+            counts[output],
+            prefix_keys,
+            tenant=tenant,
+            service_class=service_class,
+            cached_tokens=0 if block_tokens else counts[cached],
+        )
+        for arrival_ms, prompt, output, prefix_keys, tenant, service_class, cached in rows
+        if not math.isnan(arrival_ms)
+    ]
+    requests.sort(key=attrgetter("arrival_ms"))
+    if not block_tokens:
+        return Workload(requests)
+    return Workload(requests, block_tokens).with_spans_of(max(block_tokens, MIN_SPAN_TOKENS))
 
 
-def _is_header(names: Sequence[str]) -> bool:
-    return all(any(_match(role, name) for name in names) for role in _REQUIRED)
+def _notes(collected: Collector, workload: Workload, block_tokens: int | None) -> Iterator[str]:
+    if collected.unusable:
+        rows = _count(collected.unusable, "unusable row")
+        yield f"left out {rows}. The first: {collected.first_fault}"
+    if collected.failed:
+        requests = _count(collected.failed, "request")
+        yield f"left out {requests} that failed, or had no prompt or no output"
+    if collected.oversized:
+        requests = _count(collected.oversized, "request")
+        yield f"left out {requests} of over {MAX_REQUEST_TOKENS:,} tokens"
+
+    arrivals_ms = np.fromiter(map(attrgetter("arrival_ms"), workload.requests), float)
+    if not (arrivals_ms % 1000).any() and len(np.unique(arrivals_ms)) < len(arrivals_ms) / 2:
+        yield "its times are whole seconds, so each second's requests arrive as one burst"
+    if cached_tokens := sum(collected.cached):
+        share = cached_tokens / sum(collected.prompts)
+        yield (
+            "its cached tokens are ignored, because its hash ids say what is shared"
+            if block_tokens
+            else f"{share:.0%} of its prompt tokens were cached, and no policy prefills those"
+        )
+    if tenants := set(collected.tenants) - {""}:
+        yield f"it has {_count(len(tenants), 'tenant')}"
+    if classes := sorted(set(collected.classes) - {""}):
+        yield f"nothing is scheduled by class yet, so all have the same targets: {_listed(classes)}"
+    if collected.ignored:
+        yield f"ignored the columns {_listed(list(collected.ignored))}"
 
 
-@functools.lru_cache(maxsize=64)
-def _columns(names: tuple[str, ...]) -> dict[str, str]:
-    """Which column plays each role."""
-    columns = {}
-    for role in _COLUMNS:
-        found = [name for name in names if _match(role, name)]
-        if len(found) > 1:
-            raise TableError(f"both {found[0]!r} and {found[1]!r} could be the {role}; keep one")
-        if found:
-            columns[role] = found[0]
-    return columns
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _match(role: str, name: str) -> re.Match[str] | None:
-    return re.fullmatch(_COLUMNS[role], re.sub("[^a-z]", "", name.lower().replace("µ", "u")))
-
-
-def _unit_in(time_column: str) -> str | None:
-    match = _match("time", time_column)
-    # The s of "timestamps" is a plural.
-    if not match or not match["unit"] or re.search(r"(time|stamp|arrival)s$", time_column, re.I):
-        return None
-    return next(unit for start, unit in _UNITS.items() if match["unit"].startswith(start))
+def _listed(names: list[str]) -> str:
+    shown = [name[:80] if name.isprintable() else ascii(name[:80]) for name in names[:NAMES_SHOWN]]
+    more = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {more:,} more" if more else "")

@@ -1,111 +1,70 @@
-"""Finds the rows of a table in a file, however it was saved: JSON, or text with any separator."""
+"""Finds the header and the rows of a text table, whatever its separator."""
 
-import codecs
 import csv
-import gzip
-import io
-import json
-import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from cluster.planning.traces.columns import is_header
+from cluster.planning.traces.rows import Row, TraceError
+from cluster.planning.traces.text import MAX_LINE_CHARACTERS, split_lines
 
 SEPARATORS = ",;\t| "
-HEADER_WITHIN_ROWS = 50
+HEADER_WITHIN_LINES = 200
+
+# Follows the file's last line. It stays a row of its own unless a quote is still open.
+_END = "\0"
 
 
-class TableError(ValueError):
-    """A file that cannot be read with certainty, and why."""
+def table_rows(pieces: Iterable[str]) -> Iterator[Row]:
+    """The rows under the first line that names a time, an input length and an output length."""
+    # A cell may hold a whole prompt, which the csv module's own limit of 128 KiB would refuse.
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    lines = split_lines(pieces)
+    head = list(islice(lines, HEADER_WITHIN_LINES))
+    separator, header_line, header = _find_header(head)
+    if twice := [name for name in header if name and header.count(name) > 1]:
+        raise TraceError(f"it has two columns named {twice[0]!r}")
 
-
-class Row(NamedTuple):
-    line: int
-    cells: dict[str, Any]
-    """By column name, as the file spells it."""
-
-
-def read_rows(path: Path, is_header: Callable[[Sequence[str]], bool]) -> list[Row]:
-    """The rows under the first line that `is_header` accepts, or a JSON file's objects."""
-    # Blanked rather than removed, so that errors still name the right line.
-    text = re.sub(r"(?m)^```.*", "", _read_text(path))
-    uncommented = re.sub(r"(?m)^[ \t]*(#|//).*", "", text)
-    if re.match(r"\s*(\{|\[\s*[{\]])", uncommented):
-        return list(_json_rows(uncommented))
-    try:
-        return list(_text_rows(text, is_header))
-    except csv.Error as error:
-        raise TableError(f"it is not a readable table ({error})") from None
-
-
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-    except (OSError, EOFError, zlib.error) as error:
-        raise TableError(f"it cannot be read ({getattr(error, 'strerror', '') or error})") from None
-    if data.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
-        raise TableError("it is a workbook, an archive or a Parquet file; save it as CSV")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise TableError("it is not text in a known encoding; save it as UTF-8")
-    if not text.strip():
-        raise TableError("it is empty")
-    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
-
-
-def _json_rows(text: str) -> Iterator[Row]:
-    """One object per line, objects spread over lines, or an array of them."""
-    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,\[\]]*")
-    position, line = 0, 1
-    while (found := gap.match(text, position)) and found.end() < len(text):
-        line += text.count("\n", position, found.end())
-        try:
-            value, position = decoder.raw_decode(text, found.end())
-        except json.JSONDecodeError as error:
-            raise TableError(f"line {error.lineno} is not JSON ({error.msg})") from None
-        except RecursionError:
-            raise TableError(f"line {line} is nested too deeply") from None
-        if not isinstance(value, dict):
-            raise TableError(f"line {line} is not a JSON object")
-        yield Row(line, value)
-        line += text.count("\n", found.end(), position)
-
-
-def _text_rows(text: str, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Row]:
-    for separator in SEPARATORS:
-        rows = _split(text, separator)
-        header = next((c for _, c in islice(rows, HEADER_WITHIN_ROWS) if is_header(c)), None)
-        if header is None:
+    names = tuple(header)
+    for line, cells in _split(chain(head[header_line:], lines, [_END]), separator, header_line):
+        if cells[-1].endswith(_END):
+            if cells != [_END]:
+                raise TraceError(f"line {line} opens a quote that is never closed")
+        # Joined files repeat their header, and Markdown rules a line under it.
+        elif cells == header or cells[0].startswith("#") or not "".join(cells).strip("-:"):
             continue
-        if twice := [name for name in header if name and header.count(name) > 1]:
-            raise TableError(f"it has two columns named {twice[0]!r}")
-        for line, cells in rows:
-            # Joined files repeat their header, and Markdown rules a line under it.
-            if cells == header or cells[0].startswith("#") or not "".join(cells).strip("-:"):
-                continue
-            if any(cells[len(header) :]):
-                raise TableError(
-                    f"line {line} has more cells than the header; "
-                    f"quote any value that contains {separator!r}"
-                )
-            yield Row(line, dict(zip(header, cells, strict=False)))
-        return
-    first_line = text.strip().partition("\n")[0][:80]
-    raise TableError(
+        elif any(cells[len(names) :]):
+            advice = f"quote any value that contains {separator!r}"
+            yield Row(line, names, (), f"line {line} has more cells than the header; {advice}")
+        else:
+            yield Row(line, names, cells + [""] * (len(names) - len(cells)))
+
+
+def _find_header(head: Sequence[str]) -> tuple[str, int, list[str]]:
+    """The separator, the number of lines up to the end of the header, and the header."""
+    for separator in SEPARATORS:
+        for line, cells in _split(head, separator):
+            if is_header(cells):
+                return separator, line + "".join(cells).count("\n"), cells
+    first_line = "".join(head).strip().partition("\n")[0][:80]
+    if not first_line:
+        raise TraceError("it is empty")
+    raise TraceError(
         "no header names a time, an input length and an output length, as in "
         f"'time,input_tokens,output_tokens'; it begins {first_line!r}"
     )
 
 
-def _split(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        if cells:
-            yield reader.line_num, [cell.strip() for cell in cells]
+def _split(
+    lines: Iterable[str], separator: str, lines_before: int = 0
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line and its cells."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    line = lines_before + 1
+    try:
+        for cells in reader:
+            if cells:
+                yield line, [cell.strip() for cell in cells]
+            line = lines_before + reader.line_num + 1
+    except csv.Error as error:
+        raise TraceError(f"line {line} is not a row of a table ({error})") from None
