@@ -1,12 +1,103 @@
-"""What each actor is told at start-up. `cluster.config` has the defaults and checks the values."""
+"""What each actor is told at start-up.
 
-from dataclasses import dataclass, field
+`ApiKey`, `Limits` and `Timeouts` are also sections of the configuration, in `cluster.config`. Their
+docstrings are the descriptions in docs/configuration.md and in the chart's schema.
+"""
 
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    model_validator,
+)
+
+from scheduler.admission.bounds import QueueLimits
 from scheduler.targets import Targets
 
 
 class StartupError(Exception):
-    """An actor cannot start, for a reason that its message gives in full."""
+    """Paceline cannot start, or cannot keep running. The message alone tells the user why."""
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        hide_input_in_errors=True,
+    )
+
+
+class ApiKey(Section):
+    key: SecretStr | None = Field(default=None, min_length=1)
+    """The key itself. If the configuration is stored anywhere, use `env` instead."""
+    env: str | None = Field(default=None, min_length=1)
+    """The environment variable that holds the key, on the gateways' nodes."""
+    tenant: str | None = Field(default=None, max_length=128)
+    """The tenant of this key's requests. With several keys, the default is one tenant for each."""
+    best_priority: int | None = None
+    """The most urgent (lowest) `priority` that this key may ask for. With several keys, 0."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.key is None) == (self.env is None):
+            raise ValueError("give either `key` or `env`")
+        return self
+
+    def reveal(self) -> str:
+        """The key as a client sends it: a header cannot begin or end with white space."""
+        secret = self.key.get_secret_value() if self.key else os.environ.get(self.env or "", "")
+        return secret.strip()
+
+
+class Limits(Section):
+    body_bytes: PositiveInt = 64 * 2**20
+    """The largest request body, in bytes."""
+    json_depth: PositiveInt = Field(default=128, le=512)
+    """The most levels of nested arrays and objects in a request body."""
+    prompts: PositiveInt = 1024
+    """The most prompts in one request."""
+    n: PositiveInt = 128
+    """The largest `n`, which is the number of completions for one prompt."""
+    open_requests: PositiveInt = 20_000
+    """The most requests open on one gateway. Each completion of each prompt counts as one."""
+    queued_requests: PositiveInt = 10_000
+    """The most requests in the queue."""
+    queued_tokens: PositiveInt = 20_000_000
+    """The most prompt tokens in the queue."""
+    tenants: PositiveInt = 10_000
+    """The most tenants that have requests in the queue at one time."""
+    wait_s: PositiveFloat | None = None
+    """The longest wait in the queue. By default it is longer on slower devices, and in outages."""
+
+    def for_queue(self) -> QueueLimits:
+        """Those that admission enforces. The gateways enforce the others."""
+        wait_ms = None if self.wait_s is None else self.wait_s * 1000
+        return QueueLimits(self.queued_requests, self.queued_tokens, self.tenants, wait_ms)
+
+
+class Timeouts(Section):
+    drain_s: PositiveFloat = 120
+    """How long a stopping worker lets its streams finish. The rest then move to other workers."""
+    gateway_drain_s: PositiveFloat = 600
+    """How long a stopping gateway lets its streams finish. The rest are then cut off."""
+    notice_s: float = Field(default=0, ge=0)
+    """How long a stopping gateway fails `/health`, to warn a load balancer, before it drains."""
+    failover_s: PositiveFloat = 300
+    """How long a stream that has lost its worker waits for another before it fails."""
+    stall_s: float = Field(default=60, ge=2)
+    """An engine is replaced after this long without a step, or after ten step times if longer."""
+    link_s: float = Field(default=10, ge=1)
+    """An actor counts another as lost after this long without an answer from it."""
 
 
 @dataclass(frozen=True)
@@ -15,40 +106,12 @@ class EngineSettings:
     vllm_args: list[str]
     targets: Targets
     gpus: int
+    """How many GPUs Ray reserves for the replica. 0 means that it runs on the CPU."""
     node_share: float
-    """The part of its node's cores and memory that a CPU engine may use."""
+    """The fraction of its node's cores and memory that a CPU engine may use."""
     chunk_size: int | None
     steady_decode: bool
     token_major_mrope: bool | None
-
-
-@dataclass(frozen=True)
-class Timeouts:
-    drain_s: float
-    gateway_drain_s: float
-    notice_s: float
-    failover_s: float
-    stall_s: float
-    link_s: float
-
-
-@dataclass(frozen=True)
-class ApiKey:
-    """A secret, or the environment variable that holds it, and what its bearer may do."""
-
-    secret: str | None = field(default=None, repr=False)
-    env: str | None = None
-    tenant: str | None = None
-    best_priority: int | None = None
-
-
-@dataclass(frozen=True)
-class RequestLimits:
-    body_bytes: int
-    json_depth: int
-    prompts: int
-    n: int
-    open_requests: int
 
 
 @dataclass(frozen=True)
@@ -58,4 +121,4 @@ class GatewaySettings:
     host: str
     port: int | None
     api_keys: list[ApiKey]
-    limits: RequestLimits
+    limits: Limits

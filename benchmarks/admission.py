@@ -21,7 +21,6 @@ from actors.messages import (
 from actors.settings import Timeouts
 from benchmarks.harness import admission_core
 from benchmarks.harness.results import Case, Results
-from cluster import config
 from cluster.launch.private_ray import private_ray
 from cluster.planning.profiles import H100, H100_STEP_TIME
 from scheduler.admission.bounds import QueueLimits
@@ -120,7 +119,7 @@ def run() -> Results:
 
         serve.start(proxy_location="Disabled")
         options = {"num_cpus": 0, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT}}
-        timeouts = Timeouts(**config.Timeouts(link_s=60).model_dump())
+        timeouts = Timeouts(link_s=60)
         actor = serve.deployment(AdmissionActor, ray_actor_options=options).bind(
             QueueLimits(), timeouts
         )

@@ -11,10 +11,9 @@ from actors.admission.actor import AdmissionActor
 from actors.gateway.actor import GatewayActor
 from actors.worker.actor import WorkerActor
 from cluster.config import DEFAULT_GROUP, Config, ConfigError, WorkerGroup
-from scheduler.admission.bounds import QueueLimits
 from scheduler.targets import Targets
 
-# Serve's own timeout must outlast the drain, which includes handing streams over.
+# Serve kills a stopping actor this long after its drain time, so that it can hand its streams over.
 SHUTDOWN_MARGIN_S = 10
 # An actor is tied to a node by taking a sliver of a resource that only that node has.
 SLIVER = 0.001
@@ -23,21 +22,22 @@ HEAD_NODE = {ray_compat.HEAD_NODE_RESOURCE: SLIVER}
 
 def application(config: Config, gateway_node: str | None = None) -> serve.Application:
     """Gateways with a port of their own run on the head, or on the node at `gateway_node`."""
-    timeouts = settings.Timeouts(**config.timeouts.model_dump())
+    timeouts = config.timeouts
     admission = serve.deployment(
         AdmissionActor,
         name="Admission",
         user_config={"gap_ms": config.gap_ms, "ttft_ms": config.ttft_ms},
         max_ongoing_requests=1000,
-        # Anywhere else, it would keep an idle GPU node from being given back.
+        # On any other node, admission would keep Ray's autoscaler from removing that node.
         **_options(config, timeouts.drain_s, resources=HEAD_NODE),
-    ).bind(_queue_limits(config), timeouts)
-    workers = [
-        _worker(config, name, group, timeouts, admission) for name, group in config.groups.items()
-    ]
+    ).bind(config.limits.for_queue(), timeouts)
+    workers = [_worker(config, name, group, admission) for name, group in config.groups.items()]
     node = HEAD_NODE if config.port else {}
     if gateway_node:
         node = {ray_compat.node_resource(gateway_node): SLIVER}
+    gateway = settings.GatewaySettings(
+        config.model, config.vllm_args, config.host, config.port, config.api_keys, config.limits
+    )
     return serve.deployment(
         serve.ingress()(GatewayActor),
         name="Gateway",
@@ -46,7 +46,7 @@ def application(config: Config, gateway_node: str | None = None) -> serve.Applic
         max_ongoing_requests=2 * config.limits.open_requests,
         max_surge_percent=100,
         **_options(config, timeouts.notice_s + timeouts.gateway_drain_s, resources=node),
-    ).bind(_gateway_settings(config), timeouts, admission, workers)
+    ).bind(gateway, timeouts, admission, workers)
 
 
 def _options(config: Config, drain_s: float, **actor_options: Any) -> dict[str, Any]:
@@ -62,11 +62,7 @@ def _options(config: Config, drain_s: float, **actor_options: Any) -> dict[str, 
 
 
 def _worker(
-    config: Config,
-    name: str,
-    group: WorkerGroup,
-    timeouts: settings.Timeouts,
-    admission: serve.Application,
+    config: Config, name: str, group: WorkerGroup, admission: serve.Application
 ) -> serve.Application:
     cluster_gpus = int(sum(node.get("GPU", 0) for node in _nodes()))
     on_gpu = config.device == "gpu" or (
@@ -102,8 +98,8 @@ def _worker(
         WorkerActor,
         name="Worker" if name == DEFAULT_GROUP else f"Worker-{name}",
         **scale,
-        **_options(config, timeouts.drain_s, **placement),
-    ).bind(name, engine, timeouts, admission)
+        **_options(config, config.timeouts.drain_s, **placement),
+    ).bind(name, engine, config.timeouts, admission)
 
 
 def _nodes() -> list[dict[str, float]]:
@@ -112,33 +108,8 @@ def _nodes() -> list[dict[str, float]]:
 
 
 def _node_share(group: WorkerGroup, replicas: int) -> float:
+    """The fraction of a node's cores and memory that one CPU replica of this group may use."""
     nodes = [node for node in _nodes() if node.keys() >= group.resources.keys()]
     if group.cpus is not None:
         return min(group.cpus / (max([n.get("CPU", 0) for n in nodes], default=0) or group.cpus), 1)
     return 1 / math.ceil(replicas / max(len(nodes), 1))
-
-
-def _queue_limits(config: Config) -> QueueLimits:
-    limits = config.limits
-    return QueueLimits(
-        queued_requests=limits.queued_requests,
-        queued_tokens=limits.queued_tokens,
-        tenants=limits.tenants,
-        wait_ms=None if limits.wait_s is None else limits.wait_s * 1000,
-    )
-
-
-def _gateway_settings(config: Config) -> settings.GatewaySettings:
-    keys = [
-        settings.ApiKey(
-            key.key.get_secret_value() if key.key else None, key.env, key.tenant, key.best_priority
-        )
-        for key in config.api_keys
-    ]
-    limits = config.limits
-    request_limits = settings.RequestLimits(
-        limits.body_bytes, limits.json_depth, limits.prompts, limits.n, limits.open_requests
-    )
-    return settings.GatewaySettings(
-        config.model, config.vllm_args, config.host, config.port, keys, request_limits
-    )

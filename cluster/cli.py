@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from typer.core import TyperCommand, TyperOption
 
 from cluster.planning.simulate import simulate
 
@@ -31,10 +32,26 @@ def _one_message(*expected: type[Exception]) -> Iterator[None]:
         Console(stderr=True, soft_wrap=True).print(f"Error: {error}", markup=False, highlight=False)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
-        pass
+        raise typer.Exit(0) from None
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+class _ServeCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if set(args) & set(ctx.help_option_names):
+            return super().parse_args(ctx, ["--help"])
+        from cluster.command_line import sort_words
+        from cluster.config import ConfigError
+
+        options = [option for option in self.params if isinstance(option, TyperOption)]
+        own_flags = {name: not o.is_flag for o in options for name in (*o.opts, *o.secondary_opts)}
+        with _one_message(ConfigError):
+            words = sort_words(args, own_flags)
+        if words.note:
+            typer.echo(words.note, err=True)
+        return super().parse_args(ctx, words.for_typer())
+
+
+@app.command(cls=_ServeCommand)
 def serve(
     words: Annotated[
         list[str] | None,
@@ -44,36 +61,55 @@ def serve(
             show_default=False,
         ),
     ] = None,
-    config: Annotated[Path | None, _option("A YAML file of settings. Flags win over it.")] = None,
+    config: Annotated[Path | None, _option("A YAML file of settings. Flags override it.")] = None,
     model: Annotated[str | None, typer.Option(hidden=True)] = None,
-    replicas: Annotated[int | None, _option("Default: one for each GPU, or one on CPU.")] = None,
-    gateways: Annotated[int | None, _option("API server processes. Default: 1.")] = None,
-    host: Annotated[str | None, _option("Default: 127.0.0.1.")] = None,
-    port: Annotated[int | None, _option("Default: 8000.")] = None,
+    replicas: Annotated[
+        int | None,
+        _option("How many replicas. Default: as many as fit on the GPUs, or one on CPU."),
+    ] = None,
+    gateways: Annotated[int | None, _option("How many HTTP server processes. Default: 1.")] = None,
+    host: Annotated[str | None, _option("The address to listen on. Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, _option("The port to listen on. Default: 8000.")] = None,
     gap_ms: Annotated[
         float | None,
-        _option("The longest wait between two tokens. Default: 50, or three quiet steps."),
+        _option(
+            "Target inter-token latency (ITL): the longest wait between a stream's tokens. "
+            "Default: 50, or three decode steps of a lone stream if that is longer."
+        ),
     ] = None,
     ttft_ms: Annotated[
         float | None,
-        _option("Time to a first token, on top of five unloaded prefills. Default: 500."),
+        _option(
+            "Target time to first token (TTFT). A long prompt gets extra time: five times what "
+            "its prefill would take on an idle replica. Default: 500."
+        ),
     ] = None,
     chunk_size: Annotated[
-        int | None, _option("The largest prefill chunk. Default: from the device's memory.")
+        int | None,
+        _option("The most prompt tokens prefilled in one step. Default: set by device memory."),
     ] = None,
     api_key: Annotated[
-        list[str] | None, _option("Require this key. Repeatable. Default: $PACELINE_API_KEY.")
+        list[str] | None,
+        _option(
+            "Clients must send one of these keys. Default: $PACELINE_API_KEY.", metavar="KEY..."
+        ),
     ] = None,
     ray_address: Annotated[
-        str | None, _option("Join this Ray cluster. Default: start a private one.")
+        str | None, _option("Run on the Ray cluster at this address. Default: start a private Ray.")
     ] = None,
     steady_decode: Annotated[
-        bool | None, _option("The fast path for decode steps. Default: on.")
+        bool | None, _option("Schedule steps that only decode on a fast path. Default: on.")
     ] = None,
     token_major_mrope: Annotated[
-        bool | None, _option("Compact M-RoPE positions. Default: on for CPU, off for CUDA.")
+        bool | None,
+        _option(
+            "Store multimodal (M-RoPE) positions compactly. Default: on for CPU, off for CUDA."
+        ),
     ] = None,
-    verbose: Annotated[bool, _option("Show Ray's and vLLM's logs.", "--verbose")] = False,
+    verbose: Annotated[
+        bool,
+        _option("Print Ray's and vLLM's logs, instead of writing them to a file.", "--verbose"),
+    ] = False,
 ) -> None:
     """Start a cluster, and serve the OpenAI and Anthropic APIs from it."""
     from actors.settings import StartupError
@@ -92,7 +128,6 @@ def serve(
         "gap_ms": gap_ms,
         "ttft_ms": ttft_ms,
         "chunk_size": chunk_size,
-        "api_keys": [{"key": key} for key in api_key] if api_key else None,
         "steady_decode": steady_decode,
         "token_major_mrope": token_major_mrope,
     }
@@ -101,6 +136,8 @@ def serve(
         values |= {name: value for name, value in given.items() if value is not None}
         settings = validate(values)
         update = {"vllm_args": settings.vllm_args + flags, "port": settings.port or 8000}
+        if api_key:
+            update["api_keys"] = [{"key": key} for key in api_key]
         settings = validate(dict(settings) | update)
 
         from cluster.launch.launcher import Launch
@@ -108,19 +145,28 @@ def serve(
         Launch(settings, ray_address, verbose).run()
 
 
-@app.command()
+# Typer's own complaint about an extra word would quote it, and it may be a second API key.
+@app.command(context_settings={"allow_extra_args": True})
 def status(
-    url: Annotated[str, typer.Option(help="Any gateway.")] = "http://127.0.0.1:8000",
+    context: typer.Context,
+    url: Annotated[str, typer.Option(help="The address of any gateway.")] = "http://127.0.0.1:8000",
     api_key: Annotated[
-        str | None, _option("The cluster's key.", envvar=["PACELINE_API_KEY", "VLLM_API_KEY"])
+        str | None,
+        _option("One of the cluster's API keys.", envvar=["PACELINE_API_KEY", "VLLM_API_KEY"]),
     ] = None,
     watch: Annotated[bool, _option("Keep the view up to date.", "--watch")] = False,
     as_json: Annotated[bool, _option("Print what GET /cluster returns.", "--json")] = False,
     profile: Annotated[
-        str | None, _option("Print this replica's profile, for simulate.", metavar="REPLICA")
+        str | None,
+        _option(
+            "Print this replica's measured speed, as a profile for `paceline simulate`.",
+            metavar="REPLICA",
+        ),
     ] = None,
 ) -> None:
-    """Show the queue, and each replica's load and grant."""
+    """Show the queue, and each replica's state, load and prefill budget."""
+    if context.args:
+        context.fail("status takes only options, and one key after --api-key.")
     from cluster import status as view
 
     console = Console(highlight=False)

@@ -22,10 +22,15 @@ def fetch(url: str, api_key: str | None, path: str = "/cluster") -> Any:
     if not url.startswith(("http://", "https://")):
         url = f"http://{url}"
     url = url.rstrip("/").removesuffix("/v1")
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    api_key = (api_key or "").strip()
+    if not api_key.isprintable():
+        # urllib's own error would quote the key.
+        raise UnreachableError("The API key holds a line break or another control character.")
+    # urllib encodes a header as Latin-1, and a gateway expects a key in UTF-8.
+    headers = {"Authorization": f"Bearer {api_key}".encode().decode("latin-1")} if api_key else {}
     try:
         request = urllib.request.Request(url + path, headers=headers)
-        # The environment's proxy is for the outside world, not for a cluster next door.
+        # $http_proxy is meant for the internet, and usually cannot reach a local cluster.
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(request, timeout=10) as response:
             return json.loads(response.read() or "{}")
@@ -52,7 +57,7 @@ def watch(console: Console, url: str, api_key: str | None) -> None:
 def render(cluster: dict[str, Any]) -> RenderableType:
     table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
     for heading in ("replica", "state", "device"):
-        # Only the device's name gives way in a narrow terminal.
+        # In a narrow terminal, only the device's name is cut short.
         table.add_column(heading, no_wrap=heading != "device")
     for heading in ("memory", "chunk", "grant", "running", "backlog", "KV", "gap"):
         table.add_column(heading, justify="right", no_wrap=True)

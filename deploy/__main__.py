@@ -4,6 +4,7 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
+from actors import vllm_flags
 from deploy import dashboards, values
 
 DEPLOY = Path(__file__).parent
@@ -14,12 +15,20 @@ def generated() -> dict[Path, str]:
     """A chart can read no file outside its folder, so it gets copies."""
     files = {
         CHART / "values.schema.json": _json(values.schema()),
+        CHART / "files" / "vllm-flags.json": _json(_flag_spellings()),
         CHART / "files" / "alerts.yaml": (DEPLOY / "prometheus" / "alerts.yaml").read_text(),
     }
     for board in (dashboards.overview().build(), dashboards.scheduler().build()):
         for folder in (DEPLOY / "grafana", CHART / "files"):
             files[folder / f"{board.uid}.json"] = _json(board)
     return files
+
+
+def _flag_spellings() -> dict[str, object]:
+    return {
+        "parallelSizes": {flag.name: flag.spellings for flag in vllm_flags.PARALLEL_SIZES},
+        "secrets": [*vllm_flags.API_KEY.spellings, *vllm_flags.HF_TOKEN.spellings],
+    }
 
 
 def _json(document: object) -> str:

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from cluster.config import ApiKey, Config, GroupName, WorkerGroup
+from actors.settings import ApiKey
+from cluster.config import Config, GroupName, WorkerGroup
 
 # The API server checks what is inside one of Kubernetes's own objects.
 Object = dict[str, Any]
@@ -102,7 +103,7 @@ class Kubernetes(_Section):
 
 
 def _extend(base: type[BaseModel], settings: type[BaseModel], drop: set[str], **types: Any) -> Any:
-    """`base`, with the fields of `settings` but for `drop`, some of them with other `types`."""
+    """Adds the fields of `settings` to `base`, except those in `drop`. `types` retypes some."""
     fields: dict[str, Any] = {
         name: (types[name], Field(default=None, description=field.description))
         if name in types
@@ -133,6 +134,6 @@ def schema() -> dict[str, Any]:
         groups=dict[GroupName, group],  # type: ignore[valid-type]
     )
     document: dict[str, Any] = values.model_json_schema()
-    # Or a group with a bad name would go unchecked.
+    # Without this, the schema would accept any group whose name does not match the pattern.
     document["properties"]["groups"]["additionalProperties"] = False
     return document

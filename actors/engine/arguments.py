@@ -1,5 +1,7 @@
 """Reads vLLM's own flags, and refuses by name those that Paceline cannot honour."""
 
+import math
+import re
 import secrets
 from argparse import Namespace
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from actors.settings import StartupError
+from actors.vllm_flags import PARALLEL_SIZES, is_flag
 
 # Each reason for refusing a flag, with the prefixes of the flag names that it applies to.
 UNSUPPORTED = {
@@ -70,6 +73,12 @@ UNSUPPORTED = {
 
 class _Parser(FlexibleArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments:"):
+            # Only the flags are quoted: the value of a misspelt --api-key is still a key.
+            flags = " ".join(filter(is_flag, message.split()))
+            message = f"unrecognized arguments: {flags or 'a word that follows no flag'}"
+        if message.startswith(("unrecognized arguments:", "ambiguous option:")):
+            message = re.sub(r"=\S*", "", message)
         raise StartupError(f"Bad vLLM flag: {message}")
 
 
@@ -93,6 +102,19 @@ def parse(model: str, flags: Sequence[str]) -> Namespace:
     except (TypeError, ValueError) as error:
         raise StartupError(f"Bad vLLM flag: {error}") from error
     return arguments
+
+
+def gpus_needed(arguments: Namespace) -> int:
+    return math.prod(getattr(arguments, flag.attribute) for flag in PARALLEL_SIZES)
+
+
+def check_gpus(arguments: Namespace, reserved: int) -> None:
+    """Ray reserved GPUs from `actors.vllm_flags`, which cannot see into a vLLM --config file."""
+    if reserved and (needed := gpus_needed(arguments)) != reserved:
+        raise StartupError(
+            f"vLLM's flags call for {needed} GPUs for each replica, but Ray reserved {reserved}. "
+            "Give the parallel sizes directly in vllm_args, as in --tensor-parallel-size 2."
+        )
 
 
 def _reason_to_refuse(name: str, value: object) -> str | None:

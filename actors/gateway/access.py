@@ -1,16 +1,15 @@
-"""Who may call, as which tenant, and with how large a request."""
+"""Checks a request's API key, finds its tenant, and holds its body to the limits."""
 
 import hashlib
 import hmac
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from actors.gateway.caller import ApiError, Caller
-from actors.settings import ApiKey, RequestLimits, StartupError
+from actors.settings import ApiKey, Limits, StartupError
 
 KEY_VARIABLES = ("PACELINE_API_KEY", "VLLM_API_KEY")
 MAX_TENANT_CHARACTERS = 128
@@ -22,31 +21,34 @@ def configured_keys(keys: Sequence[ApiKey]) -> list[ApiKey]:
 
 
 class Keyring:
+    """Holds the digest of each API key. With no keys, it lets every request in."""
+
     def __init__(self, keys: Sequence[ApiKey]) -> None:
         self._keys: list[tuple[bytes, ApiKey]] = []
         for number, key in enumerate(keys, 1):
-            secret = key.secret or os.environ.get(key.env or "", "").strip()
+            secret = key.reveal()
             if not secret:
-                raise StartupError(f"API key {number} is to be in ${key.env}, which is empty.")
+                source = f"the variable {key.env}" if key.env else "it"
+                raise StartupError(f"API key {number} cannot be used: {source} is empty.")
             if len(keys) > 1:
-                # Otherwise one key's bearer could pose as another, or outrank them.
+                # Otherwise one client could claim another's tenant, or a more urgent priority.
                 tenant, best = key.tenant or f"key-{number}", key.best_priority or 0
-                key = replace(key, tenant=tenant, best_priority=best)
+                key = key.model_copy(update={"tenant": tenant, "best_priority": best})
             self._keys.append((_digest(secret.encode()), key))
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
-        key = self._find(headers) if self._keys else ApiKey()
-        tenant = key.tenant or headers.get("x-tenant", "")
+        key = self._find(headers) if self._keys else None
+        tenant = (key and key.tenant) or headers.get("x-tenant", "")
         if len(tenant) > MAX_TENANT_CHARACTERS:
             raise ApiError(
                 400, f"X-Tenant is over the limit of {MAX_TENANT_CHARACTERS} characters."
             )
-        return Caller(tenant, key.best_priority)
+        return Caller(tenant, key.best_priority if key else None)
 
     def _find(self, headers: Mapping[str, str]) -> ApiKey:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        # Digests have one length, and every key is tried, so the time taken tells nothing.
+        # Digests are equally long and every key is compared, so timing reveals nothing of a key.
         digest = _digest(offered.encode("latin-1"))
         matches = [key for known, key in self._keys if hmac.compare_digest(digest, known)]
         if not matches:
@@ -58,11 +60,11 @@ def _digest(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()
 
 
-def too_large(limits: RequestLimits) -> ApiError:
+def too_large(limits: Limits) -> ApiError:
     return ApiError(413, f"The body is over the limit of {limits.body_bytes} bytes (body_bytes).")
 
 
-def check_body(body: bytes, limits: RequestLimits) -> int:
+def check_body(body: bytes, limits: Limits) -> int:
     """Refuses a body that is past a limit, and returns how many streams it asks for."""
     too_deep = ApiError(400, f"The body nests over {limits.json_depth} levels deep (json_depth).")
     try:
@@ -94,7 +96,7 @@ def check_body(body: bytes, limits: RequestLimits) -> int:
 
 
 def _count(value: object) -> float:
-    """As leniently as the API server will read it. What it cannot read, it will refuse."""
+    """Reads `n` as leniently as vLLM will. An unreadable value counts as 1: vLLM refuses it."""
     try:
         count = float(value) if isinstance(value, int | float | str) else 1
     except ValueError:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from actors.gateway.access import Keyring, check_body, too_large
 from actors.gateway.caller import CALLER, ApiError, Caller
 from actors.gateway.outcomes import Outcomes
-from actors.settings import RequestLimits
+from actors.settings import Limits
 
 VLLM_ROUTES = {
     "/v1/chat/completions": "POST",
@@ -40,7 +40,7 @@ class HttpApp:
         vllm: ASGIApp,
         pages: Mapping[str, Page],
         keyring: Keyring,
-        limits: RequestLimits,
+        limits: Limits,
         outcomes: Outcomes,
     ) -> None:
         self._vllm = vllm

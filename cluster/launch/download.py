@@ -1,33 +1,48 @@
 """Fetches the model before any actor needs it, where progress and mistakes can be shown."""
 
 import fnmatch
+import os
 from pathlib import Path
 
 import httpx
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
-from cluster.config import Config, ConfigError, vllm_flag
+from actors.vllm_flags import DOWNLOAD_DIR, HF_TOKEN, LOAD_FORMAT, REVISION
+from cluster.config import Config, ConfigError
 
 SUPPORT_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 
 
+def model_exists(name: str) -> bool:
+    """The name may be an API key, so the Hub is asked only about one of the form `owner/name`."""
+    if "://" in name or os.path.exists(name):  # noqa: PTH110 - `Path` raises on a long name.
+        return True
+    repository = name.partition(":")[0]  # A GGUF model is written as `owner/name:quantization`.
+    try:
+        if isinstance(try_to_load_from_cache(repository, "config.json"), str):
+            return True
+        return "/" in repository and HfApi().repo_exists(repository)
+    except (OSError, httpx.HTTPError, errors.HFValidationError):
+        return False
+
+
 def fetch_model(config: Config) -> None:
-    """Leaves alone what is already here, and whatever only vLLM knows how to load."""
+    """Does nothing for a model that is already on disk, or that only vLLM knows how to fetch."""
     model, flags = config.model, config.vllm_args
     if Path(model).exists() or "://" in model or ":" in model:
         return
     if model.startswith(("/", ".", "~")):
         raise ConfigError(f"There is no model at {model}.")
-    revision, token = vllm_flag(flags, "--revision"), vllm_flag(flags, "--hf-token")
+    revision, token = REVISION.value(flags), HF_TOKEN.value(flags) or None
     if isinstance(try_to_load_from_cache(model, "config.json", revision=revision), str):
         return
     try:
         files = HfApi(token=token).list_repo_files(model, revision=revision)
         wanted = [name for pattern in SUPPORT_FILES for name in fnmatch.filter(files, pattern)]
-        if not vllm_flag(flags, "--download-dir") and not vllm_flag(flags, "--load-format"):
+        if not DOWNLOAD_DIR.value(flags) and not LOAD_FORMAT.value(flags):
             wanted += fnmatch.filter(files, "model*.safetensors")
-        # The config comes last, so that a download cut short is not taken for a whole one.
-        # File by file, since some mirrors cannot list a commit, which a snapshot needs.
+        # config.json comes last, because its presence marks the download as complete. Files are
+        # fetched one by one, because `snapshot_download` fails on mirrors that cannot list commits.
         for name in sorted(wanted, key=lambda name: name == "config.json"):
             if "/" not in name:
                 hf_hub_download(model, name, revision=revision, token=token)

@@ -14,11 +14,12 @@ from typing import Any
 from rich.console import Console
 
 from actors import ray_compat
-from actors.gateway.access import KEY_VARIABLES
+from actors.gateway.access import configured_keys
 from actors.gateway.listener import bind, is_loopback
 from actors.settings import StartupError
+from actors.vllm_flags import SERVED_MODEL_NAME
 from cluster import status
-from cluster.config import Config, vllm_flag
+from cluster.config import Config
 from cluster.launch.download import fetch_model
 from cluster.launch.flag_check import FlagCheck
 from cluster.launch.private_ray import private_ray
@@ -165,7 +166,7 @@ class Launch:
         if self._key is None and not is_loopback(config.host):
             say(f"\nWarning: anyone who reaches {config.host} can use it. Set --api-key.", "yellow")
         request = {
-            "model": vllm_flag(config.vllm_args, "--served-model-name") or config.model,
+            "model": SERVED_MODEL_NAME.value(config.vllm_args) or config.model,
             "messages": [{"role": "user", "content": "Hello!"}],
         }
         key = ' -H "Authorization: Bearer $PACELINE_API_KEY"' if self._key else ""
@@ -205,6 +206,4 @@ class Launch:
 
 
 def _first_key(config: Config) -> str | None:
-    for key in config.api_keys:
-        return key.key.get_secret_value() if key.key else os.environ.get(key.env or "")
-    return next(filter(None, map(os.environ.get, KEY_VARIABLES)), None)
+    return next((key.reveal() for key in configured_keys(config.api_keys)), None)

@@ -2,7 +2,8 @@
 # except `host` and `port`. Keys in camelCase describe Kubernetes objects.
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# vLLM's flags, one word to an item. A pod gets the GPUs that its parallel sizes call for.
+# vLLM's flags, with each flag and each value as a separate item. A worker's pod asks for as many
+# GPUs as the product of the tensor, pipeline and prefill-context parallel sizes.
 vllm_args: []
 device: gpu
 

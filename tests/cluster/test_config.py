@@ -20,6 +20,11 @@ from cluster.config_file import read_config
         ({"groups": {"a": {}, "b": {}}}, "a needs `replicas`"),
         ({"groups": {"a": {"autoscaling": {"min_replicas": 3, "max_replicas": 2}}}}, "above"),
         ({"vllm_args": ["-tp", "two"]}, "whole number"),
+        ({"vllm_args": ["--api-key s3cret"]}, "separate words"),
+        ({"vllm_args": ["--api-key", "--enforce-eager"]}, "needs a key"),
+        ({"groups": {"a": {"vllm_args": ["--api_key=s3cret"]}}}, "`api_keys`"),
+        ({"api_keys": ["s3cret"]}, "api_keys.0"),
+        ({"api_keys": [{"key:s3cret": None}]}, "{key: KEY}"),
         ({"api_keys": [{"key": "s3cret", "env": "KEY"}]}, "either `key` or `env`"),
     ],
 )
@@ -52,8 +57,29 @@ def test_a_file_for_vllm_serve_is_read_as_its_flags(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("api-key: [k1, k2]", ["k1", "k2"]),
+        ("api_k: k1", ["k1"]),
+        ("api-key: [0123, 1.50, no]", ["0123", "1.50", "no"]),
+        ("api_keys: [{key: 0123}]\napi_key: k2", ["0123", "k2"]),
+        ("version: 1\nvllm_args: [--api_key, k1, k2, --api-k=k3]", ["k1", "k2", "k3"]),
+    ],
+)
+def test_every_key_in_a_file_is_a_key_as_typed_and_none_reaches_vllm(tmp_path, text, keys):
+    (path := tmp_path / "c.yaml").write_text(text)
+    loaded = validate(read_config(path))
+    assert ([key.reveal() for key in loaded.api_keys], loaded.vllm_args) == (keys, [])
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
-    [(None, "Cannot read"), ("a: 1\nkey: [s3cret", "line 2"), ("- a", "key: value")],
+    [
+        ("api-key:", "must be a key"),
+        (None, "Cannot read"),
+        ("a: 1\nkey: [s3cret", "line 2"),
+        ("- a", "key: value"),
+    ],
 )
 def test_an_unreadable_file_says_why(tmp_path, text, message):
     if text is not None:

@@ -10,6 +10,7 @@ from actors.ray_compat import REPLICA_ENVIRONMENT
 from cluster import build_app
 from cluster.config import Autoscaling, validate
 from tests.deploy.chart import CHART, ProgramError, program, render, run, values_file
+from tests.flag_cases import GPU_COUNTS
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,14 @@ def test_a_pod_offers_just_what_one_replica_takes(release, name, gpus):
     assert options["num_gpus"] == limits["nvidia.com/gpu"] == gpus
     (group,) = (g for g in release.cluster["workerGroupSpecs"] if g["groupName"].endswith(name))
     assert {key: float(units) for key, units in group["resources"].items()} == options["resources"]
+
+
+def test_a_pod_gets_the_gpus_of_every_spelling_of_the_parallel_sizes():
+    cases = {f"case-{number}": case for number, case in enumerate(GPU_COUNTS)}
+    release = render(groups={name: {"vllm_args": flags} for name, (flags, _) in cases.items()})
+    for name, (flags, gpus) in cases.items():
+        limits = release.container(f"worker-{name}")["resources"]["limits"]
+        assert limits["nvidia.com/gpu"] == gpus, flags
 
 
 def test_cpu_pods_ask_for_no_gpu():
@@ -151,6 +160,8 @@ def test_text_stays_text():
         ({"groups": {"a": {"autoscaling": {"min_replicas": 3, "max_replicas": 2}}}}, "above"),
         ({"device": "cpu", "vllm_args": ["-tp", 2]}, "needs device: gpu"),
         ({"api_keys": [{"key": "hunter2"}]}, "secret"),
+        ({"vllm_args": ["-tp", "two"]}, "whole number"),
+        ({"vllm_args": ["--api_k=hunter2"]}, "api_keys"),
         ({"vllm_args": ["--hf_token=hunter2"]}, "hfTokenSecret"),
         ({"groups": {"a": {"vllm_args": ["--api-key", "hunter2"]}}}, "api_keys"),
     ],

@@ -13,8 +13,8 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from actors.settings import Timeouts
 from benchmarks.harness.servers import ROOT, START_S, wait_for
-from cluster.config import Timeouts
 from tests import rays
 from tests.deploy import live
 from tests.deploy.chart import run

@@ -34,6 +34,7 @@ class StartedEngine:
 
 def start_engine(settings: EngineSettings) -> StartedEngine:
     arguments = vllm_arguments.parse(settings.model, settings.vllm_args)
+    vllm_arguments.check_gpus(arguments, settings.gpus)
     probed = device.probe(settings.gpus, settings.node_share)
     chunk_size = settings.chunk_size or chunk_size_for(probed.memory_bytes)
     config = configure(arguments, chunk_size)
@@ -69,7 +70,7 @@ def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
     engine_args.mm_processor_cache_gb = 0
     # vLLM's GPU worker times its steps with CUDA events only when this is set.
     engine_args.enable_logging_iteration_details = current_platform.is_cuda_alike()
-    devices = engine_args.tensor_parallel_size * engine_args.pipeline_parallel_size
+    devices = vllm_arguments.gpus_needed(arguments)
     if engine_args.distributed_executor_backend is None and devices > 1:
         engine_args.distributed_executor_backend = "mp"
     if engine_args.max_num_seqs is None:

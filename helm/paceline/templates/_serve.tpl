@@ -18,14 +18,29 @@
     {{- fail (printf "groups.%s: min_replicas is above max_replicas." $name) -}}
   {{- end -}}
 
-  {{- $flags := concat ($.Values.vllm_args | default list) ($group.vllm_args | default list) | join " " | replace "_" "-" -}}
-  {{- if regexMatch "(^| )--(api-key|hf-token)" $flags -}}
-    {{- fail "Anyone who can read the RayService can read vllm_args. Use api_keys and hfTokenSecret." -}}
+  {{- $words := concat ($.Values.vllm_args | default list) ($group.vllm_args | default list) | toStrings -}}
+  {{- /* `python -m deploy` writes this file from actors/vllm_flags.py. */ -}}
+  {{- $known := $.Files.Get "files/vllm-flags.json" | fromJson -}}
+  {{- $sizes := dict -}}
+  {{- range $index, $word := $words -}}
+    {{- $parts := splitn "=" 2 $word -}}
+    {{- $spelling := replace "_" "-" $parts._0 -}}
+    {{- if has (splitList " " $spelling | first) $known.secrets -}}
+      {{- fail "Anyone who can read the RayService can read vllm_args. Use api_keys and hfTokenSecret." -}}
+    {{- end -}}
+    {{- range $flag, $spellings := $known.parallelSizes -}}
+      {{- if has $spelling $spellings -}}
+        {{- $next := index (append $words "") (add1 $index) -}}
+        {{- $_ := set $sizes $flag (contains "=" $word | ternary $parts._1 $next) -}}
+      {{- end -}}
+    {{- end -}}
   {{- end -}}
   {{- $gpus := 1 -}}
-  {{- range list "--tensor-parallel-size|-tp" "--pipeline-parallel-size|-pp" -}}
-    {{- $flag := regexFindAll (printf "(^| )(%s)[ =][0-9]+" .) $flags -1 | last | default "1" -}}
-    {{- $gpus = mul $gpus (regexFind "[0-9]+" $flag | atoi) -}}
+  {{- range $flag, $size := $sizes -}}
+    {{- if not (regexMatch "^0*[1-9][0-9]*$" $size) -}}
+      {{- fail (printf "%s must be a whole number above 0." $flag) -}}
+    {{- end -}}
+    {{- $gpus = mul $gpus (atoi $size) -}}
   {{- end -}}
   {{- if and (eq $.Values.device "cpu") (gt $gpus 1) -}}
     {{- fail (printf "A replica of %d devices needs device: gpu." $gpus) -}}

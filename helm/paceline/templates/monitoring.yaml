@@ -59,5 +59,5 @@ kind: ConfigMap
 metadata:
   name: {{ $name }}-dashboards
   labels: {{ merge (include "paceline.labels" . | fromYaml) $monitoring.dashboardLabels | toJson }}
-data: {{- (.Files.Glob "files/*.json").AsConfig | nindent 2 }}
+data: {{- (.Files.Glob "files/paceline-*.json").AsConfig | nindent 2 }}
 {{- end }}

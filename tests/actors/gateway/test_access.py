@@ -4,20 +4,22 @@ import pytest
 
 from actors.gateway.access import Keyring, check_body, configured_keys
 from actors.gateway.caller import ApiError, Caller
-from actors.settings import ApiKey, RequestLimits, StartupError
+from actors.settings import ApiKey, Limits, StartupError
 
-LIMITS = RequestLimits(body_bytes=1000, json_depth=3, prompts=4, n=5, open_requests=100)
+LIMITS = Limits(body_bytes=1000, json_depth=3, prompts=4, n=5, open_requests=100)
 
 
 def test_with_one_key_or_none_the_header_names_the_tenant():
     headers = {"authorization": "bearer k", "x-tenant": "acme"}
     assert (
-        Keyring([]).identify(headers) == Keyring([ApiKey("k")]).identify(headers) == Caller("acme")
+        Keyring([]).identify(headers)
+        == Keyring([ApiKey(key="k")]).identify(headers)
+        == Caller("acme")
     )
 
 
 def test_with_several_keys_the_key_decides_the_tenant_and_the_best_priority():
-    keyring = Keyring([ApiKey("a", tenant="ops", best_priority=-9), ApiKey("b")])
+    keyring = Keyring([ApiKey(key="a", tenant="ops", best_priority=-9), ApiKey(key="b")])
     assert keyring.identify({"x-api-key": "a", "x-tenant": "other"}) == Caller("ops", -9)
     assert keyring.identify({"authorization": "Bearer b", "x-tenant": "ops"}) == Caller("key-2", 0)
 
@@ -27,7 +29,7 @@ def test_with_several_keys_the_key_decides_the_tenant_and_the_best_priority():
 )
 def test_anything_but_a_key_is_refused(offered):
     with pytest.raises(ApiError) as caught:
-        Keyring([ApiKey("k")]).identify({"authorization": offered})
+        Keyring([ApiKey(key="k")]).identify({"authorization": offered})
     assert caught.value.status == 401
 
 

@@ -6,13 +6,13 @@ from starlette.responses import Response
 from actors.gateway import http
 from actors.gateway.access import Keyring
 from actors.gateway.outcomes import Outcomes
-from actors.settings import RequestLimits
+from actors.settings import Limits
 
 
 def test_a_large_body_waits_behind_another_and_a_small_one_does_not(monkeypatch):
     monkeypatch.setattr(http, "SPACING_CHECKS", 1e12)
     monkeypatch.setattr(http, "MOST_SPACING_S", 3600)
-    limits = RequestLimits(body_bytes=1 << 20, json_depth=8, prompts=1, n=1, open_requests=8)
+    limits = Limits(body_bytes=1 << 20, json_depth=8, prompts=1, n=1, open_requests=8)
     app = http.HttpApp(Response(), {}, Keyring([]), limits, Outcomes())
 
     async def knock():

@@ -1,0 +1,70 @@
+"""Compares Paceline's reading of vLLM's flags with vLLM's real parser."""
+
+import pytest
+from vllm.config import ParallelConfig
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from actors import vllm_flags
+from actors.engine import arguments
+from actors.engine.core.startup import start_engine
+from actors.settings import EngineSettings, StartupError
+from cluster.config import DEFAULT_MODEL
+from scheduler.targets import Targets
+from tests.flag_cases import GPU_COUNTS
+
+KNOWN = [
+    *(flag for flag in vars(vllm_flags).values() if isinstance(flag, vllm_flags.VllmFlag)),
+    *vllm_flags.PARALLEL_SIZES,
+]
+
+
+@pytest.fixture(scope="module")
+def parser():
+    return make_arg_parser(FlexibleArgumentParser(allow_abbrev=True))
+
+
+@pytest.mark.parametrize("flag", KNOWN, ids=lambda flag: flag.name)
+def test_a_flag_has_exactly_the_spellings_that_vllm_accepts(parser, flag):
+    actions = parser._option_string_actions
+    action = actions[flag.name]
+    starts = {name[:end] for name in action.option_strings for end in range(2, len(name) + 1)}
+    accepted = {
+        start
+        for start in starts
+        if actions.get(start) is action
+        or {other for name, other in actions.items() if name.startswith(start)} == {action}
+    }
+    assert set(flag.spellings) == accepted
+    assert flag.attribute == action.dest
+
+
+def test_every_flag_of_vllm_is_told_from_a_value(parser):
+    assert all(map(vllm_flags.is_flag, parser._option_string_actions))
+
+
+@pytest.mark.parametrize(("flags", "gpus"), GPU_COUNTS)
+def test_ray_reserves_as_many_gpus_as_vllm_uses(parser, flags, gpus):
+    parsed = parser.parse_args(flags)
+    sizes = {name: size for name, size in vars(parsed).items() if name.endswith("_parallel_size")}
+    config = ParallelConfig(**sizes, distributed_executor_backend="mp")
+    assert config.world_size == gpus
+    assert vllm_flags.gpus_per_replica(flags) == arguments.gpus_needed(parsed) == gpus
+
+
+def test_a_worker_refuses_flags_that_call_for_other_gpus_than_it_has(tmp_path):
+    (file := tmp_path / "vllm.yaml").write_text("tensor-parallel-size: 2")
+    flags = ["--config", str(file)]
+    gpus = vllm_flags.gpus_per_replica(flags)
+    with pytest.raises(StartupError, match=r"call for 2 GPUs .* Ray reserved 1"):
+        start_engine(EngineSettings(DEFAULT_MODEL, flags, Targets(), gpus, 1, None, True, None))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--api-keys", "s3cret", "s3cret2"], ["--apikey=s3cret"], ["--api=s3cret"]],
+)
+def test_a_misspelt_api_key_flag_is_named_without_its_keys(flags):
+    with pytest.raises(StartupError, match=flags[0].partition("=")[0]) as caught:
+        arguments.parse(DEFAULT_MODEL, flags)
+    assert "s3cret" not in str(caught.value)
