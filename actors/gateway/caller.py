@@ -1,4 +1,4 @@
-"""What one HTTP request's handlers share: who is asking, and how the request has fared."""
+"""What one HTTP request's handlers share: who sent it, and whether it was admitted or failed."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 
 class ApiError(Exception):
-    """An answer other than 200, in the form that OpenAI's and Anthropic's clients both read."""
+    """An error for the client. `kind` and `param` are the `type` and `param` of OpenAI's errors."""
 
     def __init__(
         self,
@@ -29,8 +29,13 @@ class ApiError(Exception):
 class Caller:
     tenant: str = ""
     best_priority: int | None = None
+    """The most urgent priority that the caller's key may ask for. Lower numbers are more urgent."""
     admitted: bool = False
+    """Whether one of the request's streams has been sent to a worker."""
     error: ApiError | None = None
+    """Why the request was refused or has failed."""
 
 
+# `HttpApp` sets this for each request. It reaches the engine client through vLLM's own handlers,
+# which have no parameter for it.
 CALLER: ContextVar[Caller] = ContextVar("caller")

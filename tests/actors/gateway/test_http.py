@@ -1,25 +1,132 @@
+"""The gateway's HTTP layer, in this process, over a stand-in for vLLM's application."""
+
 import asyncio
+import json
 
 import httpx
-from starlette.responses import Response
+import pytest
+from starlette.responses import Response, StreamingResponse
 
 from actors.gateway import http
-from actors.gateway.access import Keyring
-from actors.gateway.outcomes import Outcomes
-from actors.settings import Limits
+from actors.gateway.caller import CALLER, ApiError
+from actors.settings import ApiKey
+from tests.actors.gateway.support import http_app
+
+KEY = {"Authorization": "Bearer s3cret"}
+
+
+def client_of(app):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway")
+
+
+def call(method="POST", path="/v1/completions", vllm=None, headers=KEY, **options):
+    async def request():
+        async with client_of(http_app(vllm or Response(), [ApiKey(key="s3cret")])) as client:
+            return await client.request(method, path, headers=headers, **options)
+
+    return asyncio.run(request())
+
+
+def test_only_health_and_metrics_need_no_key():
+    paths = ("/health", "/metrics", "/cluster", "/v1/models", "/nothing")
+    open_paths = [path for path in paths if call("GET", path, headers={}).status_code != 401]
+    assert open_paths == ["/health", "/metrics"]
+
+
+@pytest.mark.parametrize(("path", "method"), http.VLLM_ROUTES.items())
+def test_each_of_vllm_s_routes_takes_its_method_and_a_valid_key(path, method):
+    assert call(method, path, json={}).status_code == 200
+    assert call(method, path, headers={"Authorization": "Bearer guess"}).status_code == 401
+    assert call("DELETE", path).status_code == 405
+    assert call("OPTIONS", path, headers={}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "path", ["/invocations", "/scale_elastic_ep", "/reset_prefix_cache", "/docs", "/v1/../load"]
+)
+def test_vllm_s_other_routes_are_not_there(path):
+    assert call(path=path, json={}).status_code == 404
+
+
+async def in_pieces():
+    for _ in range(21):
+        yield b" " * 100_000
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "limit"),
+    [
+        (json.dumps({"prompt": "a" * 2_000_000}), 413, "body_bytes"),
+        (in_pieces(), 413, "body_bytes"),
+        ('{"a":' + "[" * 200 + "]" * 200 + "}", 400, "json_depth"),
+        ("[" * 500_000, 400, "json_depth"),
+        (json.dumps({"prompt": ["a"] * 1025}), 400, "(prompts)"),
+        (json.dumps({"prompt": "a", "n": "129"}), 400, "(n)"),
+        (json.dumps({"prompt": ["a"] * 1000, "n": 100}), 400, "open_requests"),
+    ],
+    ids=["declared", "chunked", "deep", "endless", "prompts", "n", "product"],
+)
+def test_past_a_limit_the_answer_names_it(content, status, limit):
+    response = call(content=content)
+    assert response.status_code == status
+    assert limit in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("admitted", [False, True])
+def test_an_error_is_a_status_before_admission_and_an_event_after_it(admitted):
+    async def events():
+        CALLER.get().admitted = admitted
+        yield b"data: opening\n\n"
+        CALLER.get().error = ApiError(429, "The queue is full.", retry_after_s=3)
+
+    async def breaks_off(scope, receive, send):
+        """As vLLM's Responses API does on an error."""
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        async for event in events():
+            await send({"type": "http.response.body", "body": event, "more_body": True})
+
+    response = call(vllm=breaks_off, json={})
+    assert "The queue is full." in response.text
+    if admitted:
+        assert response.status_code == 200
+        assert response.text.startswith("data: opening\n\nevent: error\n")
+    else:
+        assert (response.status_code, response.headers["Retry-After"]) == (429, "3")
+
+
+def test_a_full_gateway_answers_429_until_a_stream_ends():
+    async def scenario():
+        opened, may_end = asyncio.Event(), asyncio.Event()
+
+        async def events():
+            opened.set()
+            await may_end.wait()
+            yield b""
+
+        async def vllm(*asgi):
+            await StreamingResponse(events())(*asgi)
+
+        async with client_of(http_app(vllm, open_requests=4)) as client:
+            first = asyncio.create_task(client.post("/v1/completions", json={"n": 4}))
+            await opened.wait()
+            refused = await client.post("/v1/completions", json={})
+            assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+            may_end.set()
+            assert (await first).is_success
+            assert (await client.post("/v1/completions", json={"n": 4})).is_success
+
+    asyncio.run(scenario())
 
 
 def test_a_large_body_waits_behind_another_and_a_small_one_does_not(monkeypatch):
-    monkeypatch.setattr(http, "SPACING_CHECKS", 1e12)
-    monkeypatch.setattr(http, "MOST_SPACING_S", 3600)
-    limits = Limits(body_bytes=1 << 20, json_depth=8, prompts=1, n=1, open_requests=8)
-    app = http.HttpApp(Response(), {}, Keyring([]), limits, Outcomes())
+    monkeypatch.setattr(http, "SPACING_FACTOR", 1e12)
+    monkeypatch.setattr(http, "MAX_SPACING_S", 3600)
 
-    async def knock():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+    async def scenario():
+        async with client_of(http_app(Response())) as client:
 
             def post(tokens):
-                return client.post("http://door/v1/completions", json={"prompt": [7] * tokens})
+                return client.post("/v1/completions", json={"prompt": [7] * tokens})
 
             assert (await post(http.LARGE_BODY_BYTES)).is_success
             second = asyncio.create_task(post(http.LARGE_BODY_BYTES))
@@ -29,4 +136,4 @@ def test_a_large_body_waits_behind_another_and_a_small_one_does_not(monkeypatch)
             assert not second.done()
             second.cancel()
 
-    asyncio.run(knock())
+    asyncio.run(scenario())

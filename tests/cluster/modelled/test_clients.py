@@ -90,39 +90,12 @@ def test_a_client_that_reads_nothing_holds_up_neither_the_engine_nor_others(serv
         asyncio.run(others())
 
 
-def test_only_health_and_metrics_need_no_key(server):
-    open_routes = [p for p in ("/health", "/metrics", "/cluster", "/v1/models", "/nothing")
-                   if httpx.get(server.url + p).status_code != 401]  # fmt: skip
-    assert open_routes == ["/health", "/metrics"]
-    for path in ("/tokenize", "/detokenize", "/v1/completions", "/v1/messages"):
-        assert post(server, path, key="guess", json={"prompt": "a"}).status_code == 401
+def test_the_configured_keys_and_limits_reach_the_gateways(server):
+    """tests/actors/gateway/test_http.py has each route and limit."""
+    assert httpx.get(f"{server.url}/health").is_success
+    assert post(server, "/tokenize", key="guess", json={"prompt": "a"}).status_code == 401
     assert post(server, "/tokenize", key=KEYS["bob"], json={"prompt": "a"}).status_code == 200
-
-
-@pytest.mark.parametrize(
-    "path", ["/invocations", "/scale_elastic_ep", "/reset_prefix_cache", "/docs", "/v1/../load"]
-)
-def test_vllm_s_other_routes_are_not_there(server, path):
-    assert post(server, path, json={}).status_code == 404
-
-
-@pytest.mark.parametrize(
-    ("content", "status", "limit"),
-    [
-        (json.dumps({"prompt": "a" * 2_000_000}), 413, "body_bytes"),
-        ([b" " * 100_000] * 21, 413, "body_bytes"),
-        ('{"a":' + "[" * 200 + "]" * 200 + "}", 400, "json_depth"),
-        ("[" * 500_000, 400, "json_depth"),
-        (json.dumps({"prompt": ["a"] * 1025}), 400, "(prompts)"),
-        (json.dumps({"prompt": "a", "n": "129"}), 400, "(n)"),
-        (json.dumps({"prompt": ["a"] * 1000, "n": 100}), 400, "open_requests"),
-    ],
-    ids=["declared", "chunked", "deep", "endless", "prompts", "n", "product"],
-)
-def test_past_a_limit_the_answer_names_it(server, content, status, limit):
-    response = post(server, content=content)
-    assert response.status_code == status
-    assert limit in response.json()["error"]["message"]
+    assert post(server, json={"prompt": "a" * 2_000_000}).status_code == 413
 
 
 def test_what_clients_send_reaches_neither_the_logs_nor_the_metrics(server):

@@ -1,0 +1,53 @@
+"""Turns an `ApiError` into an HTTP status where it can, and into an error event where it cannot."""
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Message, Receive, Scope, Send
+
+from actors.gateway.caller import ApiError, Caller
+
+
+class HeldResponse:
+    """Holds back vLLM's response until the request has been admitted or refused.
+
+    vLLM sends a stream's 200 before it submits the request. If the request is then refused, the
+    client gets the refusal's status in its place.
+    """
+
+    def __init__(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
+        self._caller = caller
+        self._client = scope, receive, send
+        self._send = send
+        self._held: list[Message] = []
+        self._released = False
+        self._ended = False
+
+    async def send(self, message: Message) -> None:
+        if self._ended:
+            return
+        if self._released:
+            self._ended = not message.get("more_body")
+            await self._send(message)
+        elif self._caller.error is not None:
+            self._ended = True
+            await error_response(self._caller.error)(*self._client)
+        else:
+            self._held.append(message)
+            is_body = message["type"] == "http.response.body"
+            if is_body and (self._caller.admitted or not message.get("more_body")):
+                self._released, self._ended = True, not message.get("more_body")
+                while self._held:
+                    await self._send(self._held.pop(0))
+
+    async def finish(self) -> None:
+        """Ends a failed stream with an error event, if vLLM has not: its Responses API does not."""
+        if self._caller.error is not None:
+            event = b"event: error\ndata: %b\n\n" % bytes(error_response(self._caller.error).body)
+            await self.send({"type": "http.response.body", "body": event})
+
+
+def error_response(error: ApiError) -> Response:
+    """The body has a form that both OpenAI's and Anthropic's clients read."""
+    detail = {"message": error.message, "type": error.kind, "param": error.param}
+    retry = {} if error.retry_after_s is None else {"Retry-After": str(error.retry_after_s)}
+    body = {"type": "error", "error": detail | {"code": error.status.value}}
+    return JSONResponse(body, error.status, retry)
