@@ -1,4 +1,4 @@
-"""Names a model and tokenizer, so that a stream never moves onto different ones."""
+"""Identifies a model and tokenizer, so that a stream never fails over onto different ones."""
 
 import hashlib
 from argparse import Namespace
@@ -12,7 +12,7 @@ MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".gguf", ".model")
 
 
 def fingerprint(arguments: Namespace) -> str:
-    """The same in a gateway and in a worker, whatever their devices. Call it after loading."""
+    """The same in a gateway and a worker, whatever their devices. Call it after the download."""
     tokenizer = arguments.tokenizer or arguments.model
     parts = (
         _version(arguments.model, arguments.revision, arguments.download_dir),
@@ -34,7 +34,7 @@ def _version(name: str, revision: str | None, cache: str | None) -> str:
 
 
 def _sample(path: Path) -> str:
-    """Hashing whole checkpoints would take minutes, and training changes every part of one."""
+    """Hashes samples of each file. Hashing it all takes minutes, and training changes it all."""
     digest = hashlib.blake2b()
     for file in sorted(path.iterdir()) if path.is_dir() else [path]:
         if file.suffix in MODEL_FILES:

@@ -1,4 +1,4 @@
-"""An engine's metrics, and which of vLLM's own series are whose to count."""
+"""An engine's metrics, and the split of vLLM's own series between engines and gateways."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def vllm_metrics(*, engine: bool) -> Iterator[Metric]:
 
 @dataclass
 class Tally:
-    """Plain counts, which cost a step far less than Prometheus counters would."""
+    """An engine's counters, as plain integers: Prometheus counters would slow each step down."""
 
     steady_decode_hits: int = 0
     prefill_tokens: int = 0

@@ -27,7 +27,7 @@ def probe(gpus: int, node_share: float) -> Device:
     try:
         if not gpus:
             return Device("cpu", int(resources.memory_bytes() * node_share))
-        # Through torch, because NVML would describe a MIG slice's whole card.
+        # Ask torch: for a MIG slice, NVML would report the whole card's memory.
         properties = torch.cuda.get_device_properties(0)
         return Device(properties.name, properties.total_memory)
     except Exception as error:

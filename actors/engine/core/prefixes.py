@@ -13,17 +13,21 @@ from scheduler.worker.reports import Reporter
 
 
 class HeldPrefixes:
-    """A key is held while the block that ends its span is cached. vLLM evicts from the end."""
+    """A prefix key counts as held while the KV block with the last of its tokens is cached.
+
+    vLLM evicts a prompt's blocks from the end, so the earlier blocks are then cached too.
+    """
 
     def __init__(self, cache: KVCacheManager, reporter: Reporter) -> None:
         self._pool = cache.block_pool
         self._reporter = reporter
         self._keys: dict[bytes, set[int]] = {}
-        # A block that runs past the end of a span differs between prompts that share the span.
+        # How many cached blocks hold each key. There can be several, because a block may run past
+        # the key's last token, into text that differs between prompts.
         self._holders: Counter[int] = Counter()
         managers = cache.coordinator.single_type_managers
-        whole = [manager for manager in managers if isinstance(manager, FullAttentionManager)]
-        self._manager = (whole or managers)[0]
+        full_attention = [m for m in managers if isinstance(m, FullAttentionManager)]
+        self._manager = (full_attention or managers)[0]
 
         # Relies on the pool passing every hash that it drops to this method.
         announce = self._pool._emit_block_removed_events
@@ -35,7 +39,7 @@ class HeldPrefixes:
         self._pool._emit_block_removed_events = removed
 
     def computed(self, request: Request, keys: Sequence[int], start: int, end: int) -> None:
-        """Notes the spans that a request has in the cache between these two positions."""
+        """Reports the keys of a request's tokens from `start` to `end` that are now cached."""
         block_size, hashed_size = self._manager.block_size, self._pool.hash_block_size
         start, end = start - start % block_size, end - end % block_size
         held = []

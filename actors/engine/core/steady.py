@@ -1,7 +1,13 @@
 """Steady decode: builds a step that only adds a token to each running request.
 
 It gives what `Scheduler.schedule` and `update_from_output` would give, and leaves the same state
-behind, so it relies on those methods throughout. `test_steady.py` compares them after every step.
+behind. `test_steady.py` compares the two after every step. It relies on these private names:
+
+- `_inflight_prefills` is empty unless a running request is in mid-prefill.
+- `_free_encoder_inputs` releases the media that a request has passed, and may be called each step.
+- `_pending_encoder_input_ids` is empty when `_get_encoder_input_updates` has nothing to report.
+- `_encoder_cache_epoch` and `_get_new_block_ids_to_zero` go into every step unchanged.
+- A request's `_all_token_ids` and `_output_token_ids` are all that a new token is appended to.
 """
 
 import enum
@@ -18,7 +24,7 @@ from vllm.v1.request import Request, RequestStatus
 
 
 class Fallback(enum.Enum):
-    """Why a step was built in full."""
+    """Why a step was left to vLLM's own `schedule`."""
 
     OFF = "off"
     PREFILL = "prefill"
@@ -33,14 +39,14 @@ class Fallback(enum.Enum):
 class SteadyDecode:
     def __init__(self, scheduler: Scheduler, enabled: bool) -> None:
         self._scheduler = scheduler
-        self._never = _standing_obstacle(scheduler) if enabled else Fallback.OFF
+        self._permanent_fallback = _permanent_fallback(scheduler) if enabled else Fallback.OFF
         self._is_async = bool(scheduler.scheduler_config.async_scheduling)
 
     def schedule(self, prefilling: bool) -> SchedulerOutput | Fallback:
-        """The step, or the reason why not. In that case nothing has changed."""
+        """Returns the step, or the reason for falling back, in which case nothing has changed."""
         scheduler = self._scheduler
-        if self._never is not None:
-            return self._never
+        if self._permanent_fallback is not None:
+            return self._permanent_fallback
         if scheduler.pause_state != PauseState.UNPAUSED:
             return Fallback.PAUSED
         if prefilling:
@@ -55,10 +61,10 @@ class SteadyDecode:
         return self._advance(batch)
 
     def _batch(self) -> list[Request]:
-        """The decodes, less those whose last token is already on its way."""
+        """The decoding requests, except those whose final token is in a step still in flight."""
         scheduler = self._scheduler
         batch: list[Request] = scheduler.running
-        if scheduler._inflight_prefills:  # Started, but given nothing in this step.
+        if scheduler._inflight_prefills:  # These prompts have no chunk in this step.
             batch = [request for request in batch if not request.is_prefill_chunk]
         if not self._is_async:
             return batch
@@ -71,7 +77,7 @@ class SteadyDecode:
         ]
 
     def _advance(self, batch: list[Request]) -> SchedulerOutput:
-        """One pass, which visits the cache only for requests that begin or have filled a block."""
+        """Schedules one token each. It visits the KV cache only to start or to cache a block."""
         scheduler, is_async = self._scheduler, self._is_async
         cache = scheduler.kv_cache_manager
         (manager,) = cache.coordinator.single_type_managers
@@ -80,24 +86,24 @@ class SteadyDecode:
         computed, generated, structured, with_media = [], [], [], []
         new_block_ids: list[tuple[list[int], ...] | None] = [None] * len(batch)
         for request in batch:
-            start, unknown = request.num_computed_tokens, request.num_output_placeholders
+            start, in_flight = request.num_computed_tokens, request.num_output_placeholders
             length = start + 1
             if start % block_size == 0:
                 (block,) = manager.allocate_new_blocks(request.request_id, length, length)
                 new_block_ids[len(ids)] = ([block.block_id],)
-            if (length - unknown) % block_size == 0:
-                cache.cache_blocks(request, length - unknown)
+            if (length - in_flight) % block_size == 0:
+                cache.cache_blocks(request, length - in_flight)
             ids.append(request.request_id)
             computed.append(start)
             generated.append(length - request.num_prompt_tokens)
             if request.structured_output_request is not None:
-                structured.append(unknown)
+                structured.append(in_flight)
             if request.mm_features:
                 with_media.append(request)
             request.num_computed_tokens = length
             request.num_in_flight_tokens += 1
             if is_async:
-                request.num_output_placeholders = unknown + 1
+                request.num_output_placeholders = in_flight + 1
                 request.num_output_placeholder_steps += 1
 
         output = self._output(CachedRequestData(ids, [], new_block_ids, computed, generated))
@@ -136,7 +142,7 @@ class SteadyDecode:
     def take_tokens(
         self, step: SchedulerOutput, result: ModelRunnerOutput
     ) -> tuple[dict[int, list[EngineCoreOutput]], SchedulerOutput]:
-        """Appends each token that is all that its request gets, and that does not end it.
+        """Handles the simple outputs: one token, with no logprobs or events, that ends nothing.
 
         Returns those outputs by client, and the rest of the step for `update_from_output`.
         """
@@ -144,7 +150,7 @@ class SteadyDecode:
         outputs: dict[int, list[EngineCoreOutput]] = defaultdict(list)
         extras = result.prompt_logprobs_dict or result.prompt_token_id_logprobs_dict
         extras = extras or result.num_nans_in_logits or scheduler.return_sampling_mask
-        if self._never is not None or extras or scheduler.perf_metrics:
+        if self._permanent_fallback is not None or extras or scheduler.perf_metrics:
             return outputs, step
 
         rest = step.num_scheduled_tokens.copy()
@@ -188,8 +194,8 @@ class SteadyDecode:
         return outputs, replace(step, num_scheduled_tokens=rest)
 
 
-def _standing_obstacle(scheduler: Scheduler) -> Fallback | None:
-    """What rules the path out for as long as this engine runs."""
+def _permanent_fallback(scheduler: Scheduler) -> Fallback | None:
+    """The feature of this engine, if any, that rules out steady decode for every step."""
     if scheduler.num_spec_tokens or scheduler.vllm_config.speculative_config is not None:
         return Fallback.SPECULATIVE
     if scheduler.connector or scheduler.ec_connector or scheduler.aux_output_connector:

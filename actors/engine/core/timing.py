@@ -1,4 +1,4 @@
-"""Pairs each step with the time that the device took over it."""
+"""Pairs each step with the time that it took on the device."""
 
 import logging
 from collections import OrderedDict, deque
@@ -10,12 +10,16 @@ from scheduler.step_time import StepShape
 
 logger = logging.getLogger(__name__)
 
-# The device's timings come a step or two late. After this many steps, none is coming.
-PATIENCE_STEPS = 8
+# A GPU's timings arrive two steps late. After this many steps with none, stop expecting them.
+MAX_UNTIMED_STEPS = 8
 
 
 class StepClock:
-    """Under async scheduling the host runs ahead of the device, so only the device can say."""
+    """Calls `observe` with each step's shape and its duration in milliseconds.
+
+    Under async scheduling the host runs ahead of the device, so `ask_device` takes durations from
+    the device's own timings. Otherwise a duration is the time from one output to the next.
+    """
 
     def __init__(self, observe: Callable[[StepShape, float], None], ask_device: bool) -> None:
         self.ask_device = ask_device
@@ -44,7 +48,7 @@ class StepClock:
                 self._observe(self._untimed[record.iteration_index][0], record.elapsed_ms)
                 while self._untimed.popitem(last=False)[0] < record.iteration_index:
                     pass
-        if len(self._untimed) > PATIENCE_STEPS:
+        if len(self._untimed) > MAX_UNTIMED_STEPS:
             logger.warning("vLLM gives no step timings; using the interval between outputs.")
             self.ask_device = False
             while self._untimed:

@@ -1,6 +1,6 @@
 """A vLLM platform that runs the CUDA wheel on a machine with no accelerator.
 
-Every process that imports vLLM imports this file, so it stays light.
+Every process that imports vLLM imports this file, so it imports nothing at the top.
 """
 
 WORKER = "actors.engine.cpu.worker.CpuWorker"

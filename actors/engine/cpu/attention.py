@@ -34,7 +34,7 @@ class Batch:
 
 
 def share_torch_threads() -> int:
-    """Give numba as many threads as torch has, so that the two use one OpenMP team."""
+    """Gives numba as many threads as torch has, so that the two use one OpenMP team."""
     wanted = torch.get_num_threads()
     threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(threads)
@@ -138,7 +138,7 @@ class PagedAttention(AttentionImpl):
         return heads.contiguous(), heads[0].numel()
 
     def _describe(self, query: torch.Tensor, value: torch.Tensor, cache: torch.Tensor) -> Layer:
-        """The kernels read raw memory, so check here that it is laid out as they assume."""
+        """The kernels read raw memory, so this checks that it is laid out as they assume."""
         _, kv_heads, block_size, width = cache.shape
         if width != 2 * self.head_size or not cache[0].is_contiguous():
             raise ValueError(f"CPU attention cannot use a KV cache of shape {tuple(cache.shape)}.")

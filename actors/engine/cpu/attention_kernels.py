@@ -1,4 +1,4 @@
-"""Causal attention that reads the paged KV cache where it lies, for decodes and prefills alike.
+"""Causal attention that reads the paged KV cache in place, for decodes and prefills alike.
 
 Within a block, each KV head's tokens are stored in slabs of 16: the keys as `[head_size, 16]`,
 then the values as `[16, head_size]`. Both products of attention are then sums of a number times a
@@ -30,16 +30,16 @@ from actors.engine.cpu.simd import (
 )
 
 TILE_ROWS = 4
-NOTHING = -(2**32)
-"""In place of an offset. It stays negative when a slab's size is added."""
+NO_SLAB = -(2**32)
+"""The offset of a slab that does not exist. It stays negative when a slab's size is added."""
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
 Pair = tuple[int, int]
 Tile = tuple[Vector, Vector, Vector, Vector]
 
-# Without numba's runtime a function cannot allocate, and is spared an atomic reference count
-# update for every array that it passes on.
+# The inner functions allocate nothing, so they can do without numba's runtime (`_nrt`). That saves
+# an atomic reference count update for every array that they pass on.
 _inner = njit(error_model="numpy", _nrt=False)
 
 
@@ -55,7 +55,7 @@ class Layer(NamedTuple):
     """How many tokens a query sees, itself included."""
     scale: float
     soft_cap: float
-    """0 for none."""
+    """The limit on attention scores, or 0 for no limit."""
 
 
 @_inner
@@ -178,13 +178,13 @@ def _first_slab(layer: Layer, position: int) -> int:
 def _locate(
     layer: Layer, blocks: NDArray[np.int32], kv_head: int, first: int, last: int, out: Integers
 ) -> None:
-    """Fill `out` with the offsets of the slabs from `first` to `last`, and then with `NOTHING`."""
+    """Fill `out` with the offsets of the slabs from `first` to `last`, and then with `NO_SLAB`."""
     for i in range(len(out)):
         token = (first + i) * LANES
         if first + i <= last:
             out[i] = _slab_offset(layer, blocks[token // layer.block_size], kv_head, token)
         else:
-            out[i] = NOTHING
+            out[i] = NO_SLAB
 
 
 @_inner
@@ -241,7 +241,7 @@ def _attend_share(
     thread: int,
     threads: int,
 ) -> None:
-    """One thread's work. Tiles are dealt out in turn, because later tokens cost more."""
+    """One thread's work. Threads take tiles round-robin, because later tokens cost more."""
     size, group = layer.head_size, layer.heads // layer.kv_heads
     tiles = [
         (request, kv_head, first_row)
@@ -275,7 +275,7 @@ def _attend_share(
         # A decode reads each slab once, and would spend most of its time waiting for memory.
         next_request, next_head, _ = tiles[min(index + 1, len(tiles) - 1)]
         if (next_request, next_head) == (request, kv_head):
-            upcoming[:count] = NOTHING
+            upcoming[:count] = NO_SLAB
         else:
             last = lengths[next_request] - 1
             span = _first_slab(layer, last), last // LANES

@@ -1,4 +1,6 @@
-"""The bookkeeping that vLLM's CPU runner leaves to compiled code, under the names it calls.
+"""Builds a step's input tensors, in place of the C++ functions that only vLLM's CPU build has.
+
+Each function has the name and the arguments of the one in `vllm._cpu_ops` that it replaces.
 
 A batch lists each request's slot in the runner's tables (`slots`) and where its tokens start
 (`query_starts`). There are no draft tokens, because the runner refuses speculative decoding.
@@ -32,7 +34,7 @@ def _tokens(slots: Tensor, query_starts: Tensor, computed: Tensor) -> tuple[Inte
 def gather_block_table_cpu(
     block_table: Tensor, output: Tensor, slots: Tensor, block_counts: Tensor, padded_rows: int
 ) -> None:
-    """Attention reads no further than a request's length, so stale entries may come along."""
+    """Copies each request's block ids. Stale ids past its length are copied too, but never read."""
     rows = slots.numpy()
     width = block_counts.numpy()[rows].max(initial=0)
     output.numpy()[: len(rows), :width] = block_table.numpy()[rows, :width]
@@ -65,7 +67,7 @@ def prepare_prefill_inputs_cpu(
     prefill_lengths: Tensor,
     computed: Tensor,
 ) -> None:
-    """Only a draft model would read `next_prefill_tokens`."""
+    """Copies each chunk's token ids. `next_prefill_tokens` is left alone: only drafters read it."""
     rows, indices = _tokens(slots, query_starts, computed)
     input_ids.numpy()[: len(rows)] = all_token_ids.numpy()[rows, indices]
 
@@ -89,7 +91,7 @@ def prepare_mrope_positions_cpu(
     prefill_lengths: Tensor,
     computed: Tensor,
 ) -> None:
-    """Fill vLLM's own axis-major `RopeState`."""
+    """Fills the positions of vLLM's own `RopeState`, when token-major M-RoPE is off."""
     tensors = positions, prefill_positions, deltas, slots, query_starts, prefill_lengths, computed
     _fill_axis_major(*(tensor.numpy() for tensor in tensors))
 
@@ -108,7 +110,7 @@ def _fill_axis_major(
     for row, slot in enumerate(slots):
         start, first = query_starts[row], computed[slot]
         count = query_starts[row + 1] - start
-        # Unsigned indices spare numba its test for negative ones, so that the loops vectorise.
+        # With unsigned indices numba skips its check for negative ones, and the loops vectorise.
         for axis in range(axes):
             if first < prefill_lengths[slot]:
                 for i in range(count):
@@ -131,7 +133,7 @@ def combine_sampled_and_draft_tokens_cpu(
     logit_count: int,
     sampled_per_step: int,
 ) -> Tensor:
-    """Feed each decoding request its last token, and return the rows that need logits."""
+    """Inputs each decoding request's last token, and returns the rows that need logits."""
     rows = slots.numpy()
     last = query_starts.numpy()[1:].astype(np.int64) - 1
     decoding = lengths.numpy() > prefill_lengths.numpy()[rows]
@@ -151,7 +153,7 @@ def post_update_cpu(
     all_token_ids: Tensor,
     total_lengths: Tensor,
 ) -> None:
-    """Record the step. A request still in its prompt has sampled nothing."""
+    """Records the step's progress and tokens. A request in mid-prefill has sampled no token."""
     rows, starts, totals = slots.numpy(), query_starts.numpy(), total_lengths.numpy()
     computed.numpy()[rows] += starts[1:] - starts[:-1]
     has_token = sampled_counts.numpy() > 0
@@ -167,7 +169,7 @@ def post_update_cpu(
 def get_prompt_logprobs_token_ids_cpu(
     token_count: int, query_starts: Tensor, slots: Tensor, computed: Tensor, all_token_ids: Tensor
 ) -> Tensor:
-    """The token that follows each of the batch's. vLLM drops the one after a prompt's last."""
+    """For each token of the batch, the next one. vLLM ignores the entry for a prompt's last."""
     rows, indices = _tokens(slots, query_starts, computed)
     table = all_token_ids.numpy()
     return torch.from_numpy(table[rows, np.minimum(indices + 1, table.shape[1] - 1)]).long()

@@ -1,4 +1,4 @@
-"""Points a loaded model's commonest layers at faster code. Anything unusual keeps vLLM's own."""
+"""Replaces a loaded model's most common layers with faster code. Unusual ones keep vLLM's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,10 +39,11 @@ def accelerate(model: nn.Module) -> None:
 
 
 def _shorten_calls(layer: nn.Module) -> None:
-    """Skip `nn.Module`'s own Python, which a step would otherwise run a thousand times."""
+    """Bypasses `nn.Module`'s call overhead, which a step would otherwise pay a thousand times."""
     # A child found in the instance's dictionary needs no call to `__getattr__`.
     vars(layer).update(layer.named_children())
-    # `Module.__call__` defers to `_compiled_call_impl`, and otherwise looks for hooks first.
+    # Relies on `Module.__call__` going straight to `_compiled_call_impl` when that is set. It then
+    # runs no hooks, so layers that have some are left alone.
     if not (layer._forward_hooks or layer._forward_pre_hooks):
         layer._compiled_call_impl = layer.forward
 
@@ -62,16 +63,16 @@ def packed_product(weight: Tensor) -> Product | None:
 
 
 def _pack_weight(layer: nn.Module) -> None:
-    # vLLM sets `_cpu_skip_gemm_dispatch` on a layer whose weight the model reads directly.
+    # Relies on vLLM setting `_cpu_skip_gemm_dispatch` where the model reads a weight directly.
     if getattr(layer, "_cpu_skip_gemm_dispatch", False) or layer.weight.ndim != 2:
         return
     if (product := packed_product(layer.weight.data)) is None:
         return
     layer.cpu_linear = product
-    if isinstance(layer, ParallelLMHead):  # Its weight may also be the embedding table.
+    if isinstance(layer, ParallelLMHead):  # Keep its weight, which may be the embedding table too.
         return
     layer.weight.data = layer.weight.new_empty(0)
-    # With no other rank to talk to, these two are the product and nothing more.
+    # Without tensor parallelism, these two layers only compute the product, so call it directly.
     plain = type(layer).forward in (ColumnParallelLinear.forward, RowParallelLinear.forward)
     if plain and not layer.skip_bias_add:
         bias = layer.bias
@@ -82,7 +83,7 @@ def _pack_weight(layer: nn.Module) -> None:
 
 
 def _call_attention_directly(layer: nn.Module) -> None:
-    """vLLM reshapes all four tensors first, and passes through wrappers for GPU features."""
+    """Skips vLLM's reshaping of the tensors, and its wrappers for features that only GPUs have."""
     name, attend = layer.layer_name, layer.impl.forward
     width = layer.num_heads * layer.head_size_v
 
@@ -103,7 +104,7 @@ def _fuse_rms_norm(layer: nn.Module) -> None:
     dtype, element = weight.dtype, ELEMENTS[weight.dtype]
 
     def forward(x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        if x.dtype != dtype or (residual is not None and not _is_twin(residual, x)):
+        if x.dtype != dtype or (residual is not None and not _has_layout_of(residual, x)):
             return layer.forward_native(x, residual)
         x = x.contiguous()
         output = torch.empty_like(x)
@@ -122,7 +123,7 @@ def _fuse_rms_norm(layer: nn.Module) -> None:
     layer.forward = forward
 
 
-def _is_twin(residual: Tensor, x: Tensor) -> bool:
+def _has_layout_of(residual: Tensor, x: Tensor) -> bool:
     return residual.dtype == x.dtype and residual.shape == x.shape and residual.is_contiguous()
 
 

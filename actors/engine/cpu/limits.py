@@ -1,4 +1,4 @@
-"""What this machine can run: refusals, threads and the size of the KV cache."""
+"""What a CPU can run: unsupported features, the thread count and the size of the KV cache."""
 
 import math
 import os
@@ -51,7 +51,7 @@ def free_bytes() -> int:
 
 
 def check_room_for_weights(config: VllmConfig, free: int) -> None:
-    """Fail with a message, where loading would get the process killed without one."""
+    """Fails with a message, because otherwise the kernel would kill the process while it loads."""
     model = config.model_config
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
     shapes = [tensor["shape"] for name, tensor in tensors.items() if name != "__metadata__"]

@@ -42,7 +42,7 @@ class PortableCpuPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
-        """Prefer vLLM's own Llama, which is made of the layers that `layers.py` speeds up.
+        """Prefers vLLM's own Llama, which is made of the layers that `layers.py` speeds up.
 
         The default is transformers' Llama, whose small operations only torch.compile would fuse.
         """
@@ -53,11 +53,11 @@ class PortableCpuPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel's kernels are for CUDA. The worker installs replacements."""
+        """Imports nothing: the wheel's kernels are for CUDA. The worker installs replacements."""
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        """No Triton kernel runs here."""
+        """Registers nothing, because no Triton kernel runs on this platform."""
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
@@ -74,6 +74,7 @@ class PortableCpuPlatform(CpuPlatform):
     ) -> str:
         from actors.engine.cpu.attention import PagedAttentionBackend
 
+        # Relies on the selector's config being a named tuple of this method's arguments.
         reasons = PagedAttentionBackend.validate_configuration(
             device_capability=None, **attn_selector_config._asdict()
         )
@@ -99,7 +100,7 @@ class PortableCpuPlatform(CpuPlatform):
         if parallel.worker_cls == "auto":
             parallel.worker_cls = WORKER
         # The CPU runner computes on the thread that schedules, so there is nothing to overlap.
-        # An executor of the caller's own may be different.
+        # A custom executor, such as the modelled GPU's, keeps the setting that it was given.
         if parallel.distributed_executor_backend in ("uni", "mp", "ray", "external_launcher"):
             vllm_config.scheduler_config.async_scheduling = False
         if not vllm_config.cache_config.user_specified_block_size:
@@ -110,4 +111,4 @@ class PortableCpuPlatform(CpuPlatform):
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: VllmConfig) -> None:
-        """The attention backend takes the size that is already set."""
+        """Changes nothing: the attention backend takes the block size that is already set."""

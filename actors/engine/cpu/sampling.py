@@ -1,4 +1,4 @@
-"""The parts of sampling that vLLM's CPU runner leaves to compiled code, under the names it calls.
+"""Sampling, in place of the compiled functions that vLLM's CPU runner calls by these names.
 
 `slots` gives each row of logits its request's index in the runner's tables.
 """
@@ -27,7 +27,7 @@ def _hash(key: np.uint64, counter: int) -> np.uint64:
 
 @njit("int64(float32[::1], int64, int64)", cache=True, nogil=True)
 def _draw(logits: NDArray[np.float32], seed: int, position: int) -> int:
-    """The largest logit after Gumbel noise that depends only on seed, position and token.
+    """The token with the largest logit plus Gumbel noise, a hash of seed, position and token.
 
     Unlike one draw from the cumulative distribution, the winner rarely changes when rounding moves
     the logits a little, as it does in another batch or on another worker.
@@ -36,7 +36,7 @@ def _draw(logits: NDArray[np.float32], seed: int, position: int) -> int:
     winner, best = 0, -np.inf
     for token, logit in enumerate(logits):
         uniform = (np.int64(_hash(key, token) >> np.uint64(12)) + 0.5) * 2.0**-52
-        # Nearly every token is out of reach, and is spared the two logarithms.
+        # Most tokens could not win even with the largest usual noise, so skip their logarithms.
         if uniform > _RARE and logit + _USUAL_NOISE_LIMIT <= best:
             continue
         score = logit - np.log(-np.log1p(-uniform))
@@ -59,7 +59,7 @@ def gumbel_sample_cpu(
     rows = slots.numpy()
     settings = temperatures.numpy()[rows], seeds.numpy()[rows], positions.numpy()
     tokens = np.empty(len(rows), np.int64)
-    # One row at a time stays in the processor's cache.
+    # Rows are converted to float32 one at a time, so that each stays in the processor's cache.
     widened = torch.empty(logits.shape[1], dtype=torch.float32)
     scores = widened.numpy()
     for row, (temperature, seed, position) in enumerate(zip(*settings, strict=True)):
@@ -76,7 +76,7 @@ def gumbel_sample_cpu(
 def apply_top_k_top_p(
     logits: Tensor, top_k: Tensor | None, top_p: Tensor | None, has_topp_only_rows: bool = True
 ) -> Tensor:
-    """Mask what lies outside each row's top k, then its top p. Tokens that tie stay together.
+    """Masks what lies outside each row's top k, then its top p. Tokens that tie stay together.
 
     vLLM's fallback sorts every row of the batch with torch, which is far slower than numpy's sort.
     """
@@ -112,7 +112,7 @@ def apply_logit_bias_cpu(
     stop_tokens: Tensor,
     any_has_grammar: bool,
 ) -> None:
-    """Apply `allowed_token_ids`, `logit_bias` and `min_tokens`, in that order."""
+    """Applies `allowed_token_ids`, `logit_bias` and `min_tokens`, in that order."""
     for scores, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
         if count := int(allowed_counts[slot]):
             tokens = allowed_tokens[slot, :count]

@@ -20,7 +20,8 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from actors.engine.cpu import experts, inputs, layers, limits, sampling
 
-# The runner looks each of these up in its module at every call, so rebinding the name is enough.
+# Relies on the runner looking each of these up in its module at every call, so that rebinding the
+# name is enough.
 REPLACEMENTS = {
     _cpu_ops: (
         inputs.gather_block_table_cpu,
@@ -72,7 +73,7 @@ class CpuWorker(Worker):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         limits.check_room_for_weights(self.vllm_config, limits.free_bytes())
-        # The base class would go on to cut torch down to one thread, as suits a GPU's host.
+        # The base class's method would also limit torch to one thread, which suits only a GPU.
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.load_model(load_dummy_weights=load_dummy_weights)
         layers.accelerate(self.model_runner.model)
@@ -88,7 +89,7 @@ class CpuWorker(Worker):
         return limits.kv_cache_bytes(requested, longest_request, limits.free_bytes())
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
-        """Run one token, so that no request waits for numba."""
-        # `_dummy_run` goes through every layer, attention included, and writes to no cache block.
+        """Runs one token, so that no request waits for numba to compile or load the kernels."""
+        # Relies on `_dummy_run` going through every layer, and writing to no KV block.
         self.model_runner._dummy_run(1)
         return CompilationTimes(language_model=0.0, encoder=0.0)

@@ -29,7 +29,7 @@ def restrict_fetching(allowed_hosts: Sequence[str]) -> None:
     class Connection(HTTPConnection):
         _session: aiohttp.ClientSession | None = None
 
-        # The API server fetches through this client alone.
+        # Relies on the API server fetching media only through this async client.
         async def get_async_client(self) -> aiohttp.ClientSession:
             if self._session is None:
                 self._session = aiohttp.ClientSession(trust_env=True, middlewares=[check_each_hop])
@@ -42,7 +42,7 @@ def restrict_fetching(allowed_hosts: Sequence[str]) -> None:
         def __init__(self, **options: Any) -> None:
             super().__init__(connection=connection, **options)
 
-        # vLLM calls this before it fetches an http(s) URL.
+        # Relies on vLLM calling this before it fetches an http(s) URL.
         def _assert_url_in_allowed_media_domains(self, url_spec: Any) -> None:
             check(url_spec.hostname)
 

@@ -9,7 +9,9 @@ from actors.messages import SPAN_TOKENS
 
 
 def prefix_keys(request: EngineCoreRequest) -> list[int]:
-    """One key for each full span, covering all that vLLM's own block hashes cover."""
+    """One key for every `SPAN_TOKENS` tokens. Like vLLM's block hashes, each covers the cache salt
+    and all the tokens and media up to its end.
+    """
     tokens = memoryview(array("i", request.prompt_token_ids))
     media: dict[int, list[tuple[str, int]]] = {}
     for item in request.mm_features or ():

@@ -1,5 +1,6 @@
-"""Token-major M-RoPE positions, in place of vLLM's table of every request at its longest.
+"""Token-major M-RoPE positions, stored as `[tokens, axes]` and only for prompts with media.
 
+They replace vLLM's axis-major table, which has room for every request at the model's full length.
 This file does not import vLLM, so that the CUDA kernel can be run with only torch and triton.
 """
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 LAYOUT_KEY = "paceline_mrope_layout"
 
-# For each device: the worker that keeps vLLM's table, and its subclass that does not.
+# For each device: the worker class that uses vLLM's table, and its token-major subclass.
 WORKERS = {
     "cpu": (CPU_WORKER, "actors.engine.mrope.cpu_worker.TokenMajorCpuWorker"),
     "cuda": (
@@ -25,34 +26,34 @@ WORKERS = {
 
 
 def configure(vllm_config: VllmConfig, token_major: bool | None) -> None:
-    """Choose the layout of a finished config. `None` means token-major on CPU only.
+    """Chooses the layout of a finished config. `None` means token-major on CPU only.
 
-    Raises `ValueError`, with the config unchanged, if token-major is asked for and cannot be had.
+    Raises `ValueError`, with the config unchanged, if token-major is asked for and is unsupported.
     """
     if not vllm_config.model_config.uses_mrope:
         return
     device = vllm_config.device_config.device_type
-    obstacle = _obstacle(vllm_config)
-    if token_major and obstacle:
+    unsupported = _unsupported_feature(vllm_config)
+    if token_major and unsupported:
         raise ValueError(
-            f"Token-major M-RoPE does not work with {obstacle}. Leave out --token-major-mrope."
+            f"Token-major M-RoPE does not work with {unsupported}. Leave out --token-major-mrope."
         )
     if token_major is None:
-        token_major = device == "cpu" and not obstacle
+        token_major = device == "cpu" and not unsupported
 
     parallel = vllm_config.parallel_config
     if parallel.worker_cls in WORKERS.get(device, ()):
         stock_worker, token_major_worker = WORKERS[device]
         parallel.worker_cls = token_major_worker if token_major else stock_worker
     # A compiled graph has the strides of the positions baked in, and gives wrong answers for the
-    # other layout. vLLM's cache key has no worker in it, but has `additional_config`. The user's
-    # own dictionary is left as it was.
+    # other layout. vLLM's compile-cache key omits the worker class but includes
+    # `additional_config`, so the layout goes in a copy of that.
     if isinstance(vllm_config.additional_config, dict):
         layout = "token-major" if token_major else "axis-major"
         vllm_config.additional_config = {**vllm_config.additional_config, LAYOUT_KEY: layout}
 
 
-def _obstacle(config: VllmConfig) -> str | None:
+def _unsupported_feature(config: VllmConfig) -> str | None:
     device, worker = config.device_config.device_type, config.parallel_config.worker_cls
     if device not in WORKERS:
         return f"{device} devices"

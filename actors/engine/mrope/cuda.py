@@ -35,7 +35,7 @@ def _fill(  # type: ignore[no-untyped-def]  # Triton gives annotations a meaning
         wanted = (tokens < end) & (axes < AXES)
         in_run = indices < length
         stored = tl.load(run + indices * AXES + axes, mask=wanted & in_run, other=0)
-        # A delta from another instance may be more negative than the first indices are large.
+        # A negative delta from another instance could put the first tokens below position 0.
         counted = tl.maximum(indices + delta, 0)
         values = tl.where(in_run, stored.to(tl.int64), counted)
         tl.store(positions + tokens * AXES + axes, values, mask=wanted)
@@ -66,8 +66,8 @@ class CudaState(TokenMajorState):
         prefill_lens: Tensor,
         input_positions: Tensor,
     ) -> None:
-        # vLLM applies writes when requests join. A request that has left must not leave the
-        # address of its run behind either, since a dummy batch may name its slot.
+        # vLLM applies writes only when a request joins. They are also needed after one leaves: a
+        # dummy batch may use its slot, and must not find the address of a freed run there.
         self.apply_staged_writes()
         _fill[(len(idx_mapping),)](
             self.positions,

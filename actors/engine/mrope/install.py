@@ -15,7 +15,7 @@ from actors.engine.patching import replaced
 def replacing_rope_state(
     runner: Any, model_states: ModuleType, state_class: type[TokenMajorState]
 ) -> Iterator[None]:
-    """Within this, `runner` loads its model with a `state_class`, and never makes vLLM's table.
+    """Inside this block, `runner` loads its model with a `state_class` in place of vLLM's table.
 
     Relies on `model_states.DefaultModelState` calling its module's `get_rope_state`, and handing
     the result to the video pruner.

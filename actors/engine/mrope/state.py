@@ -21,8 +21,9 @@ class MropeModel(Protocol):
 class TokenMajorState:
     """Positions of the live requests.
 
-    A prompt with media has a run of its own, `[tokens, axes]` int32, and the table has the run's
-    address and length. Any token outside a run is at its index plus the request's delta.
+    A prompt with media has a "run": an int32 tensor of its positions, `[tokens, axes]`. The table
+    has the run's address and length. Every other token's position, on each axis, is its index plus
+    the request's delta.
     """
 
     def __init__(self, axes: int, max_requests: int, max_tokens: int, device: torch.device) -> None:
@@ -47,7 +48,7 @@ class TokenMajorState:
         mm_features: Sequence[Any],
         position_delta: int | None = None,
     ) -> None:
-        """`position_delta` comes with a prompt whose media another instance prefilled."""
+        """vLLM passes `position_delta` when another instance has prefilled the prompt's media."""
         if mm_features:
             positions, delta = model.get_mrope_input_positions(prefill_token_ids, list(mm_features))
             # A model that prunes video may count tokens that the prompt no longer has.
@@ -67,7 +68,7 @@ class TokenMajorState:
         self._table_changed = True
 
     def read_prefill_positions(self, req_idx: int, length: int) -> Tensor:
-        """`[axes, length]`. The video pruner asks, and only about prompts with media."""
+        """Returns `[axes, length]`. Only the video pruner calls this, for prompts with media."""
         return self._runs[req_idx][:length].T
 
     def get_prefill_delta(self, req_idx: int) -> int:

@@ -1,7 +1,7 @@
 import pytest
 from vllm.v1.metrics.stats import SchedulerIterationDetails
 
-from actors.engine.core.timing import PATIENCE_STEPS, StepClock
+from actors.engine.core.timing import MAX_UNTIMED_STEPS, StepClock
 from scheduler.step_time import StepShape
 
 pytestmark = pytest.mark.engine
@@ -25,5 +25,7 @@ def test_late_and_dropped_device_timings_find_their_own_steps():
 
 
 def test_with_no_device_timings_it_warns_and_times_the_outputs(caplog):
-    assert run(lambda step: [], PATIENCE_STEPS + 5) == [(n, 10) for n in range(PATIENCE_STEPS + 5)]
+    assert run(lambda step: [], MAX_UNTIMED_STEPS + 5) == [
+        (n, 10) for n in range(MAX_UNTIMED_STEPS + 5)
+    ]
     assert "no step timings" in caplog.text
