@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 
 from cluster.planning.traces.rows import TraceError, UnusableRowError, locate
 
@@ -11,8 +12,13 @@ _GROUPED = re.compile(rf"[1-9]\d{{0,2}}([,._{_SPACER}])\d{{3}}(\1\d{{3}})*")
 _SPACER_IN_NUMBER = re.compile(rf"(?<=\d)[{_SPACER}](?=\d{{3}}\b)")
 
 
+def cell_text(value: object) -> str:
+    """A value as text, with full-width digits and punctuation in their ASCII forms."""
+    return unicodedata.normalize("NFKC", str(value)).strip()
+
+
 def token_count(value: object, line: int) -> int:
-    text = str(value).strip()
+    text = cell_text(value)
     if text.isdecimal() and len(text) < 19:
         return int(text)
     # A count is whole, so the dot in 1.234 can only group thousands. 1.000 could be either.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from cluster.planning.traces.cells import parse_number
 from cluster.planning.traces.columns import is_header
 from cluster.planning.traces.rows import TraceError, object_row
 
@@ -63,7 +64,7 @@ def _guidellm(report: Fields, notes: list[str]) -> Iterator[Fields]:
         totals = benchmark.get("request_totals") or benchmark.get("metrics", {}).get(
             "request_totals", {}
         )
-        sent += totals.get("successful") or 0
+        sent += int(parse_number(str(totals.get("successful"))) or 0)
         listed += len(benchmark["requests"]["successful"])
         for ending in "successful", "incomplete", "errored":
             for request in benchmark["requests"].get(ending) or ():
@@ -71,7 +72,7 @@ def _guidellm(report: Fields, notes: list[str]) -> Iterator[Fields]:
                     yield {"error": ending}
                     continue
                 yield {
-                    "time_s": request.get("request_start_time", request.get("start_time")),
+                    "time": request.get("request_start_time", request.get("start_time")),
                     "input_tokens": request["prompt_tokens"],
                     "output_tokens": request["output_tokens"],
                 }

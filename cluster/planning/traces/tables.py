@@ -1,6 +1,7 @@
 """Finds the header and the rows of a text table, whatever its separator."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
@@ -13,6 +14,8 @@ HEADER_WITHIN_LINES = 200
 
 # Follows the file's last line. It stays a row of its own unless a quote is still open.
 _END = "\0"
+# A spreadsheet's error, such as #N/A or #DIV/0!, starts a damaged row and not a comment.
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")
 
 
 def table_rows(pieces: Iterable[str]) -> Iterator[Row]:
@@ -31,7 +34,7 @@ def table_rows(pieces: Iterable[str]) -> Iterator[Row]:
             if cells != [_END]:
                 raise TraceError(f"line {line} opens a quote that is never closed")
         # Joined files repeat their header, and Markdown rules a line under it.
-        elif cells == header or cells[0].startswith("#") or not "".join(cells).strip("-:"):
+        elif cells == header or _COMMENT.match(cells[0]) or not "".join(cells).strip("-:"):
             continue
         elif any(cells[len(names) :]):
             advice = f"quote any value that contains {separator!r}"

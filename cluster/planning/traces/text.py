@@ -29,7 +29,9 @@ def read_pieces(path: Path) -> Iterator[str]:
     rest = "\n"
     for text in texts:
         if "\0" in text:
-            raise TraceError("it is not text in a known encoding; save it as UTF-8")
+            raise TraceError(
+                "it has NUL bytes, so it is not text in a known encoding; save it as UTF-8"
+            )
         text = rest + text
         last_break = max(text.rfind("\n"), text.rfind("\r"), 0)
         end = len(text[:last_break].rstrip("\r"))

@@ -9,7 +9,7 @@ import numpy as np
 from dateutil import parser as dates  # type: ignore[import-untyped]
 from numpy.typing import NDArray
 
-from cluster.planning.traces.cells import parse_number
+from cluster.planning.traces.cells import cell_text, parse_number
 from cluster.planning.traces.rows import TraceError, UnusableRowError, locate
 
 NUMBERS, TIMES_OF_DAY, DATES = "numbers", "times of day", "dates"
@@ -38,7 +38,7 @@ class TimeColumn:
         self._spans_days = False
 
     def add(self, value: object, line: int) -> None:
-        text = str(value).strip()
+        text = cell_text(value)
         if not _ISO_DATE.match(text) and (number := parse_number(text)) is not None:
             self._require(NUMBERS, text, line)
             kind, readings = NUMBERS, self._number(number, text, line)

@@ -35,6 +35,7 @@ FORMS = {
     "JSON in a wrapper": json.dumps(
         {"data": [{"time_ms": ms, "isl": i, "osl": o} for ms, i, o in EXPECTED]}
     ),
+    "full-width digits": PLAIN.replace("1.5", "\uff11\uff0e\uff15"),
     "grouped thousands": PLAIN.replace("1200", '"1,200"'),
     "other names, order and case": "ID,Output Tokens,PROMPT_LEN,Arrival (ms)\n"
     "c,1,12,61000\na,44,374,0\nb,109,1200.0,1500",
@@ -114,6 +115,7 @@ def test_a_unit_that_the_file_does_not_prove_is_called_an_assumption(tmp_path):
     ("good", "bad", "cause"),
     [
         ("{},5,5", "7,many,5", "line 4: 'many' is not a number of tokens"),
+        ("{},5,5", "#N/A,5,5", "line 4: '#N/A' is not a number"),
         ("{},5,5", "7,5", "line 4 has no output length"),
         ("{},5,5", "7,5,5,5", "line 4 has more cells"),
         ("{},5,5", "soon,5,5", "line 4: 'soon' is not a number"),
