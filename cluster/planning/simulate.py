@@ -19,7 +19,7 @@ def simulate(
         list[Path],
         Argument(
             metavar="TRACE...",
-            help="Azure CSV, Mooncake JSONL, or a table of time, input and output tokens. "
+            help="A usage log, a load generator's report, or a table of times and token counts. "
             "Several are stretched to one span and merged.",
         ),
     ],
