@@ -23,7 +23,7 @@ test: setup tools
 	$(BIN)/pytest
 
 check: lint
-	$(BIN)/pytest -m "not engine" --ignore tests/actors/engine
+	$(BIN)/pytest -m "not engine" --ignore tests/actors/engine --ignore tests/benchmarks/modelled_gpu
 
 lint: setup
 	$(BIN)/ruff check .

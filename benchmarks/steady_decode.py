@@ -106,7 +106,7 @@ def _tokens_per_s(size: int, asynchronous: bool) -> list[float]:
     elapsed_s = [0.0, 0.0]
     for _ in range(2):
         for index, batch in enumerate(batches):
-            batch.engine.device.instant = False
+            batch.engine.device.timeline.instant = False
             started_s = time.perf_counter()
             batch.measure()
             elapsed_s[index] += time.perf_counter() - started_s

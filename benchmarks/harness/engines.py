@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from vllm import SamplingParams
@@ -16,9 +15,11 @@ from vllm.v1.request import Request
 from actors.engine import arguments
 from actors.engine.core import startup
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
+from benchmarks.harness.modelled_gpu.worker import DeviceStep, ModelledWorker
 from benchmarks.harness.servers import modelled_flags
 from cluster.config import DEFAULT_MODEL
 from cluster.planning.profiles import H100
+from scheduler.simulation.workload import Profile
 from scheduler.targets import Targets
 
 
@@ -28,7 +29,11 @@ def _config(flags: tuple[str, ...], chunk_size: int) -> VllmConfig:
 
 
 class ModelledEngine:
-    """With Paceline's scheduler, whose clock is then the device's, or with vLLM's own."""
+    """An engine that its caller steps, with Paceline's scheduler (`paced`) or vLLM's own.
+
+    Paceline's is calibrated as at any start, and its clock is the device's. `flags` are vLLM's, and
+    `options` are fields of `ModelledOptions`. `kv_tokens` and `chunk_size` override the profile's.
+    """
 
     def __init__(
         self,
@@ -36,21 +41,29 @@ class ModelledEngine:
         paced: bool = True,
         steady: bool = True,
         asynchronous: bool = True,
-        kv_tokens: int = H100.kv_tokens,
-        chunk_size: int = H100.chunk_size,
+        profile: Profile = H100,
+        kv_tokens: int | None = None,
+        chunk_size: int | None = None,
         gap_ms: float | None = None,
+        **options: Any,
     ) -> None:
-        profile = replace(H100, total_blocks=kv_tokens // H100.block_size)
+        kv_tokens, chunk_size = kv_tokens or profile.kv_tokens, chunk_size or profile.chunk_size
         longest = min(kv_tokens, 131_072)
-        modelled = modelled_flags(profile, max_model_len=longest, instant=True, host_ms=0)
-        mode = "--async-scheduling" if asynchronous else "--no-async-scheduling"
-        config = _config((*modelled[:-1], mode, *flags), chunk_size)
+        modelled = modelled_flags(
+            profile, max_model_len=longest, kv_tokens=kv_tokens, instant=True, host_ms=0, **options
+        )
+        if not asynchronous:
+            modelled[modelled.index("--async-scheduling")] = "--no-async-scheduling"
+        if options.get("layout", "full") != "full":
+            # The other groups take blocks too, so the pool may not hold a request of `longest`.
+            modelled += ["--max-model-len", "auto"]
+        config = _config((*modelled, *flags), chunk_size)
         ours = AsyncPacedScheduler if asynchronous else PacedScheduler
         config.scheduler_config.scheduler_cls = ours if paced else None
 
         self.core = EngineCore(config, Executor.get_class(config), collect_stats=True)
         self.scheduler = self.core.scheduler
-        self.device = self.core.model_executor.driver_worker.worker
+        self.device: ModelledWorker = self.core.model_executor.driver_worker.worker
         if paced:
             self.scheduler.pace(Targets(gap_ms), chunk_size, "modelled", steady)
             self.scheduler.now_ms = lambda: self.device.elapsed_ms
@@ -79,7 +92,7 @@ class ModelledEngine:
         return [output for step in (by_client or {}).values() for output in step.outputs]
 
     def record_steps(self) -> list[SchedulerOutput]:
-        """A list that each step from now on is appended to."""
+        """Returns a list to which each step is appended from now on, as it is scheduled."""
         steps, schedule = [], self.scheduler.schedule
 
         def recording(*args: Any) -> SchedulerOutput:
@@ -88,3 +101,8 @@ class ModelledEngine:
 
         self.scheduler.schedule = recording
         return steps
+
+    def record_device_steps(self) -> list[DeviceStep]:
+        """Returns a list to which each step is appended from now on, with the time that it took."""
+        self.device.log = []
+        return self.device.log

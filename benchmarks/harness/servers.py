@@ -20,9 +20,11 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from actors.resources import cpu_cores
+from benchmarks.harness.modelled_gpu.options import ModelledOptions
 from cluster.config import DEFAULT_MODEL
 from cluster.launch.private_ray import ENVIRONMENT, LOOPBACK
 from cluster.planning.profiles import H100
+from scheduler.simulation.curve import Surface, TabulatedCurve
 from scheduler.simulation.workload import Profile
 from scheduler.step_time import StepTime
 
@@ -31,6 +33,7 @@ T = TypeVar("T")
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 START_S = 400
+MODELLED_EXECUTOR = "benchmarks.harness.modelled_gpu.worker.ModelledExecutor"
 # Above Ray's workers' and below those that the kernel hands out, either of which a starting cluster
 # could take before its gateway listens. Each process starts elsewhere, and repeats none soon.
 PORTS = range(20_000, 32_000)
@@ -40,14 +43,16 @@ _ports = itertools.islice(itertools.cycle(PORTS), os.getpid() * 97 % len(PORTS),
 def modelled_flags(
     profile: Profile = H100, slowdown: float = 1.0, max_model_len: int = 131_072, **options: Any
 ) -> list[str]:
-    """vLLM's flags for the modelled GPU, under either Paceline or `vllm serve`."""
-    model = {
-        "step_time": _costs_ms(profile, slowdown),
-        "kv_tokens": profile.total_blocks * profile.block_size,
-    }
+    """vLLM's flags for the modelled GPU, under either Paceline or `vllm serve`.
+
+    `options` are fields of `ModelledOptions`, such as `layout`, `speculation` and `noise`.
+    """
+    own = {"curve": slowed(profile, slowdown).step_time, "kv_tokens": profile.kv_tokens}
+    chosen = ModelledOptions.model_validate(own | options).model_dump(exclude_defaults=True)
     return [
-        *("--distributed-executor-backend", "benchmarks.harness.modelled_gpu.Executor"),
-        *("--additional-config", json.dumps({"modelled_gpu": model | options})),
+        *("--distributed-executor-backend", MODELLED_EXECUTOR),
+        *("--additional-config", json.dumps({"modelled_gpu": chosen}, separators=(",", ":"))),
+        *(["--no-disable-hybrid-kv-cache-manager"] if "layout" in chosen else []),
         *("--hf-overrides", json.dumps({"max_position_embeddings": max_model_len})),
         *("--block-size", str(profile.block_size)),
         *("--max-num-seqs", str(profile.max_sequences), "--async-scheduling"),
@@ -55,12 +60,19 @@ def modelled_flags(
 
 
 def slowed(profile: Profile, slowdown: float) -> Profile:
-    return replace(profile, step_time=StepTime(*_costs_ms(profile, slowdown)))
+    """The same device, with every step taking `slowdown` times as long."""
+    curve = profile.step_time
+    if isinstance(curve, StepTime):
+        return replace(profile, step_time=StepTime(*(slowdown * ms for ms in astuple(curve))))
+    assert isinstance(curve, TabulatedCurve)
 
+    def scaled(surface: Surface) -> Surface:
+        return Surface.of(lambda x, y: slowdown * surface.at(x, y), surface.xs, surface.ys)
 
-def _costs_ms(profile: Profile, slowdown: float) -> list[float]:
-    assert isinstance(profile.step_time, StepTime)
-    return [slowdown * cost_ms for cost_ms in astuple(profile.step_time)]
+    surfaces = curve.decode, curve.tokens, curve.prefix, curve.context
+    decode, tokens, prefix, context = map(scaled, surfaces)
+    slow = TabulatedCurve(decode, tokens, prefix, context, curve.chunk_size)
+    return replace(profile, step_time=slow)
 
 
 def free_port() -> int:
