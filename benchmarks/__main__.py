@@ -8,6 +8,7 @@ from benchmarks.harness.results import Results
 
 NAMES = (
     "goodput",
+    "pace",
     "placement",
     "admission",
     "steady-decode",
