@@ -15,6 +15,7 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from benchmarks.harness.engines import ModelledEngine
+from benchmarks.harness.modelled_gpu.options import Speculation
 from benchmarks.harness.modelled_gpu.presets import NOISE, PRESETS, preset
 from benchmarks.harness.results import Case, Results
 from scheduler.step_time import StepShape, attention_pairs
@@ -30,6 +31,16 @@ PROMPTS_PER_PHASE = 15
 STREAM_PROMPT_TOKENS = 100
 STREAM_ANSWER_TOKENS = 1000, 3000
 
+# These settings are reported under the table, and are not cases: they were picked for being hard.
+# Each has a preset, a gap in milliseconds, and changes to the preset.
+HARDER: dict[str, tuple[str, float, dict[str, Any]]] = {
+    "mamba with FP8's blocks": ("mamba", GAP_MS, {"layout": "mamba-fp8"}),
+    "mamba with drafts": ("mamba", GAP_MS, {"speculation": Speculation()}),
+    "mamba at a 30 ms gap": ("mamba", 30.0, {}),
+    "moe at a 30 ms gap": ("moe", 30.0, {}),
+}
+HARDER_PROMPTS_PER_PHASE = 3
+
 
 @dataclass
 class Phase:
@@ -44,9 +55,9 @@ class Phase:
     elapsed_ms: float = 0.0
 
 
-def share_within_gap(phases: Sequence[Phase]) -> float:
+def share_within_gap(phases: Sequence[Phase], gap_ms: float = GAP_MS) -> float:
     steps_ms = [step_ms for phase in phases for step_ms in phase.steps_ms]
-    return sum(step_ms <= GAP_MS for step_ms in steps_ms) / len(steps_ms)
+    return sum(step_ms <= gap_ms for step_ms in steps_ms) / len(steps_ms)
 
 
 def prefill_tokens_per_s(phases: Sequence[Phase]) -> float:
@@ -62,9 +73,9 @@ class InformedPacer:
     """
 
     LEAST_CHUNK_TOKENS = 16
-    PLANNED_MS = GAP_MS / NormalDist(1, NOISE).inv_cdf(REQUIRED_SHARE)
 
-    def __init__(self, engine: ModelledEngine) -> None:
+    def __init__(self, engine: ModelledEngine, gap_ms: float = GAP_MS) -> None:
+        self._planned_ms = gap_ms / NormalDist(1, NOISE).inv_cdf(REQUIRED_SHARE)
         self._cost, self._scheduler = engine.device.cost, engine.scheduler
         self._most_tokens = engine.scheduler.max_num_scheduled_tokens
         # Engines with the same flags share one config.
@@ -88,7 +99,7 @@ class InformedPacer:
                 return self._cost.step_ms(shape, drafts, scheduler.num_spec_tokens)
 
             sizes = range(self.LEAST_CHUNK_TOKENS, self._most_tokens - len(decodes) - drafts)
-            chunk = sizes[max(bisect_right(sizes, self.PLANNED_MS, key=step_ms) - 1, 0)]
+            chunk = sizes[max(bisect_right(sizes, self._planned_ms, key=step_ms) - 1, 0)]
             scheduler.max_num_scheduled_tokens = len(decodes) + drafts + chunk
             # This is what lets vLLM cut a chunk that is smaller than a Mamba block.
             scheduler.scheduler_config.long_prefill_token_threshold = chunk
@@ -157,11 +168,13 @@ class PaceLoad:
         return name
 
 
-def measure(informed: bool, prompts: int = PROMPTS_PER_PHASE, **device: Any) -> list[Phase]:
+def measure(
+    informed: bool, gap_ms: float = GAP_MS, prompts: int = PROMPTS_PER_PHASE, **device: Any
+) -> list[Phase]:
     """One cold replica through every phase, under the informed pacer or under Paceline's."""
-    engine = ModelledEngine(paced=not informed, gap_ms=GAP_MS, **device)
+    engine = ModelledEngine(paced=not informed, gap_ms=gap_ms, **device)
     if informed:
-        InformedPacer(engine)
+        InformedPacer(engine, gap_ms)
     load = PaceLoad(engine)
     return [load.run_phase(streams, prompts) for streams in STREAMS]
 
@@ -171,6 +184,19 @@ def _describe(phase: Phase) -> str:
         f"{share_within_gap([phase]):.1%} of {len(phase.steps_ms)} steps within the gap, "
         f"longest {max(phase.steps_ms):.0f} ms, prefill {prefill_tokens_per_s([phase]):,.0f} and "
         f"streams {1000 * phase.streamed_tokens / phase.elapsed_ms:,.0f} tokens/s"
+    )
+
+
+def _compare_harder(name: str, gap_ms: float, changes: dict[str, Any]) -> str:
+    ours, informed = (
+        measure(informed, gap_ms, HARDER_PROMPTS_PER_PHASE, **preset(name) | changes)
+        for informed in (False, True)
+    )
+    return (
+        f"{share_within_gap(ours, gap_ms):.1%} of steps within the gap "
+        f"(informed: {share_within_gap(informed, gap_ms):.1%}), "
+        f"longest {max(max(phase.steps_ms) for phase in ours):.0f} ms, "
+        f"use {prefill_tokens_per_s(ours) / prefill_tokens_per_s(informed):.2f}"
     )
 
 
@@ -187,6 +213,7 @@ def run() -> Results:
         for streams, our_phase, its_phase in zip(STREAMS, ours, informed, strict=True):
             notes.append(f"{name}, {streams} streams, Paceline: {_describe(our_phase)}.")
             notes.append(f"{name}, {streams} streams, informed: {_describe(its_phase)}.")
+    notes += [f"{title}: {_compare_harder(*setting)}." for title, setting in HARDER.items()]
     notes.append(
         "Step times rest on kernel timings measured by NVIDIA. Paceline has not run on these GPUs."
     )

@@ -38,7 +38,7 @@ def test_the_informed_pacer_fills_each_step_but_for_the_margin_that_noise_needs(
     ids=["mamba", "sliding", "speculative"],
 )
 def test_the_informed_pacer_keeps_the_gap_on_every_kind_of_device(device):
-    assert 46 < max(phase_of(**device).steps_ms) <= pace.InformedPacer.PLANNED_MS
+    assert 46 < max(phase_of(**device).steps_ms) <= 46.74
 
 
 def test_an_engine_with_no_pacer_is_faster_and_fails_every_step():

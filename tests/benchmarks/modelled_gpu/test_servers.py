@@ -1,6 +1,7 @@
 """A hybrid cache, drafts and logprobs together, as a client of either server sees them."""
 
 import contextlib
+import json
 
 import httpx
 import pytest
@@ -25,14 +26,19 @@ def test_a_client_can_check_the_tokens_and_logprobs_of_a_hybrid_model_with_draft
     text = prompt(0, 2000)
     expected = answer(text, 200)
     body = {"prompt": text, "max_tokens": 200, "temperature": 0, "return_token_ids": True}
-    with serve(*flags) as server:
-        reply = httpx.post(
-            f"{server.url}/v1/completions",
-            json=body | {"logprobs": 1, "prompt_logprobs": 0},
-            timeout=120,
-            trust_env=False,
-        )
-    (choice,) = reply.raise_for_status().json()["choices"]
+    with (
+        serve(*flags) as server,
+        httpx.Client(base_url=server.url, timeout=120, trust_env=False) as client,
+    ):
+        streamed = client.post("/v1/completions", json=body | {"stream": True})
+        scored = client.post("/v1/completions", json=body | {"logprobs": 1, "prompt_logprobs": 0})
+
+    events = [json.loads(line[6:]) for line in streamed.iter_lines() if line.startswith("data: {")]
+    bursts = [event["choices"][0]["token_ids"] for event in events]
+    assert [token for burst in bursts for token in burst] == expected
+    assert len(bursts) < 100
+
+    (choice,) = scored.raise_for_status().json()["choices"]
     assert choice["token_ids"] == expected
     rows = zip(text[1:], choice["prompt_logprobs"][1:], strict=True)
     given = [row[str(token)]["logprob"] for token, row in rows]
