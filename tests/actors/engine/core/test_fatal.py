@@ -42,7 +42,7 @@ def test_an_idle_engine_exits_when_a_tensor_parallel_rank_dies(monkeypatch, capf
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
     flags = [*modelled_flags(instant=True, host_ms=0), "--distributed-executor-backend", "mp"]
     # Three ranks, because the default model has nine heads.
-    flags += ["--worker-cls", "benchmarks.harness.modelled_gpu.Worker", "-tp", "3"]
+    flags += ["--worker-cls", "benchmarks.harness.modelled_gpu.worker.ModelledWorker", "-tp", "3"]
     settings = EngineSettings(DEFAULT_MODEL, flags, Targets(), 0, 1, None, True, None)
 
     async def scenario():
