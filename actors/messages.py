@@ -7,8 +7,8 @@ import msgspec
 
 from scheduler.messages import Grant, Placement, Refusal, Report, Ticket
 
-# Admission follows prefixes in spans of this many tokens: finer than matters to a placement, and
-# coarse enough that a replica's whole cache is a few thousand keys.
+# A prompt has one prefix key for each span of this many tokens. Finer spans would not change a
+# placement, and at this size a replica's whole cache is only a few thousand keys.
 SPAN_TOKENS = 128
 
 Topic = Literal["metrics", "status"]
@@ -61,9 +61,14 @@ class Cancel(_Message):
     ticket_id: str
 
 
+class CutOff(_Message):
+    """Gateway to admission: all the serving workers that this gateway cannot reach."""
+
+    workers: Sequence[str]
+
+
 class Placed(_Message):
     placement: Placement
-    gap_ms: float
 
 
 class Refused(_Message):
@@ -89,8 +94,23 @@ class Run(_Message):
     prefix_keys: Sequence[int] = ()
     delivered: Sequence[int] = ()
     placement: Placement | None = None
+    suspect: bool = False
+    """Workers have died under it, so it waits its turn in the worker's quarantine."""
     client: int = 0
     """Which of the worker's links the output goes to. The worker fills it in."""
+
+
+class Began(_Message):
+    """Engine to gateway, before it reads a request: from here on, the request could crash it."""
+
+    client: int
+    id: str
+
+
+class Cleared(_Message):
+    """Gateway to worker: this suspect has given output, so the next one may start."""
+
+    id: str
 
 
 class Abort(_Message):
@@ -103,11 +123,11 @@ class Output(_Message):
     client: int
     payload: bytes
     sent_ms: float
-    """On the engine's clock, so only differences mean anything."""
+    """When it was sent, on the engine's clock. Only the difference between two means anything."""
 
 
 class Jittered(_Message):
-    """Gateway to admission, each second while it streams."""
+    """Gateway to admission, each second while it streams: the worst delivery jitter that it saw."""
 
     peak_ms: float
 
@@ -127,7 +147,10 @@ class Drain(_Message):
 
 
 class Leaving(_Message):
-    """Worker to gateways: it stops on purpose, so its streams are not to blame."""
+    """Worker to gateways: its streams must move now."""
+
+    crashed: bool
+    """Its engine died or hung. Otherwise it stops on purpose, and no request is to blame."""
 
 
 class Ask(_Message):
@@ -148,11 +171,14 @@ Message = (
     | Roster
     | Submit
     | Cancel
+    | CutOff
     | Placed
     | Refused
     | Reported
     | Granted
     | Run
+    | Began
+    | Cleared
     | Abort
     | Output
     | Jittered

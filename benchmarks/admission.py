@@ -40,20 +40,22 @@ class Load:
     """Plays every worker and gateway, each over a link of its own. Prompts are done on arrival."""
 
     async def run(self, admission: str) -> tuple[float, float]:
+        from actors.background import Background
         from actors.links.link import Endpoint
+        from actors.replica import own_address
 
-        post = Endpoint(self, timeout_s=60, remote=True)
+        endpoint = Endpoint(self, own_address(), 60, Background(), remote=True)
         self._numbers = itertools.count()
         self._placements = self._reports = 0
         self._placed: dict[str, list[str]] = {f"worker-{n}": [] for n in range(REPLICAS)}
         self._keys: dict[str, list[int]] = {}
         engine = EngineReady(0, "", 131_072, "modelled", None, [])
-        workers = {name: post.connect(admission) for name in self._placed}
+        workers = {name: endpoint.connect(admission) for name in self._placed}
         for name, link in workers.items():
             link.send(WorkerJoined(name, "default", 0, "", engine))
         reporting = asyncio.create_task(self._report(workers))
         for number in range(GATEWAYS):
-            link = post.connect(admission)
+            link = endpoint.connect(admission)
             link.send(GatewayJoined(f"gateway-{number}", 0, ""))
             for _ in range(TICKETS_OUTSTANDING // GATEWAYS):
                 link.send(self._ticket(f"gateway-{number}"))

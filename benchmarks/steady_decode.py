@@ -58,7 +58,9 @@ class Batch:
     def _report(self) -> None:
         """As the engine's loop does after each step."""
         scheduler = self.engine.scheduler
-        if isinstance(scheduler, PacedScheduler) and scheduler.report_is_due():
+        if isinstance(scheduler, PacedScheduler) and scheduler.reporter.is_due(
+            scheduler.now_ms(), idle=False
+        ):
             encode([Reported(scheduler.report())])
 
     def measure(self) -> tuple[float, float]:

@@ -146,8 +146,9 @@ class Tuning:
     """Reserve this many times the measured peak, since the way on to the client is not measured."""
     jitter_stall_ratio: float = 3.0
     """A delay this many times the largest reserve is a one-off stall, and is ignored."""
+    jitter_every_ms: float = 1000.0
     jitter_half_life_peaks: int = 100
-    """The reserve halves after this many lower peaks. Each gateway sends one a second."""
+    """Each gateway sends its peak this often, and the reserve halves after this many lower ones."""
 
     # Demand for replicas. Tested in `tests/deploy/test_autoscaling.py`; no benchmark covers it.
 
@@ -166,6 +167,8 @@ class Tuning:
     """A request becomes a suspect once this many engines have crashed under it, or this many
     workers were lost in any way, with no token between. Its next try is its last. Fewer would
     blame bystanders; each one more lets a harmful request take another replica down."""
+    gateway_tick_ms: float = 100.0
+    """How often a gateway looks over its waiting streams. A moved one does not wait for this."""
     unadmitted_prompts: int = 2
     """With admission down, a gateway itself keeps this many prompts on each worker: enough that a
     worker has the next one at hand, and few enough that the queue stays in priority order."""

@@ -10,34 +10,26 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from actors import metrics
+from actors.background import Background
 from actors.gateway.access import Keyring, configured_keys
 from actors.gateway.caller import ApiError
 from actors.gateway.http import HttpApp
 from actors.gateway.listener import Listener, is_loopback
 from actors.gateway.outcomes import Outcomes
-from actors.gateway.peers import Peers
+from actors.gateway.streams import Streams
 from actors.heap import lasting_objects
 from actors.links.link import Endpoint, Link
 from actors.messages import (
-    GatewayJoined,
-    Jittered,
-    Leaving,
     Message,
     Output,
-    Placed,
-    Refused,
     Roster,
     Topic,
 )
 from actors.ray_compat import name_of, prepare_replica
-from actors.replica import AdmissionLink, node_address, now_ms
+from actors.replica import own_address
 from actors.settings import GatewaySettings, StartupError, Timeouts
-from scheduler.gateway.jitter import JitterMeter
 
 logger = logging.getLogger("ray.serve")
-
-TICK_S = 0.1
-TICKS_PER_ROUND = 10
 
 
 class GatewayActor:
@@ -61,23 +53,21 @@ class GatewayActor:
         with lasting_objects():
             from actors.engine.frontend.api import ApiServer
             from actors.engine.frontend.client import RemoteCore
-            from actors.gateway.streams import Streams
 
         try:
             self._api = ApiServer(settings.model, settings.vllm_args)
         except (OSError, ValueError) as error:
             raise StartupError(str(error)) from error
-        self._endpoint = Endpoint(self, timeouts.link_s)
+        self._background = Background()
+        self._endpoint = Endpoint(self, own_address(), timeouts.link_s, self._background)
         self._outcomes = Outcomes()
-        self._jitter = JitterMeter()
-        self._peers = Peers(self._endpoint, self._api.model)
-        self._admission = AdmissionLink(self._endpoint, admission, self._join)
         self._streams = Streams(
-            self._endpoint.address,
-            self._admission,
-            self._peers,
+            self._endpoint,
+            admission,
+            self._background,
+            self._api.model,
             self._outcomes,
-            fail=self._fail,
+            fail=lambda generation_id, error: self._core.fail(generation_id, error),
             failover_s=timeouts.failover_s,
         )
         self._core = RemoteCore(self._streams)
@@ -92,13 +82,15 @@ class GatewayActor:
             )
         self._notice_s = timeouts.notice_s
         self._stopping = False
-        self._ticker = asyncio.create_task(self._tick())
 
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._http
 
     async def check_health(self) -> None:
-        if self._api.broken or self._ticker.done():
+        self._background.check()
+        if self._listener is not None and self._listener.died:
+            raise RuntimeError("The gateway no longer listens on its port. The log says why.")
+        if self._api.broken:
             raise RuntimeError("The gateway can no longer deliver output. The log says why.")
 
     async def drain(self) -> None:
@@ -108,68 +100,42 @@ class GatewayActor:
             await self._listener.close()
 
     async def __del__(self) -> None:
-        if hasattr(self, "_ticker") and not self._endpoint.closed:
+        if hasattr(self, "_stopping") and not self._endpoint.closed:
             await self.drain()
-            self._admission.close()
+            self._background.stop()
             await self._endpoint.close()
 
     def receive(self, link: Link, message: Message) -> None:
-        match message:
-            case Output(payload=payload, sent_ms=sent_ms):
-                self._jitter.observe(link.peer, sent_ms, now_ms())
-                self._core.accept(payload)
-            case Placed():
-                self._streams.placed(message)
-            case Refused(refusal):
-                self._streams.refused(refusal)
-            case Leaving():
-                self._streams.move(link, died=False)
-            case Roster():
-                self._peers.update(message)
-                if workers := self._peers.workers.values():
-                    self._api.limit_length(min(worker.engine.max_model_len for worker in workers))
+        if isinstance(message, Output):
+            self._core.accept(message.payload)
+        self._streams.receive(link, message)
+        if isinstance(message, Roster) and (workers := self._streams.peers.workers.values()):
+            self._api.limit_length(min(worker.engine.max_model_len for worker in workers))
 
     def lost(self, link: Link) -> None:
-        self._peers.lost(link)
-        self._jitter.forget(link.peer)
-        self._streams.move(link, died=link.established)
+        self._streams.lost(link)
 
     async def answer(self, topic: Topic) -> bytes:
         families = [*self._outcomes.registry.collect(), *self._api.collect()]
         return metrics.pack(families, gateway=name_of(self._endpoint.address))
 
-    def _join(self) -> None:
-        self._admission.send(GatewayJoined(self._endpoint.address, os.getpid(), node_address()))
-        self._streams.resubmit()
-
-    def _fail(self, job_id: str, error: ApiError) -> None:
-        self._core.fail(job_id, error)
-
-    async def _tick(self) -> None:
-        while True:
-            self._peers.connect()
-            for _ in range(TICKS_PER_ROUND):
-                await asyncio.sleep(TICK_S)
-                self._streams.tick()
-            if (peak_ms := self._jitter.take_peak_ms()) is not None:
-                self._admission.send(Jittered(peak_ms))
-
     async def _health(self) -> Response:
         if self._stopping:
             raise ApiError(503, "This gateway is stopping.")
-        if self._api.broken or not self._peers.reachable():
+        if self._api.broken or not self._streams.can_serve:
             raise ApiError(503, "No replica is ready.")
         return Response()
 
     async def _cluster(self) -> Response:
-        link = self._admission.link
+        link = self._streams.admission.link
         if link is None or (status := await link.ask("status")) is None:
             raise ApiError(503, "The admission actor is not answering.", retry_after_s=1)
         return Response(status, media_type="application/json")
 
     async def _metrics(self) -> Response:
-        others = [address for address in self._peers.everyone if address != self._endpoint.address]
-        links = [self._admission.link, *map(self._peers.link, others)]
+        peers = self._streams.peers
+        others = [address for address in peers.everyone if address != self._endpoint.address]
+        links = [self._streams.admission.link, *map(peers.link, others)]
         parts = await asyncio.gather(
             self.answer("metrics"), *(link.ask("metrics") for link in links if link is not None)
         )

@@ -51,6 +51,10 @@ class Listener:
         self._server = uvicorn.Server(config)
         self._serving = asyncio.create_task(self._server.serve([bind(host, port, shared=True)]))
 
+    @property
+    def died(self) -> bool:
+        return self._serving.done() and not self._server.should_exit
+
     async def close(self) -> None:
         """Takes no more connections, and waits for the open requests."""
         self._server.should_exit = True

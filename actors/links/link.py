@@ -1,8 +1,9 @@
 """Ordered, batched, two-way links between actors.
 
-A Serve handle cannot name a replica, and pays a task for each streamed item. A link makes one call
-at a time, holding all that was sent while the last was in flight, so order is kept and batches grow
-with load. It either delivers everything or closes, and then it closes at both ends.
+A Serve handle cannot choose its replica, and costs a Ray task for each streamed item. A link makes
+one call at a time in each direction. Whatever is sent while a call is in flight goes in the next,
+so order is kept and batches grow with load. A link delivers everything in order until it closes,
+and when one end closes it, the other finds out at its next heartbeat.
 """
 
 import asyncio
@@ -10,11 +11,12 @@ import contextlib
 import itertools
 import logging
 import uuid
+from collections.abc import Callable
 from typing import ClassVar, Protocol
 
 import msgspec
-import ray
 
+from actors.background import Background
 from actors.links import transports
 from actors.messages import Answer, Ask, Message, Topic, decode, encode
 
@@ -25,6 +27,8 @@ MAX_UNSENT_MESSAGES = 100_000
 
 
 class Actor(Protocol):
+    """What links ask of the actor that owns them."""
+
     def receive(self, link: "Link", message: Message) -> None: ...
 
     def lost(self, link: "Link") -> None: ...
@@ -33,27 +37,49 @@ class Actor(Protocol):
 
 
 class Endpoint:
-    """An actor's end of all its links. There is one in each process."""
+    """An actor's end of all its links."""
 
-    here: ClassVar["Endpoint"]
+    in_this_process: ClassVar["Endpoint"]
+    """Where a batch goes that comes by a Ray call."""
 
-    def __init__(self, actor: Actor, timeout_s: float, *, remote: bool = False) -> None:
+    def __init__(
+        self,
+        actor: Actor,
+        address: str,
+        timeout_s: float,
+        background: Background,
+        *,
+        remote: bool = False,
+    ) -> None:
         """With `remote`, it acts as if every peer were on another machine."""
-        self.address: str = ray.get_runtime_context().get_actor_name()
+        self.address = address
         self.actor = actor
         self.timeout_s = timeout_s
+        self.remote = remote
         self.loop = asyncio.get_running_loop()
         self.links: dict[str, Link] = {}
         self.closed = False
-        Endpoint.here = self
-        self.remote = remote
-        self._listener = None if remote else transports.listen(self.address, _deliver)
+        Endpoint.in_this_process = self
+        if not remote:
+            background.start("socket for links", transports.listen(address, self.deliver))
 
-    def connect(self, address: str) -> "Link":
-        return Link(self, uuid.uuid4().hex, address)
+    def connect(self, address: str, answered: Callable[["Link"], None] | None = None) -> "Link":
+        """`answered` is called once the link is known to work in both directions."""
+        return Link(self, uuid.uuid4().hex, address, answered=answered)
+
+    def deliver(self, parcel: bytes) -> bool:
+        """Takes a peer's batch, perhaps on another thread. False tells the peer to close."""
+        link_id, opener, batch = msgspec.msgpack.decode(parcel)
+        link = self.links.get(link_id)
+        if link is None:
+            if opener is None or self.closed:
+                return False
+            link = Link(self, link_id, opener, accepted=True)
+        self.loop.call_soon_threadsafe(link.dispatch, batch)
+        return True
 
     async def close(self) -> None:
-        """Sends what is unsent, and takes no more."""
+        """Sends what is unsent, and then closes every link for good."""
         await asyncio.gather(*(link.flush() for link in list(self.links.values())))
         self.closed = True
         for link in list(self.links.values()):
@@ -61,13 +87,23 @@ class Endpoint:
 
 
 class Link:
+    """One end of a link. It holds the messages that await the next call."""
+
     def __init__(
-        self, endpoint: Endpoint, link_id: str, peer: str, *, accepted: bool = False
+        self,
+        endpoint: Endpoint,
+        link_id: str,
+        peer: str,
+        *,
+        accepted: bool = False,
+        answered: Callable[["Link"], None] | None = None,
     ) -> None:
         self.peer = peer
-        self.established = accepted
-        """Whether anything has ever crossed it."""
         self.closed = asyncio.Event()
+        self.settled = asyncio.Event()
+        """Set once the peer has been heard from, or the link has closed."""
+        self._known_to_peer = accepted
+        self._answered = answered
         self._endpoint = endpoint
         self._id = link_id
         self._unsent: list[Message] = []
@@ -84,7 +120,7 @@ class Link:
         if self.closed.is_set():
             return
         if len(self._unsent) == MAX_UNSENT_MESSAGES:
-            # Later, so that no caller has to survive `lost` in the middle of its own work.
+            # Not at once, because closing calls the actor's `lost` in the middle of its own work.
             self._endpoint.loop.call_soon(self.close)
         self._unsent.append(message)
         self._flushed.clear()
@@ -111,16 +147,21 @@ class Link:
         if self.closed.is_set():
             return
         self.closed.set()
+        self.settled.set()
         self._flushed.set()
         self._unsent.clear()
         self._carrier.cancel()
         del self._endpoint.links[self._id]
         for serial in self._questions:
-            self._settle(Answer(serial, b""))
+            self._resolve(Answer(serial, b""))
         self._endpoint.actor.lost(self)
 
     def dispatch(self, batch: bytes) -> None:
         try:
+            if not self.settled.is_set():
+                self.settled.set()
+                if self._answered is not None:
+                    self._answered(self)
             for message in decode(batch):
                 if self.closed.is_set():
                     return
@@ -129,17 +170,17 @@ class Link:
                     self._answers.add(answer)
                     answer.add_done_callback(self._answers.discard)
                 elif isinstance(message, Answer):
-                    self._settle(message)
+                    self._resolve(message)
                 else:
                     self._endpoint.actor.receive(self, message)
         except Exception:
-            logger.exception("Closing the link to %s, whose messages were not all taken", self.peer)
+            logger.exception("Closing the link to %s, after a message from it failed", self.peer)
             self.close()
 
     async def _answer(self, question: Ask) -> None:
         self.send(Answer(question.serial, await self._endpoint.actor.answer(question.topic)))
 
-    def _settle(self, answer: Answer) -> None:
+    def _resolve(self, answer: Answer) -> None:
         future = self._questions.get(answer.serial)
         if future is not None and not future.done():
             future.set_result(answer.body)
@@ -150,15 +191,15 @@ class Link:
         try:
             async with asyncio.timeout(endpoint.timeout_s):
                 carry = None if endpoint.remote else await transports.by_socket(self.peer, cleanup)
-                carry = carry or await transports.by_ray(self.peer, _deliver)
+                carry = carry or await transports.by_ray(self.peer, _deliver_in_this_process)
             while True:
                 batch, self._unsent = self._unsent, []
                 self._wake.clear()
-                opener = None if self.established else endpoint.address
+                opener = None if self._known_to_peer else endpoint.address
                 async with asyncio.timeout(endpoint.timeout_s):
                     if not await carry(msgspec.msgpack.encode((self._id, opener, encode(batch)))):
                         break
-                self.established = True
+                self._known_to_peer = True
                 if not self._unsent:
                     self._flushed.set()
                     heartbeat = endpoint.loop.call_later(HEARTBEAT_S, self._wake.set)
@@ -171,14 +212,5 @@ class Link:
         self.close()
 
 
-def _deliver(parcel: bytes) -> bool:
-    """Runs in the receiving actor, perhaps not on its user code's thread. False closes the link."""
-    endpoint = Endpoint.here
-    link_id, opener, batch = msgspec.msgpack.decode(parcel)
-    link = endpoint.links.get(link_id)
-    if link is None:
-        if opener is None or endpoint.closed:
-            return False
-        link = Link(endpoint, link_id, opener, accepted=True)
-    endpoint.loop.call_soon_threadsafe(link.dispatch, batch)
-    return True
+def _deliver_in_this_process(parcel: bytes) -> bool:
+    return Endpoint.in_this_process.deliver(parcel)

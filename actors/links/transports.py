@@ -48,8 +48,8 @@ async def by_socket(address: str, cleanup: contextlib.ExitStack) -> Carry | None
     return carry
 
 
-def listen(address: str, deliver: Deliver) -> asyncio.Task[asyncio.Server]:
-    """The socket takes connections at once, and the task starts to answer them."""
+def listen(address: str, deliver: Deliver) -> asyncio.Task[None]:
+    """Opens the socket at once. The task answers its connections until it is cancelled."""
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(EOFError, OSError):
@@ -60,8 +60,13 @@ def listen(address: str, deliver: Deliver) -> asyncio.Task[asyncio.Server]:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(_socket_name(address))
     listener.listen(socket.SOMAXCONN)
-    server = asyncio.start_unix_server(answer, sock=listener, backlog=socket.SOMAXCONN)
-    return asyncio.create_task(server)
+
+    async def serve() -> None:
+        server = await asyncio.start_unix_server(answer, sock=listener, backlog=socket.SOMAXCONN)
+        with contextlib.closing(server):
+            await asyncio.Event().wait()
+
+    return asyncio.create_task(serve())
 
 
 def _socket_name(address: str) -> str:

@@ -11,11 +11,15 @@ from collections import deque
 from ray.serve.handle import DeploymentHandle
 
 from actors import metrics
+from actors.background import Background
+from actors.links.admission_link import AdmissionLink
 from actors.links.link import Endpoint, Link
 from actors.messages import (
     Abort,
     Answer,
     Ask,
+    Began,
+    Cleared,
     Disconnect,
     Drain,
     EngineFailed,
@@ -31,19 +35,22 @@ from actors.messages import (
     WorkerJoined,
 )
 from actors.ray_compat import name_of, prepare_replica
-from actors.replica import AdmissionLink, node_address
+from actors.replica import node_address, own_address
 from actors.settings import EngineSettings, StartupError, Timeouts
 from actors.worker.engine_process import EngineProcess
 from actors.worker.watchdog import Watchdog
+from scheduler.worker.quarantine import Quarantine
 
 logger = logging.getLogger("ray.serve")
 
 WATCH_S = 0.25
-# Long enough for requests that were placed before the drain was known to arrive.
+# A request that admission placed just before it heard of a drain arrives within this time.
 SETTLE_S = 0.5
 
 
 class WorkerActor:
+    """Holds the engine process. To the engine, each gateway's link is a numbered client."""
+
     async def __init__(  # type: ignore[misc]
         self, group: str, settings: EngineSettings, timeouts: Timeouts, admission: DeploymentHandle
     ) -> None:
@@ -51,41 +58,39 @@ class WorkerActor:
         self._engine = await EngineProcess.start(settings)
         ready = await self._await_engine()
         self._timeouts = timeouts
-        self._endpoint = Endpoint(self, timeouts.link_s)
-        self._joined = WorkerJoined(
-            self._endpoint.address, group, os.getpid(), node_address(), ready
-        )
         self._client_numbers = itertools.count(1)
         self._clients: dict[Link, int] = {}
         self._links: dict[int, Link] = {}
+        self._quarantine: Quarantine[Run] = Quarantine()
         self._scrapes: deque[asyncio.Future[bytes]] = deque()
-        self._busy = False
+        self._busy = self._stopped = False
         self._demand = 0.0
-        self._failure: str | None = None
         self._watchdog = Watchdog(timeouts.stall_s)
+        self._joined = WorkerJoined(own_address(), group, os.getpid(), node_address(), ready)
+        self._background = background = Background()
+        self._endpoint = Endpoint(self, own_address(), timeouts.link_s, background)
         self._admission = AdmissionLink(self._endpoint, admission, self._join)
-        self._tasks = [asyncio.create_task(self._relay()), asyncio.create_task(self._watch())]
+        background.start("link to admission", self._admission.run())
+        background.start("relay from the engine", self._relay())
+        background.start("watchdog", self._watch())
 
     async def check_health(self) -> None:
-        if self._failure is not None:
-            raise RuntimeError(self._failure)
+        self._background.check()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"demand": self._demand}
 
     async def __del__(self) -> None:
         """Serve's graceful stop. Streams that outlast it carry on elsewhere."""
-        if not hasattr(self, "_tasks") or self._endpoint.closed:
+        if not hasattr(self, "_admission") or self._stopped:
             return
         self._engine.send(Drain())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._timeouts.drain_s):
                 await asyncio.sleep(SETTLE_S)
-                while self._busy and self._failure is None:  # noqa: ASYNC110
+                while self._busy and not self._stopped:  # noqa: ASYNC110
                     await asyncio.sleep(WATCH_S)
-        for link in self._clients:
-            link.send(Leaving())
-        await self._stop("The worker has stopped.")
+        await self._stop("The worker has stopped.", crashed=False)
 
     def receive(self, link: Link, message: Message) -> None:
         match message:
@@ -95,9 +100,12 @@ class WorkerActor:
                     self._links[self._clients[link]] = link
                 message.client = self._clients[link]
                 self._busy = True
+                self._start(self._quarantine.enter(message) if message.suspect else [message])
+            case Abort(run_id):
                 self._engine.send(message)
-            case Abort():
-                self._engine.send(message)
+                self._start(self._quarantine.leave(lambda run: run.id == run_id))
+            case Cleared(run_id):
+                self._start(self._quarantine.leave(lambda run: run.id == run_id))
             case Granted(demand=demand):
                 self._demand = demand
                 self._engine.send(message)
@@ -106,6 +114,7 @@ class WorkerActor:
         if (client := self._clients.pop(link, None)) is not None:
             del self._links[client]
             self._engine.send(Disconnect(client))
+            self._start(self._quarantine.leave(lambda run: run.client == client))
 
     async def answer(self, topic: Topic) -> bytes:
         self._scrapes.append(scrape := self._endpoint.loop.create_future())
@@ -122,6 +131,10 @@ class WorkerActor:
                 raise StartupError(reason)
         raise StartupError(_describe_exit(await self._engine.stop()))
 
+    def _start(self, runs: list[Run]) -> None:
+        for run in runs:
+            self._engine.send(run)
+
     def _join(self) -> None:
         self._admission.send(self._joined)
         self._engine.send(Resync())
@@ -131,31 +144,36 @@ class WorkerActor:
             for message in messages:
                 match message:
                     case Answer(body=body):
-                        # From the engine's reader thread, so no sign that steps are being taken.
+                        # The engine's reader thread sends this, so it does not feed the watchdog.
                         self._scrapes.popleft().set_result(body)
-                    case Output(client) if client in self._links:
+                    case Output(client) | Began(client) if client in self._links:
                         self._links[client].send(message)
                     case Reported(report):
                         self._watchdog.feed()
                         self._busy = report.running > 0
                         self._admission.send(message)
-        await self._stop(_describe_exit(await self._engine.stop()))
+        await self._stop(_describe_exit(await self._engine.stop()), crashed=True)
 
     async def _watch(self) -> None:
         while not self._watchdog.stalled(WATCH_S):  # noqa: ASYNC110
             await asyncio.sleep(WATCH_S)
-        await self._stop(f"The engine made no progress for {self._watchdog.silent_s:.0f} s.")
+        reason = f"The engine made no progress for {self._watchdog.silent_s:.0f} s."
+        await self._stop(reason, crashed=True)
 
-    async def _stop(self, reason: str) -> None:
-        """Closing the links moves the streams; failing the health check has Serve replace us."""
-        if self._failure is None:
-            self._failure = reason
-            logger.warning(reason)
-            self._admission.close()
-            await asyncio.gather(self._endpoint.close(), self._engine.stop())
+    async def _stop(self, reason: str, *, crashed: bool) -> None:
+        """Has the gateways move their streams, and Serve replace this worker."""
+        if self._stopped:
+            return
+        self._stopped = True
+        self._background.fail(reason)
+        logger.warning(reason)
+        for link in self._clients:
+            link.send(Leaving(crashed))
+        await asyncio.gather(self._endpoint.close(), self._engine.stop())
+        self._background.stop()
 
 
 def _describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return "The engine was killed, as happens when the machine runs out of memory."
-    return f"The engine exited with status {status}. The log has its last words."
+    return f"The engine exited with status {status}. The log has its last output."

@@ -66,6 +66,10 @@ class Admission:
             for r in self._fleet
         ]
 
+    def serving(self) -> list[str]:
+        """The replicas that take new requests."""
+        return [replica.id for replica in self._fleet.serving()]
+
     def replicas_wanted(self, now_ms: float) -> dict[str, float]:
         """Each serving replica's share of the number of replicas that the load needs."""
         queue = self._queue
@@ -77,9 +81,11 @@ class Admission:
 
     # From workers
 
-    def report(self, replica_id: str, report: Report, now_ms: float) -> None:
-        if self._fleet.report(replica_id, report, now_ms):
+    def report(self, replica_id: str, report: Report, now_ms: float) -> bool:
+        """Takes in a report, and says whether it changed which replicas are serving."""
+        if changed := self._fleet.report(replica_id, report, now_ms):
             self._dispatcher.replicas_changed()
+        return changed
 
     def remove_replica(self, replica_id: str) -> None:
         self._fleet.remove(replica_id)

@@ -1,5 +1,9 @@
 """Measures how unevenly tokens travel from the engines to a gateway."""
 
+import math
+
+from scheduler.tuning import TUNING
+
 # Over a longer silence than this, two machines' clocks may have drifted apart.
 COMPARABLE_MS = 2000.0
 
@@ -10,6 +14,7 @@ class JitterMeter:
     def __init__(self) -> None:
         self._last: dict[str, tuple[float, float]] = {}
         self._peak_ms: float | None = None
+        self._due_ms = -math.inf
 
     def observe(self, replica_id: str, sent_ms: float, now_ms: float) -> None:
         """`sent_ms` is on the replica's clock."""
@@ -21,7 +26,9 @@ class JitterMeter:
     def forget(self, replica_id: str) -> None:
         self._last.pop(replica_id, None)
 
-    def take_peak_ms(self) -> float | None:
-        """The most since the last call, or None if nothing was streamed."""
-        peak_ms, self._peak_ms = self._peak_ms, None
+    def take_peak_ms(self, now_ms: float) -> float | None:
+        """The peak to send to admission, if one is due and anything has been streamed."""
+        if now_ms < self._due_ms or self._peak_ms is None:
+            return None
+        peak_ms, self._peak_ms, self._due_ms = self._peak_ms, None, now_ms + TUNING.jitter_every_ms
         return peak_ms

@@ -1,8 +1,10 @@
-"""What a worker tells admission."""
+"""What a worker tells admission, and when."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from scheduler.messages import Grant, Report
+from scheduler.tuning import TUNING
 from scheduler.worker.chunks import Decodes, Prefill
 from scheduler.worker.pacer import Pacer
 
@@ -21,6 +23,21 @@ class Reporter:
         self._added: set[int] = set()
         self._evicted: set[int] = set()
         self._answered: Grant | None = None
+        self._reported_ms = -math.inf
+        self._has_news = False
+
+    def news(self) -> None:
+        """A prompt is waiting or a request has ended, so the last report is going stale."""
+        self._has_news = True
+
+    @property
+    def next_report_ms(self) -> float:
+        every_ms = TUNING.busy_report_ms if self._has_news else TUNING.steady_report_ms
+        return self._reported_ms + every_ms
+
+    def is_due(self, now_ms: float, *, idle: bool) -> bool:
+        """Ask after each step. An idle worker asks after each message, and `idle_report_ms`."""
+        return idle or now_ms >= self.next_report_ms
 
     def received(self, ticket_id: str) -> None:
         self._received.append(ticket_id)
@@ -54,6 +71,7 @@ class Reporter:
         snapshot = snapshot or not self._sequence or (asked and pacer.grant is not self._answered)
         self._answered = pacer.grant
         self._sequence += 1
+        self._reported_ms, self._has_news = now_ms, False
         report = Report(
             sequence=self._sequence,
             model=self._model,

@@ -21,6 +21,7 @@ from actors.messages import (
     Abort,
     Answer,
     Ask,
+    Began,
     Disconnect,
     Drain,
     Granted,
@@ -32,10 +33,10 @@ from actors.messages import (
     decode,
 )
 from actors.worker.engine_process import frame
+from scheduler.tuning import TUNING
 
 logger = logging.getLogger(__name__)
 
-IDLE_REPORT_EVERY_S = 1.0
 # When the inbox is this full the reader thread blocks, and further messages wait in the socket.
 INBOX_MESSAGES = 4096
 
@@ -73,11 +74,10 @@ class EngineLoop:
             self.turn()
 
     def turn(self) -> None:
-        changed = self._take_messages()
+        self._take_messages()
         if self.busy():
-            changed = True
             self._step()
-        if self._scheduler.report_is_due() or (changed and not self.busy()):
+        if self._scheduler.reporter.is_due(self._scheduler.now_ms(), idle=not self.busy()):
             self._report()
         if self._outbox:
             self._send(self._outbox)
@@ -86,17 +86,16 @@ class EngineLoop:
     def busy(self) -> bool:
         return self._scheduler.has_requests() or bool(self._core.batch_queue)
 
-    def _take_messages(self) -> bool:
-        """Handles the inbox, and returns whether it had any message. Waits for one when idle."""
+    def _take_messages(self) -> None:
+        """Handles the inbox. When idle, it first waits for a message."""
         messages = []
         try:
-            messages.append(self._inbox.get(not self.busy(), IDLE_REPORT_EVERY_S))
+            messages.append(self._inbox.get(not self.busy(), TUNING.idle_report_ms / 1000))
             messages += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
         except queue.Empty:
             pass
         for message in messages:
             self._handle(message)
-        return bool(messages)
 
     def _handle(self, message: Message | _Arrival) -> None:
         scheduler = self._scheduler
@@ -159,6 +158,7 @@ class EngineLoop:
             self._send([Answer(message.serial, self._stats.pack())])
         elif isinstance(message, Run):
             at_s = time.monotonic()
+            self._send([Began(message.client, message.id)])
             self._inbox.put(_Arrival(message, self._prepare(message), at_s))
         else:
             self._inbox.put(message)

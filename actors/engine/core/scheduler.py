@@ -32,10 +32,6 @@ from scheduler.worker.kv_space import Room
 from scheduler.worker.pacer import Pacer
 from scheduler.worker.reports import Reporter
 
-REPORT_EVERY_MS = 20.0
-# While the same streams only decode, the last report stays nearly true.
-STEADY_REPORT_EVERY_MS = 200.0
-
 
 @dataclass(slots=True)
 class _Terms:
@@ -58,8 +54,6 @@ class PacedScheduler(Scheduler):
         self._terms: dict[str, _Terms] = {}
         self._allowance: dict[str, int] = {}
         self._passed_over: set[str] = set()
-        self._reported_ms = -math.inf
-        self._has_news = False
 
         # The device needs only `iteration_details` to time a step. The statistics that vLLM would
         # gather with them cost a pass over the batch, and nothing here reads them.
@@ -79,12 +73,7 @@ class PacedScheduler(Scheduler):
             self.pacer.accept(run.placement.grant, arrived_ms)
         self.reporter.received(run.id)
 
-    def report_is_due(self) -> bool:
-        every_ms = REPORT_EVERY_MS if self._has_news else STEADY_REPORT_EVERY_MS
-        return self.now_ms() - self._reported_ms >= every_ms
-
     def report(self, *, draining: bool = False, snapshot: bool = False) -> Report:
-        self._reported_ms, self._has_news = self.now_ms(), False
         return self.reporter.report(
             decodes_of(self.running),
             [self._prefill(request) for request in (*self._started(), *self._waiters())],
@@ -104,7 +93,8 @@ class PacedScheduler(Scheduler):
         now_ms = self.now_ms()
         self.pacer.tick()
         prompts_wait = self._inflight_prefills or self.waiting or self.kv_holding_waiting
-        self._has_news |= bool(prompts_wait)
+        if prompts_wait:
+            self.reporter.news()
         plan = self._plan(now_ms) if prompts_wait else []
         steady = self._steady.schedule(prefilling=bool(plan))
         output = self._schedule_in_full(plan) if isinstance(steady, Fallback) else steady
@@ -271,7 +261,7 @@ class PacedScheduler(Scheduler):
     # Every request ends here, however it ends.
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         del self._terms[request.request_id]
-        self._has_news = True
+        self.reporter.news()
         self._passed_over.discard(request.request_id)
         return super()._free_request(request, *args, **kwargs)
 

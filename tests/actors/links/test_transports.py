@@ -18,7 +18,7 @@ def with_a_listener(scenario):
     async def run():
         address = uuid.uuid4().hex * 9
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback((await transports.listen(address, deliver)).close)
+            cleanup.callback(transports.listen(address, deliver).cancel)
             await scenario(lambda: transports.by_socket(address, cleanup))
 
     uvloop.run(run())

@@ -52,6 +52,22 @@ def test_a_worker_dies_with_requests_placed_in_prefill_and_in_decode(server):
     during_streams(server, disturb)
 
 
+def test_two_workers_go_silent_3_s_apart_and_all_streams_end_on_the_others(server):
+    async def disturb(_session, _streams):
+        silent[0].suspend()
+        await asyncio.sleep(3)
+        silent[1].suspend()
+
+    silent = [psutil.Process(replica["pid"]) for replica in server.cluster()["replicas"][:2]]
+    try:
+        during_streams(server, disturb, length=300)
+        # So the streams did not wait for either to be replaced.
+        assert [worker.status() for worker in silent] == [psutil.STATUS_STOPPED] * 2
+    finally:
+        for worker in silent:
+            worker.resume()
+
+
 def test_a_hung_engine_is_replaced_and_its_streams_move(server):
     async def disturb(session, _streams):
         # Its client leaves, or it would go on to hang the next engine too.

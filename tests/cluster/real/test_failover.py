@@ -72,5 +72,4 @@ def test_with_every_worker_killed_streams_wait_and_then_end_as_if_undisturbed(se
     ):
         assert got == expected
         assert logprobs == pytest.approx(expected_logprobs, abs=1e-3)
-    # Each of the five may first be sent to the other worker, whose death is not yet known.
-    assert 5 <= server.metric("paceline_failovers_total") <= 10
+    assert server.metric("paceline_failovers_total") == 5

@@ -314,3 +314,15 @@ def test_a_late_request_goes_where_there_is_least_work():
     admission = admission_over(a=owing(5000), b=owing(50))
     submit_all(admission, [ticket("late", 100, waited_ms=5000)])
     assert placed(admission.decide(0)) == {"late": "b"}
+
+
+def test_a_grant_is_sent_when_it_changes_and_again_before_it_lapses():
+    def renewed(now_ms):
+        return [renewal.replica_id for renewal in admission.renew_grants(now_ms)]
+
+    streams = report(running=50, decodes=50, context_tokens=50_000)
+    admission = admission_over(a=streams)
+    assert [renewed(now_ms) for now_ms in (0, 50, 950, 1000)] == [["a"], [], [], ["a"]]
+    loaded = replace(streams, sequence=2, backlog_tokens=50_000, backlog=[(9000, 2500)])
+    admission.report("a", loaded, 1010)
+    assert [renewed(1050), renewed(1100)] == [["a"], []]

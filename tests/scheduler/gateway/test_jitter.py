@@ -12,15 +12,15 @@ def test_the_meter_sees_a_delay_on_the_way_and_not_a_long_step_or_another_clock(
     for sent_ms, now_ms in (9000, 0), (9020, 20), (9100, 100), (9120, 127), (9140, 140):
         meter.observe("a", sent_ms, now_ms)
         meter.observe("b", now_ms - 500, now_ms)
-    assert meter.take_peak_ms() == 7
-    assert meter.take_peak_ms() is None
+    assert meter.take_peak_ms(140) == 7
+    assert meter.take_peak_ms(1e9) is None
 
 
 def test_the_meter_does_not_compare_across_a_long_silence():
     meter = JitterMeter()
     meter.observe("a", 0, 0)
     meter.observe("a", 3_600_000, 3_600_040)
-    assert meter.take_peak_ms() is None
+    assert meter.take_peak_ms(1e9) is None
 
 
 @pytest.mark.parametrize(

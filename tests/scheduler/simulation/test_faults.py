@@ -8,8 +8,10 @@ import pytest
 from cluster.planning.profiles import A100_40, H100
 from scheduler.admission.ledger import Replica
 from scheduler.admission.prefix_index import PrefixIndex
-from scheduler.simulation.faults import Faults, FaultyCluster
-from scheduler.simulation.invariants import BrokenInvariantError
+from scheduler.gateway.failover import Failover
+from scheduler.gateway.streams import Failure, Stream
+from scheduler.simulation.faults.cluster import Faults, FaultyCluster
+from scheduler.simulation.faults.invariants import BrokenInvariantError
 from scheduler.worker.pacer import Pacer
 from tests.scheduler.support import conversations
 
@@ -28,13 +30,31 @@ def run(seed, faults):
     return cluster
 
 
+def only(*kinds, every_ms=2000, harmful_share=0):
+    return Faults(kinds, every_ms, harmful_share)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_token_is_lost_or_repeated_and_the_invariants_hold(seed):
-    cluster = run(seed, Faults(kill_every_ms=700))
-    assert cluster.kills
-    assert cluster.score.refused == len(cluster.abandoned)
-    for job in set(cluster.score.jobs) - cluster.abandoned:
-        assert job.generated == job.request.output_tokens
+    cluster = run(seed, Faults())
+    assert cluster.struck
+    assert not any(client.finished for client in cluster.clients if client.harmful)
+
+
+@pytest.mark.parametrize("kind", ["lose_node", "block_link", "stop_worker", "kill_admission"])
+def test_every_stream_ends_whole(kind):
+    assert all(client.finished for client in run(1, only(kind, every_ms=5000)).clients)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_harmful_request_is_given_up_after_three_crashes_and_takes_no_other_with_it(seed):
+    workload = conversations(seed, 100, rate_rps=20, output=300)
+    cluster = FaultyCluster(workload, FLEET, only(), seed)
+    harmful = cluster.clients[30]
+    harmful.harmful = True
+    cluster.run()
+    assert (harmful.error, harmful.fruitless_tries) == (Failure.HARMFUL, 3)
+    assert [client for client in cluster.clients if not client.finished] == [harmful]
 
 
 def accept_any_grant(pacer, grant, now_ms):
@@ -49,16 +69,43 @@ def never_evict(index, bit, added, evicted, update=PrefixIndex.update):
     update(index, bit, added, ())
 
 
+def forget_the_last_token(failover, stream, *rest, move=Failover._move):
+    del stream.delivered[-1:]
+    move(failover, stream, *rest)
+
+
+def swallow_the_first_token_after_a_move(failover, run_id, *rest, output=Failover.output):
+    resuming = any(s.run_id == run_id and s.deaths for s in failover)
+    stream = output(failover, run_id, *rest)
+    return None if resuming and not rest[-1] else stream
+
+
+def wait_for_the_whole_fleet(failover, stream, now_ms):
+    return len(failover.reachable) < len(FLEET)
+
+
 @pytest.mark.parametrize(
-    ("owner", "method", "bug", "invariant"),
+    ("owner", "name", "bug", "faults", "invariant"),
     [
-        (Pacer, "accept", accept_any_grant, "older grant"),
-        (Replica, "charge", never_expire, "every charge|all requests end"),
-        (PrefixIndex, "update", never_evict, "prefix index"),
+        (Pacer, "accept", accept_any_grant, only(), "older grant"),
+        (Replica, "charge", never_expire, only(), "every charge|all requests end|fails only"),
+        (PrefixIndex, "update", never_evict, only(), "prefix index"),
+        (Failover, "_move", forget_the_last_token, only("kill_worker"), "lost or repeated"),
+        (Failover, "output", swallow_the_first_token_after_a_move, only("kill_worker"), "lost or"),
+        (
+            Failover,
+            "_awaits_a_spare",
+            wait_for_the_whole_fleet,
+            only("lose_node", every_ms=1e9),
+            "as soon as",
+        ),
+        (Failover, "_set_cut_off", lambda *_: None, only("block_link"), "out of reach"),
+        (Stream, "suspect", False, only(harmful_share=0.02), "is given up"),
+        (Stream, "suspect", True, only("kill_worker"), "fails only"),
     ],
-    ids=["grants", "charges", "prefixes"],
+    ids=["grants", "charges", "prefixes", "repeat", "loss", "freeze", "cut", "mercy", "blame"],
 )
-def test_the_checker_catches_a_planted_bug(monkeypatch, owner, method, bug, invariant):
-    monkeypatch.setattr(owner, method, bug)
+def test_the_checker_catches_a_planted_bug(monkeypatch, owner, name, bug, faults, invariant):
+    monkeypatch.setattr(owner, name, bug)
     with pytest.raises(BrokenInvariantError, match=invariant):
-        run(0, Faults(kill_every_ms=1e9))
+        run(0, faults)

@@ -212,3 +212,12 @@ def test_any_plan_keeps_to_its_tokens_time_blocks_and_slots(device):
             last = chunk.tokens == prompts[chunk.id].remaining_tokens
             assert (chunk.kind is ChunkKind.LAST) == (chunk.reserved_blocks > 0) == last
     assert planned > 500
+
+
+def test_a_worker_reports_soon_after_news_seldom_while_steady_and_at_once_when_idle():
+    reporter = Reporter(exact_pacer(), "", 1000, 64)
+    reporter.report(STREAMS, [], 500, 0)
+    assert [reporter.is_due(ms, idle=False) for ms in (20, 199, 200)] == [False, False, True]
+    assert reporter.is_due(1, idle=True)
+    reporter.news()
+    assert [reporter.is_due(ms, idle=False) for ms in (19, 20)] == [False, True]

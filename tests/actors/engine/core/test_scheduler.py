@@ -212,7 +212,7 @@ def test_reports_are_frequent_only_while_there_is_news():
         count = 0
         for _ in range(steps):
             engine.step()
-            if engine.scheduler.report_is_due():
+            if engine.scheduler.reporter.is_due(engine.scheduler.now_ms(), idle=False):
                 engine.scheduler.report()
                 count += 1
         return count

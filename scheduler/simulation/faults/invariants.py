@@ -1,9 +1,14 @@
-"""What must hold in a simulated cluster, whatever befalls it."""
+"""What must hold in a simulated cluster, whatever faults strike it."""
 
+from collections.abc import Mapping
+
+from scheduler.admission.core import Admission
+from scheduler.gateway.streams import Failure
 from scheduler.messages import Placement, Ticket
 from scheduler.simulation.cache import Holding
-from scheduler.simulation.cluster import SimulatedCluster
+from scheduler.simulation.faults.clients import Client
 from scheduler.simulation.paced import PacedEngine
+from scheduler.simulation.workload import Workload
 from scheduler.step_budget import idle_step_ms, step_limit_ms
 from scheduler.tuning import TUNING
 
@@ -18,7 +23,7 @@ def require(holds: bool, invariant: str) -> None:
 
 
 def check_step(engine: PacedEngine) -> None:
-    """Of a step that has just begun."""
+    """Checks a step that has just begun."""
     pacer, profile, step_time = engine.pacer, engine.profile, engine.pacer.step_time
     tokens = sum(tokens for _, tokens in engine.chunks)
     require(tokens <= profile.chunk_size, "a step's prefill fits the chunk size")
@@ -39,11 +44,21 @@ def check_step(engine: PacedEngine) -> None:
     require(0 <= cache.free_blocks <= cache.total_blocks, "no block is made or lost")
 
 
-def check_at_rest(cluster: SimulatedCluster) -> None:
-    """Of a cluster whose last request ended some seconds ago."""
-    admission = cluster.admission
+def check_client(client: Client) -> None:
+    """Checks a client whose request has ended."""
+    expected = client.expected_tokens()
+    so_far = expected if client.finished else expected[: len(client.tokens)]
+    require(client.tokens == so_far, "no token is lost or repeated")
+    if client.error is not None:
+        blamed = client.error is Failure.HARMFUL and client.fruitless_tries >= 3
+        require(blamed, "a request fails only after three workers began it and died")
+
+
+def check_at_rest(
+    admission: Admission, living: Mapping[str, PacedEngine], workload: Workload, now_ms: float
+) -> None:
+    """Checks a cluster whose last request ended some seconds ago."""
     require(admission.queued_requests == admission.queued_tokens == 0, "the queue empties")
-    living = {worker.id: worker.engine for worker in cluster.workers.values() if worker.alive}
     views = admission.replicas()
     require({view.id for view in views} == set(living), "admission knows the living replicas")
     for view in views:
@@ -53,10 +68,10 @@ def check_at_rest(cluster: SimulatedCluster) -> None:
         require(report.reserved_blocks == 0, "all reservations come back")
         require(view.backlog_tokens == 0, "every charge is confirmed or expires")
 
-    for job in cluster.score.jobs:
-        keys, tokens = job.request.prefix_keys, job.request.prompt_tokens
-        admission.submit(Ticket("probe", "probe", tokens, 1, prefix_keys=keys), cluster.now_ms)
-        for placed in admission.decide(cluster.now_ms):
+    for request in workload.requests:
+        keys, tokens = request.prefix_keys, request.prompt_tokens
+        admission.submit(Ticket("probe", "probe", tokens, 1, prefix_keys=keys), now_ms)
+        for placed in admission.decide(now_ms):
             if isinstance(placed, Placement):
                 _, cached = living[placed.replica_id].cache.find(keys, tokens + 1, Holding())
                 new_tokens = max(tokens - cached, 1)

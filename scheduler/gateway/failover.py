@@ -1,0 +1,266 @@
+"""Sees each stream through to its end, on as many workers as that takes.
+
+The rules:
+
+1. A stream that loses its worker queues again at once, ahead of new requests, with the tokens that
+   its client already has. It ends in an error only after `failover_ms` without a place.
+2. A worker's death counts against a request only if that worker had begun it. A token clears the
+   count.
+3. A request with too many deaths against it is a suspect. A worker runs one suspect at a time, so
+   if that worker dies too, the request is given up and no bystander with it.
+4. A suspect that has crashed engines and never given a token does not get the fleet's last replica,
+   until half of `failover_ms` has passed.
+5. Admission is told which workers this gateway cannot reach, and places its streams on others.
+6. While admission is down, the gateway places streams itself, a few prompts to a worker at a time.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+from scheduler.gateway.streams import (
+    AbortRun,
+    CancelTicket,
+    ClearRun,
+    Decision,
+    EndInError,
+    Failure,
+    Loss,
+    ReportCutOff,
+    StartRun,
+    State,
+    Stream,
+    SubmitTicket,
+)
+from scheduler.messages import Placement, Refusal, Ticket
+from scheduler.tuning import TUNING
+
+T = TypeVar("T")
+
+
+class Failover(Generic[T]):
+    """Holds one gateway's open streams, and which workers it can reach.
+
+    Call a method for each event, and `tick` a few times a second. Then carry out, in order, what
+    `take_decisions` gives. It relies on each link delivering in order until it closes.
+    """
+
+    def __init__(self, run_prefix: str, failover_ms: float) -> None:
+        """`run_prefix` must differ from that of every other gateway, past or present."""
+        self._failover_ms = failover_ms
+        self._run_ids = (f"{run_prefix}-{number}" for number in itertools.count())
+        self._streams: dict[str, Stream[T]] = {}
+        self._tries: dict[str, Stream[T]] = {}
+        self._unplaced_movers: dict[Stream[T], None] = {}
+        """An index of the streams that have moved and are QUEUED or RESTING, oldest first."""
+        self._serving: set[str] = set()
+        self._answering: set[str] = set()
+        self._cut_off: set[str] = set()
+        self._has_admission = False
+        self._decisions: list[Decision | StartRun[T] | EndInError[T]] = []
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def __iter__(self) -> Iterator[Stream[T]]:
+        return iter(self._streams.values())
+
+    @property
+    def reachable(self) -> list[str]:
+        """The workers that take new requests, and answer this gateway."""
+        return sorted(self._serving & self._answering)
+
+    def take_decisions(self) -> list[Decision | StartRun[T] | EndInError[T]]:
+        decisions, self._decisions = self._decisions, []
+        return decisions
+
+    # From clients
+
+    def open(self, ticket: Ticket, request: T, now_ms: float) -> None:
+        self._streams[ticket.id] = stream = Stream(ticket, request, now_ms)
+        self._queue(stream, now_ms)
+
+    def close(self, stream_id: str) -> Stream[T] | None:
+        """Ends a stream that is wanted no more. Returns it, unless it had already ended."""
+        if stream := self._streams.get(stream_id):
+            self._withdraw(stream)
+        return stream
+
+    # From admission
+
+    def admission_joined(self, now_ms: float) -> None:
+        """A new admission actor, or the same one over a new link, knows nothing of this gateway."""
+        self._has_admission = True
+        self._report_cut_off()
+        for stream in self._in(State.QUEUED):
+            self._submit(stream, now_ms)
+
+    def admission_lost(self) -> None:
+        self._has_admission = False
+
+    def roster(self, serving: Iterable[str]) -> None:
+        self._serving = set(serving)
+        self._set_cut_off(self._cut_off)
+
+    def placed(self, placement: Placement, now_ms: float) -> None:
+        stream = self._tries.get(placement.ticket_id)
+        if stream is None or stream.state is not State.QUEUED:
+            return
+        if placement.replica_id in self._cut_off:
+            # Admission decided this before it heard that the worker is out of reach.
+            self._decisions.append(CancelTicket(stream.run_id))
+            self._queue(stream, now_ms)
+        else:
+            self._start(stream, placement.replica_id, placement)
+
+    def refused(self, refusal: Refusal) -> None:
+        stream = self._tries.get(refusal.ticket_id)
+        if stream is None or stream.state is not State.QUEUED:
+            return
+        if stream.moved and refusal.retry_after_s is not None:
+            stream.state = State.RESTING
+        else:
+            self._end(stream)
+            self._decisions.append(EndInError(stream, refusal))
+
+    # From workers
+
+    def worker_answered(self, worker: str) -> None:
+        """A new link to this worker has carried messages both ways."""
+        self._answering.add(worker)
+        self._set_cut_off(self._cut_off - {worker})
+
+    def began(self, run_id: str) -> None:
+        if (stream := self._tries.get(run_id)) and stream.state is State.SENT:
+            stream.state = State.BEGUN
+
+    def output(self, run_id: str, tokens: Sequence[int], finished: bool) -> Stream[T] | None:
+        """Returns the stream whose client gets these tokens, or None if they are to be dropped."""
+        stream = self._tries.get(run_id)
+        if stream is None or stream.worker is None:
+            return None
+        if stream.state is not State.STREAMING and (tokens or finished):
+            if stream.suspect:
+                self._decisions.append(ClearRun(stream.worker, run_id))
+            stream.state, stream.deaths, stream.crashes = State.STREAMING, 0, 0
+        stream.delivered += tokens
+        if finished:
+            self._end(stream)
+        return stream
+
+    def worker_lost(self, worker: str, loss: Loss, now_ms: float) -> int:
+        """Moves a worker's streams, and returns how many of them it had begun."""
+        fleet_size = len(self._serving | {worker})
+        self._answering.discard(worker)
+        self._set_cut_off(self._cut_off | {worker})
+        orphans = [stream for stream in self if stream.worker == worker]
+        begun = sum(stream.state is not State.SENT for stream in orphans)
+        for stream in orphans:
+            self._move(stream, loss, fleet_size, now_ms)
+        return begun
+
+    # From the clock
+
+    def tick(self, now_ms: float) -> None:
+        for stream in list(self._unplaced_movers):
+            if now_ms - stream.waiting_since_ms > self._failover_ms:
+                self._give_up(stream, Failure.NO_WORKER)
+            elif stream.state is State.RESTING and not self._awaits_a_spare(stream, now_ms):
+                self._queue(stream, now_ms)
+        if not self._has_admission:
+            self._place_without_admission()
+            for stream in self._in(State.QUEUED):
+                if now_ms - stream.waiting_since_ms > self._failover_ms:
+                    self._give_up(stream, Failure.NO_ADMISSION)
+
+    def _move(self, stream: Stream[T], loss: Loss, fleet_size: int, now_ms: float) -> None:
+        if stream.state is State.STREAMING or not stream.moved:
+            stream.waiting_since_ms = now_ms
+        stream.worker, stream.moved = None, True
+        if stream.state is not State.SENT and loss is not Loss.STOPPED:
+            was_last_try = stream.suspect
+            if not stream.deaths:
+                stream.fleet_size = fleet_size
+            stream.deaths += 1
+            stream.crashes += loss is Loss.CRASHED
+            if was_last_try:
+                self._give_up(stream, Failure.HARMFUL)
+                return
+        self._unplaced_movers[stream] = None
+        if self._awaits_a_spare(stream, now_ms):
+            stream.state = State.RESTING
+        else:
+            self._queue(stream, now_ms)
+
+    def _awaits_a_spare(self, stream: Stream[T], now_ms: float) -> bool:
+        """Rule 4. In a fleet of one there is never a spare to wait for."""
+        likely_harmful = stream.crashes >= TUNING.crashes_to_suspect and not stream.delivered
+        has_time = now_ms - stream.waiting_since_ms < self._failover_ms / 2
+        return likely_harmful and has_time and len(self.reachable) < min(stream.fleet_size, 2)
+
+    def _place_without_admission(self) -> None:
+        workers = self.reachable
+        streams = Counter(stream.worker for stream in self)
+        prompts = Counter(stream.worker for stream in self if stream.state is not State.STREAMING)
+        for stream in sorted(
+            self._in(State.QUEUED), key=lambda s: (not s.moved, s.ticket.priority)
+        ):
+            free = [worker for worker in workers if prompts[worker] < TUNING.unadmitted_prompts]
+            if not free:
+                return
+            worker = min(free, key=streams.__getitem__)
+            streams[worker] += 1
+            prompts[worker] += 1
+            self._start(stream, worker, None)
+
+    def _in(self, state: State) -> list[Stream[T]]:
+        return [stream for stream in self if stream.state is state]
+
+    def _queue(self, stream: Stream[T], now_ms: float) -> None:
+        self._tries.pop(stream.run_id, None)
+        stream.state, stream.run_id = State.QUEUED, next(self._run_ids)
+        self._tries[stream.run_id] = stream
+        self._submit(stream, now_ms)
+
+    def _submit(self, stream: Stream[T], now_ms: float) -> None:
+        ticket = replace(
+            stream.ticket,
+            id=stream.run_id,
+            prompt_tokens=stream.ticket.prompt_tokens + len(stream.delivered),
+            max_tokens=stream.ticket.max_tokens - len(stream.delivered),
+            waited_ms=now_ms - stream.waiting_since_ms,
+            resumed=stream.moved,
+        )
+        self._decisions.append(SubmitTicket(ticket))
+
+    def _start(self, stream: Stream[T], worker: str, placement: Placement | None) -> None:
+        stream.state, stream.worker = State.SENT, worker
+        self._unplaced_movers.pop(stream, None)
+        self._decisions.append(
+            StartRun(worker, stream.run_id, stream, (*stream.delivered,), stream.suspect, placement)
+        )
+
+    def _give_up(self, stream: Stream[T], failure: Failure) -> None:
+        self._withdraw(stream)
+        self._decisions.append(EndInError(stream, failure))
+
+    def _withdraw(self, stream: Stream[T]) -> None:
+        if stream.worker is not None:
+            self._decisions.append(AbortRun(stream.worker, stream.run_id))
+        elif stream.state is State.QUEUED:
+            self._decisions.append(CancelTicket(stream.run_id))
+        self._end(stream)
+
+    def _end(self, stream: Stream[T]) -> None:
+        del self._streams[stream.ticket.id], self._tries[stream.run_id]
+        self._unplaced_movers.pop(stream, None)
+
+    def _set_cut_off(self, workers: set[str]) -> None:
+        if (serving := workers & self._serving) != self._cut_off:
+            self._cut_off = serving
+            self._report_cut_off()
+
+    def _report_cut_off(self) -> None:
+        self._decisions.append(ReportCutOff(sorted(self._cut_off)))

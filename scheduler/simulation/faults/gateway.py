@@ -1,0 +1,134 @@
+"""A gateway of a fault simulation: the real `Failover`, over simulated links."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from scheduler.gateway import streams
+from scheduler.gateway.failover import Failover
+from scheduler.gateway.jitter import JitterMeter
+from scheduler.gateway.streams import Loss
+from scheduler.messages import Placement, Refusal
+from scheduler.simulation.cluster import ticket_for
+from scheduler.simulation.faults.admission import SimulatedAdmission, SimulatedAdmissionLink
+from scheduler.simulation.faults.clients import Client
+from scheduler.simulation.faults.invariants import require
+from scheduler.simulation.faults.network import Network, SimulatedLink
+from scheduler.simulation.faults.worker import MortalWorker, Try
+from scheduler.tuning import TUNING
+
+FAILOVER_MS = 300_000.0
+
+
+class SimulatedGateway:
+    def __init__(
+        self,
+        id: str,
+        network: Network,
+        admission: Callable[[], SimulatedAdmission],
+        workers: Mapping[str, MortalWorker],
+    ) -> None:
+        self.id = id
+        self.alive = True
+        self.failover: Failover[Client] = Failover(id, FAILOVER_MS)
+        self._network, self._events = network, network.events
+        self._workers = workers
+        self._serving: Sequence[str] = ()
+        self._links: dict[str, SimulatedLink] = {}
+        self._out_of_reach: set[str] = set()
+        """Workers on the roster whose last link failed. It is kept to check `Failover` against."""
+        self._jitter = JitterMeter()
+        self._admission = SimulatedAdmissionLink(self, network, admission, self._join)
+        self._tick()
+
+    def open(self, client: Client) -> None:
+        self.failover.open(ticket_for(client.job, self.id), client, self._events.now_ms)
+        self._act()
+
+    def on_roster(self, serving: Sequence[str]) -> None:
+        self._serving = serving
+        self._out_of_reach.intersection_update(serving)
+        self.failover.roster(serving)
+        self._act()
+
+    def on_decision(self, decision: Placement | Refusal) -> None:
+        if isinstance(decision, Refusal):
+            self.failover.refused(decision)
+        else:
+            self.failover.placed(decision, self._events.now_ms)
+        self._act()
+
+    def on_began(self, run_id: str) -> None:
+        self.failover.began(run_id)
+
+    def on_output(self, worker: str, run_id: str, token: int, last: bool, sent_ms: float) -> None:
+        self._jitter.observe(worker, sent_ms, self._events.now_ms)
+        if stream := self.failover.output(run_id, [token], last):
+            client = stream.request
+            client.tokens.append(token)
+            client.finished, client.fruitless_tries = last, 1
+        self._act()
+
+    def on_leaving(self, worker: str, loss: Loss) -> None:
+        self.failover.worker_lost(worker, loss, self._events.now_ms)
+        self._act()
+
+    def lost(self, link: SimulatedLink) -> None:
+        if self._admission.lost(link):
+            self.failover.admission_lost()
+        else:
+            del self._links[worker := link.other_than(self).id]
+            self._out_of_reach |= {worker}.intersection(self._serving)
+            self.on_leaving(worker, Loss.SILENT)
+
+    def _join(self, admission: SimulatedAdmission, link: SimulatedLink) -> None:
+        link.send(admission, admission.gateway_joined, self, link)
+        self.failover.admission_joined(self._events.now_ms)
+        self._act()
+
+    def _link(self, worker: MortalWorker) -> SimulatedLink:
+        if worker.id not in self._links:
+            link = self._links[worker.id] = self._network.connect(self, worker)
+            link.send(worker, link.send, self, self._answered, worker.id)
+        return self._links[worker.id]
+
+    def _answered(self, worker: str) -> None:
+        self._out_of_reach.discard(worker)
+        self.failover.worker_answered(worker)
+        self._act()
+
+    def _tick(self) -> None:
+        if self.alive:
+            for worker in self._serving:
+                self._link(self._workers[worker])
+            self.failover.tick(self._events.now_ms)
+            self._act()
+            if (peak_ms := self._jitter.take_peak_ms(self._events.now_ms)) is not None:
+                self._admission.send(lambda admission: admission.core.jittered(peak_ms))
+            self._events.after(TUNING.gateway_tick_ms, self._tick)
+
+    def _act(self) -> None:
+        for decision in self.failover.take_decisions():
+            self._carry_out(decision)
+
+    def _carry_out(
+        self, decision: streams.Decision | streams.StartRun[Client] | streams.EndInError[Client]
+    ) -> None:
+        match decision:
+            case streams.SubmitTicket(ticket):
+                self._admission.send(lambda admission: admission.submit(ticket))
+            case streams.CancelTicket(run_id):
+                self._admission.send(lambda admission: admission.core.cancel(run_id))
+            case streams.ReportCutOff(workers):
+                self._admission.send(lambda admission: admission.core.cut_off(self.id, workers))
+            case streams.StartRun(worker_id, run_id, stream, delivered, suspect, placement):
+                require(
+                    worker_id not in self._out_of_reach, "no retry goes to a worker out of reach"
+                )
+                link = self._link(worker := self._workers[worker_id])
+                new = Try(run_id, stream.request, list(delivered), placement, self, link)
+                link.send(worker, worker.run, new, suspect)
+            case streams.AbortRun(worker_id, run_id):
+                self._link(worker := self._workers[worker_id]).send(worker, worker.abort, run_id)
+            case streams.ClearRun(worker_id, run_id):
+                self._link(worker := self._workers[worker_id]).send(worker, worker.clear, run_id)
+            case streams.EndInError(stream, cause):
+                stream.request.error = cause

@@ -1,0 +1,124 @@
+"""A worker of a fault simulation. It keeps its own copy of each request's output."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from scheduler.gateway.streams import Loss
+from scheduler.messages import Placement, Report
+from scheduler.simulation.faults.admission import SimulatedAdmission, SimulatedAdmissionLink
+from scheduler.simulation.faults.clients import Client, next_token
+from scheduler.simulation.faults.invariants import check_step, require
+from scheduler.simulation.faults.network import HELD_UP_MS, Network, Process, SimulatedLink
+from scheduler.simulation.paced import PacedEngine
+from scheduler.simulation.scoring import Job
+from scheduler.simulation.worker import SimulatedWorker
+from scheduler.worker.quarantine import Quarantine
+
+# A gateway allows four tries without a token. It cannot count those whose link broke as they began.
+MOST_TRIES = 8
+
+
+class TakesOutput(Process, Protocol):
+    def on_began(self, run_id: str) -> None: ...
+
+    def on_output(
+        self, worker: str, run_id: str, token: int, last: bool, sent_ms: float
+    ) -> None: ...
+
+    def on_leaving(self, worker: str, loss: Loss) -> None: ...
+
+
+@dataclass(eq=False)
+class Try:
+    id: str
+    client: Client
+    output: list[int]
+    placement: Placement | None
+    gateway: TakesOutput
+    link: SimulatedLink
+
+
+class MortalWorker(SimulatedWorker):
+    def __init__(
+        self,
+        id: str,
+        engine: PacedEngine,
+        network: Network,
+        admission: Callable[[], SimulatedAdmission],
+        on_crash: Callable[["MortalWorker"], None],
+    ) -> None:
+        super().__init__(id, engine, network.events, self._send_report)
+        self.quarantine: Quarantine[Try] = Quarantine()
+        self._network = network
+        self._on_crash = on_crash
+        self._admission = SimulatedAdmissionLink(self, network, admission, self._join)
+        self._tries: dict[Job, Try] = {}
+        self._gateways: dict[SimulatedLink, TakesOutput] = {}
+        self._latest_grant = 0, 0
+
+    def run(self, new: Try, suspect: bool) -> None:
+        self._gateways[new.link] = new.gateway
+        self._begin(self.quarantine.enter(new) if suspect else [new])
+
+    def clear(self, run_id: str) -> None:
+        self._begin(self.quarantine.leave(lambda held: held.id == run_id))
+
+    def abort(self, run_id: str) -> None:
+        self._drop(lambda held: held.id == run_id)
+
+    def lost(self, link: SimulatedLink) -> None:
+        if not self._admission.lost(link):
+            self._gateways.pop(link, None)
+            self._drop(lambda held: held.link is link)
+
+    def leave(self, loss: Loss) -> None:
+        """Tells the gateways, and exits once the message has had time to arrive."""
+        self.alive = False
+        for link, gateway in self._gateways.items():
+            link.send(gateway, gateway.on_leaving, self.id, loss)
+        self._events.after(HELD_UP_MS, self._network.kill, self)
+
+    def _join(self, admission: SimulatedAdmission, link: SimulatedLink) -> None:
+        link.send(admission, admission.worker_joined, self, link)
+        self.report(snapshot=True)
+
+    def _send_report(self, id: str, report: Report) -> None:
+        self._admission.send(lambda admission: admission.report(id, report))
+
+    def _begin(self, tries: Sequence[Try]) -> None:
+        for new in tries:
+            new.client.fruitless_tries += 1
+            require(new.client.fruitless_tries <= MOST_TRIES, "a harmful request is given up")
+            new.link.send(new.gateway, new.gateway.on_began, new.id)
+            asked = new.client.job
+            job = Job(new.id, asked.request, asked.deadline_ms, generated=len(new.output))
+            self._tries[job] = new
+            self.start(job, new.placement)
+
+    def _drop(self, unwanted: Callable[[Try], bool]) -> None:
+        for job in [job for job, held in self._tries.items() if unwanted(held)]:
+            del self._tries[job]
+            self.engine.abort(job)
+            self.engine.reporter.news()
+        self._begin(self.quarantine.leave(unwanted))
+
+    def _begin_step(self) -> None:
+        super()._begin_step()
+        check_step(self.engine)
+        if grant := self.engine.pacer.grant:
+            held = grant.epoch, grant.sequence
+            require(held >= self._latest_grant, "a worker never goes back to an older grant")
+            self._latest_grant = held
+        if any(self._tries[job].client.harmful for job, _ in self.engine.chunks):
+            self._on_crash(self)
+
+    def _end_step(self) -> None:
+        prefilled = [job for job, _ in self.engine.chunks if job.computed == job.tokens]
+        sampled = [*self.engine.decoding, *prefilled]
+        super()._end_step()
+        for job in sampled:
+            held = self._tries.pop(job) if job.ended else self._tries[job]
+            held.output.append(next_token(held.client.job, held.output))
+            message = self.id, held.id, held.output[-1], job.ended, self._events.now_ms
+            held.link.send(held.gateway, held.gateway.on_output, *message)
