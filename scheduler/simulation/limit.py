@@ -46,7 +46,7 @@ def _work(workload: Workload) -> Floats:
         prompt, decodes = request.prompt_tokens, request.output_tokens - 1
         spans = sum(key in seen for key in request.prefix_keys)
         seen.update(request.prefix_keys)
-        cached = min(spans * workload.span_tokens, prompt - 1)
+        cached = min(max(spans * workload.span_tokens, request.cached_tokens), prompt - 1)
         context = decodes * (prompt + (decodes + 1) / 2)
         rows.append((prompt - cached, decodes, context, attention_pairs(cached, prompt - cached)))
     return np.array(rows)
