@@ -183,20 +183,22 @@ class FaultyCluster:
         return self._chance.sample(living := self._living(), min(most, len(living)))
 
     def _patrol(self) -> None:
-        """Checks that no stream which lost its worker is kept from an idle replica."""
+        """Checks that no stream which lost its worker is kept from a replica that has room."""
         before, self._needless_waits_ms = self._needless_waits_ms, {}
         for gateway in self._gateways:
-            needless = any(self._could_serve(worker, gateway) for worker in self._living())
+            healthy = [worker for worker in self._living() if self._linked(worker, gateway)]
+            idle = any(not worker.engine.requests for worker in healthy)
             for stream in gateway.failover:
                 unplaced = stream.state in (State.QUEUED, State.SENT, State.RESTING)
                 if stream.moved and unplaced and (stream.delivered or not stream.suspect):
+                    # A resting stream is not even asking, so any healthy replica might have room.
+                    needless = idle or (bool(healthy) and stream.state is State.RESTING)
                     self._needless_waits_ms[stream] = before.get(stream, 0) + needless * PATROL_MS
         longest_ms = max(self._needless_waits_ms.values(), default=0)
         prompt = longest_ms <= LONGEST_NEEDLESS_WAIT_MS
         invariants.require(prompt, "a stream resumes as soon as a healthy replica has room")
         self._events.after(PATROL_MS, self._patrol)
 
-    def _could_serve(self, worker: MortalWorker, gateway: SimulatedGateway) -> bool:
+    def _linked(self, worker: MortalWorker, gateway: SimulatedGateway) -> bool:
         pairs = itertools.combinations((worker.id, gateway.id, self._admission.id), 2)
-        linked = all(self._network.joins(*pair) for pair in pairs)
-        return linked and self._admission.alive and not worker.engine.requests
+        return self._admission.alive and all(self._network.joins(*pair) for pair in pairs)
