@@ -61,7 +61,7 @@ def split_lines(pieces: Iterable[str]) -> Iterator[str]:
 
 def _cleaned(text: str) -> str:
     # Markdown's code fences are blanked rather than removed, so that line numbers stay right.
-    return re.sub(r"\n```.*", "\n", re.sub(r"\r+\n?", "\n", text))
+    return re.sub(r"(?m)\n```+ ?\w* *$", "\n", re.sub(r"\r+\n?", "\n", text))
 
 
 def _read_bytes(path: Path) -> Iterator[bytes]:

@@ -31,7 +31,7 @@ FORMS = {
     "Windows-1252 in a unit and a number": "time (µs);in;out\n0;374;44\n1500000;1\xa0200;109\n"
     "61000000;12;1".encode("cp1252"),
     "the prompt's text beside its length": "time,prompt,prompt_tokens,output\n"
-    '0,"Hi,\nthere",374,44\n1.5,Go on,1200,109\n61,7,12,1',
+    '0,"Fix:\n```\nx\n```",374,44\n1.5,Go on,1200,109\n61,7,12,1',
     "JSON in a wrapper": json.dumps(
         {"data": [{"time_ms": ms, "isl": i, "osl": o} for ms, i, o in EXPECTED]}
     ),
