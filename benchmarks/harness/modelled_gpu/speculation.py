@@ -24,6 +24,18 @@ class ModelledDrafter(EagleSpeculatorConfig):
 
 register_speculative_method(METHOD, ModelledDrafter)
 
+_cpu_runner_lacks = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
+
+
+def _runner_lacks(config: VllmConfig) -> list[str]:
+    drafter = config.speculative_config
+    return [] if drafter and drafter.custom_method == METHOD else _cpu_runner_lacks(config)
+
+
+# `vllm serve` validates its config again once the engine has started, and on this platform would
+# hold the modelled GPU to what the CPU's model runner can do. Other configs are checked as before.
+VllmConfig._get_standalone_cpu_model_runner_unsupported_features = _runner_lacks
+
 
 def enable(config: VllmConfig, speculation: Speculation) -> None:
     """Adds what `--speculative-config` would. vLLM refuses that flag on a machine with no GPU."""

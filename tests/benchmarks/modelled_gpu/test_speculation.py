@@ -63,6 +63,11 @@ def test_the_scheduler_takes_the_drafter_for_eagle():
     assert (scheduler.num_prefill_lookahead, scheduler.num_hash_lookahead_tokens) == (1, 1)
 
 
+def test_vllm_still_refuses_a_real_drafter_without_a_gpu():
+    with pytest.raises(ValueError, match="does not yet support: speculative decoding"):
+        ModelledEngine("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}')
+
+
 @both_schedulers
 def test_drafts_do_not_change_an_answer_that_follows_a_grammar(asynchronous):
     def run(speculation):
