@@ -15,6 +15,8 @@ class StepShape(NamedTuple):
     pairs: float = 0.0
     """The sum of `attention_pairs` over the chunks."""
     encoder_tokens: int = 0
+    draft_tokens: int = 0
+    """Speculative tokens that the step verifies, beside one token for each decode."""
 
 
 def attention_pairs(start: int, tokens: int) -> float:
@@ -39,7 +41,7 @@ class StepTime:
         return self.base_ms + self.decode_ms
 
     def step_ms(self, shape: StepShape) -> float:
-        prefill_tokens, decodes, context_tokens, pairs, encoder_tokens = shape
+        prefill_tokens, decodes, context_tokens, pairs, encoder_tokens, _ = shape
         return (
             self.base_ms
             + self.prefill_token_ms * prefill_tokens
@@ -49,9 +51,13 @@ class StepTime:
             + self.encoder_token_ms * encoder_tokens
         )
 
-    def decode_step_ms(self, decodes: int, context_tokens: int) -> float:
+    def decode_step_ms(self, decodes: int, context_tokens: int, draft_tokens: int = 0) -> float:
         """A step with no prefill."""
-        return self.base_ms + self.decode_ms * decodes + self.context_token_ms * context_tokens
+        return (
+            self.base_ms
+            + self.decode_ms * (decodes + draft_tokens)
+            + self.context_token_ms * context_tokens
+        )
 
     def stream_ms(self, context_tokens: int) -> float:
         """What one more stream of this length adds to every step."""

@@ -64,7 +64,7 @@ class TabulatedCurve:
     """The chunks in which an idle device takes a long prompt."""
 
     def step_ms(self, shape: StepShape) -> float:
-        tokens, decodes, context_tokens, pairs, encoder_tokens = shape
+        tokens, decodes, context_tokens, pairs, encoder_tokens, _ = shape
         if not tokens:
             return self.decode.at(decodes, context_tokens / decodes if decodes else 0)
         start = pairs / tokens - tokens / 2

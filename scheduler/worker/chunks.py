@@ -40,6 +40,8 @@ class Decodes(NamedTuple):
     context_tokens: int = 0
     unwritten_tokens: int = 0
     """The output that they may still write, as `scheduler.reservation` counts it."""
+    draft_tokens: int = 0
+    """The speculative tokens that this step verifies for them."""
 
 
 class ChunkKind(enum.Enum):
@@ -73,4 +75,11 @@ def step_shape(decodes: Decodes, chunks: Iterable[Chunk] = ()) -> StepShape:
         tokens += chunk.tokens
         pairs += attention_pairs(chunk.start, chunk.tokens)
         encoder_tokens += chunk.encoder_tokens
-    return StepShape(tokens, decodes.requests, decodes.context_tokens, pairs, encoder_tokens)
+    return StepShape(
+        tokens,
+        decodes.requests,
+        decodes.context_tokens,
+        pairs,
+        encoder_tokens,
+        decodes.draft_tokens,
+    )

@@ -50,13 +50,13 @@ class _History:
 
     def __init__(self) -> None:
         self.steps = 0
-        self._rows = np.zeros((KINDS_OF_STEP * STEPS_PER_KIND, len(StepShape._fields) + 3))
+        self._rows = np.zeros((KINDS_OF_STEP * STEPS_PER_KIND, 8))
         self._lanes: dict[tuple[int, ...], int] = {}
         self._counts = [0] * KINDS_OF_STEP
 
     def add(self, shape: StepShape, elapsed_ms: float) -> bool:
         """Keeps a step, and says whether it is among the first of its kind."""
-        tokens, decodes, context_tokens, pairs, encoder_tokens = shape
+        tokens, decodes, context_tokens, pairs, encoder_tokens, _ = shape
         kind = (
             tokens.bit_length() // 3,
             int(pairs / (tokens + 1) / 2048).bit_length() // 2,
@@ -68,7 +68,7 @@ class _History:
         self.steps += 1
         self._counts[lane] += 1
         row = lane * STEPS_PER_KIND + self._counts[lane] % STEPS_PER_KIND
-        self._rows[row] = (self.steps, elapsed_ms, 1, *shape)
+        self._rows[row] = (self.steps, elapsed_ms, 1, *shape[:5])
         return self._counts[lane] <= 4
 
     def weighted_rows(self) -> tuple[Floats, Floats]:
