@@ -1,19 +1,25 @@
-"""Tunes the peers over the whole grid, and records each workload's winner in `peers.json`.
+"""Tunes the peer for each case under each rule, and records the winners in `peers.json`.
 
-Run it with `python -m benchmarks.peers [WORKLOAD...]` after a change to the simulated peers.
+Run `python -m benchmarks.peers [WORKLOAD...]` after a change to the simulated peers or devices. The
+file is rewritten at each new record, and a case's recorded winner is its first entrant, so a sweep
+that is stopped keeps what it found.
 """
 
-import sys
-from dataclasses import dataclass
+import argparse
+import threading
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from benchmarks.harness import workloads
+from cluster.planning.pool import SimulationPool
+from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.peers.routed import Routed
-from scheduler.simulation.peers.search import best_peer
+from scheduler.simulation.peers.search import PeerSearch
 
 RECORD = Path(__file__).with_suffix(".json")
+_writing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -21,24 +27,47 @@ class Winner:
     peer: Routed
     near_rps: float
     """Its capacity in the sweep. A benchmark starts its own search there."""
+    full_grid: bool = False
+    """The sweep that found it went through the full grid."""
 
 
 def winners() -> dict[str, Winner]:
     return msgspec.json.decode(RECORD.read_bytes(), type=dict[str, Winner])
 
 
-def _tune(name: str) -> Winner:
-    winner = Winner(*best_peer(workloads.scenario(name)))
-    print(f"{name}: {winner.near_rps:.4g} requests/s with {winner.peer}", flush=True)
-    return winner
+def _record(case: str, winner: Winner) -> None:
+    with _writing:
+        record = winners() | {case: winner}
+        in_order = {name: record[name] for name in workloads.CASES if name in record}
+        draft = RECORD.with_suffix(".tmp")
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(in_order)) + b"\n")
+        draft.replace(RECORD)
+
+
+def _tune(case: str, scenario: Scenario, full: bool) -> None:
+    search = PeerSearch(scenario, lambda peer, rate_rps: _record(case, Winner(peer, rate_rps)))
+    if before := winners().get(case):
+        search.enter([before.peer], before.near_rps)
+    search.tune(full)
+    assert search.winner is not None
+    _record(case, Winner(search.winner, search.capacity_rps, full))
+    print(f"{case}: {search.capacity_rps:.4g} requests/s with {search.winner}", flush=True)
 
 
 def main() -> None:
-    names = sys.argv[1:] or workloads.NAMES
-    if unknown := set(names) - set(workloads.NAMES):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers")
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", default=workloads.NAMES)
+    parser.add_argument("--quick", action="store_true", help="only climb from a few likely peers")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(workloads.NAMES):
         raise SystemExit(f"No workload {min(unknown)!r}. Choose from {', '.join(workloads.NAMES)}.")
-    record = winners() | workloads.for_each(_tune, names)
-    RECORD.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+    with SimulationPool() as pool:
+        scenarios = {
+            case: replace(workloads.scenario(case), runner=pool.run)
+            for name in arguments.names
+            for case in (name, name + workloads.MEAN_GAP)
+        }
+        pool.each(lambda case: _tune(case, scenarios[case], not arguments.quick), scenarios)
 
 
 if __name__ == "__main__":

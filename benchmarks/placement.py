@@ -1,16 +1,15 @@
 """Simulated capacity: what admission adds, against LMetric routing over Paceline's own workers."""
 
-from benchmarks.harness import workloads
+from benchmarks.harness import capacities, workloads
+from benchmarks.harness.capacities import Entrant
 from benchmarks.harness.results import Results
-from scheduler.simulation.peers.routed import Routed
+from scheduler.simulation.peers.grids import router_grid
 
 
 def run() -> Results:
-    return workloads.compare(_best_lmetric)
+    return capacities.compare(_lmetric)
 
 
-def _best_lmetric(name: str) -> workloads.Capacity:
-    routers = [Routed("lmetric")]
-    if len(set(workloads.scenario(name).fleet)) > 1:
-        routers += Routed("lmetric", weighted=True), Routed("lmetric", fastest_only=True)
-    return max((workloads.capacity(name, r) for r in routers), key=lambda found: found.rate_rps)
+def _lmetric(case: str) -> list[Entrant]:
+    mixed_fleet = len(set(workloads.scenario(case).fleet)) > 1
+    return [Entrant(peer) for peer in router_grid(["lmetric"], mixed_fleet)]

@@ -12,10 +12,10 @@ from benchmarks.harness.replay import Replay, replay
 from benchmarks.harness.results import Case, Kind, Results
 from benchmarks.harness.search import Bracket, bracket
 from cluster.config import DEFAULT_MODEL
-from scheduler.simulation.capacity import GOOD_SHARE
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.stock import StockSettings
+from scheduler.simulation.scoring import GOOD_SHARE
 from scheduler.simulation.workload import Profile, Workload
 from scheduler.targets import Targets
 

@@ -11,7 +11,7 @@ from scheduler.admission.lag import usable_ms
 from scheduler.simulation.capacity import Policy, Scenario
 from scheduler.simulation.engine import STEP_NOISE
 from scheduler.simulation.peers.routed import Routed
-from scheduler.simulation.peers.search import best_peer
+from scheduler.simulation.peers.search import PeerSearch
 from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.workload import Profile, Workload
 from scheduler.step_budget import headroom
@@ -60,7 +60,7 @@ class Forecast:
     ) -> list[tuple[Routed, float]]:
         """The likeliest winners of the grid, each with its capacity, best first."""
         heats = itertools.product(routers, budgets)
-        winners = [best_peer(self.scenario, [router], _grid(budget)) for router, budget in heats]
+        winners = [self._heat(router, budget) for router, budget in heats]
         winners = sorted(winners, key=lambda winner: -winner[1])[:SEMIFINALISTS]
         settled = [(peer, self.capacity_rps(peer, near_rps)) for peer, near_rps in winners]
         return sorted(settled, key=lambda winner: -winner[1])
@@ -76,6 +76,12 @@ class Forecast:
             return sum(max(job.last_token_ms for job in score.jobs) for score in scores)
 
         return sorted(routers, key=total_ms)
+
+    def _heat(self, router: str, budget: int) -> tuple[Routed, float]:
+        search = PeerSearch(self.scenario)
+        search.sweep([router], _grid(budget))
+        assert search.winner is not None
+        return search.winner, search.capacity_rps
 
     def _seeded(self) -> list[Scenario]:
         return [replace(self.scenario, seed=seed) for seed in range(SEEDS)]

@@ -50,10 +50,6 @@ class EstimatorError(ValueError):
     """The estimator cannot give what was asked, and why."""
 
 
-class DoesNotFitError(EstimatorError):
-    """The model's weights leave a replica no room for a KV cache."""
-
-
 def installed() -> bool:
     return importlib.util.find_spec("aiconfigurator_core") is not None
 
@@ -135,7 +131,7 @@ class Estimator:
         except ValueError as error:
             if "no KV budget" not in str(error):
                 raise self._unsupported(error) from None
-            raise DoesNotFitError(
+            raise EstimatorError(
                 f"{self.model} does not fit on {self._size} {self.gpu} "
                 f"({self._memory_bytes / GB:.0f} GB a GPU): it leaves no room for a KV cache. "
                 "Raise --tensor-parallel-size, or choose a larger GPU or a quantized model."
@@ -189,7 +185,7 @@ def model_named(name: str) -> str:
     """A local folder, or the bundled model of that name in any case. Nothing is downloaded."""
     if not installed():
         raise EstimatorError(
-            "--model needs NVIDIA's step-time estimator, which runs on Python 3.11 to 3.13. "
+            "A model's step times (--model) need NVIDIA's estimator, on Python 3.11 to 3.13. "
             "Install it with: pip install 'aiconfigurator-core==0.12.*'"
         )
     # It logs a warning for each table of timings that it borrows, used by this model or not.
@@ -209,6 +205,14 @@ def model_named(name: str) -> str:
         f"{', '.join(_nearest(name, known.values()))}. For any other model, give a folder that "
         "holds its config.json."
     )
+
+
+def context_tokens(model: str) -> int:
+    """The longest sequence that the model's config allows."""
+    name = model_named(model)
+    from aiconfigurator_core.sdk.utils import get_model_config_from_model_path
+
+    return int(get_model_config_from_model_path(name)["context"])
 
 
 def gpu_named(name: str) -> str:

@@ -1,140 +1,153 @@
-"""Shows the capacity planner's work: a progress bar, then a table or JSON, and a plot."""
+"""Shows the capacity planner's work: its progress, and then a table or JSON."""
 
+import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from rich.console import Console, RenderableType
-from rich.live import Live
-from rich.progress_bar import ProgressBar
+from rich import box
+from rich.console import Console
 from rich.table import Table
 
-from cluster.planning.planner import Curve, Outcome, Plan, Show
-from scheduler.simulation.scoring import Score
+from cluster.planning.planner import Outcome
+from scheduler.simulation.capacity import SUSTAINED_S, Trial
+from scheduler.simulation.workload import Profile
 
-PLOT_FORMATS = ".png", ".svg", ".pdf"
-# A fleet that seems to beat its steady-state limit by this much has only absorbed a burst.
-TOO_SHORT_ABOVE_LIMIT = 1.25
+WIDTH = 80
+
+
+@dataclass(frozen=True)
+class Answer:
+    """All that the planner has to say."""
+
+    model: str
+    tensor_parallel_size: int | None
+    """None unless the step times are the estimator's."""
+    devices: Sequence[Profile]
+    outcomes: Sequence[Outcome]
+    sized: bool
+    """Each outcome has a fleet of its own: the smallest that serves the rate."""
+    notes: Sequence[str]
+
+    @property
+    def title(self) -> str:
+        fleet = "" if self.sized else f" on {self.outcomes[0].fleet}"
+        size = self.tensor_parallel_size or 1
+        return f"Simulated: {self.model}{fleet}" + (f", {size} GPUs a replica" if size > 1 else "")
 
 
 @contextmanager
-def progress() -> Iterator[Show]:
-    """A live bar on a terminal, and elsewhere a line for each policy. Both go to stderr."""
-    console = Console(stderr=True)
-    current: tuple[str, float, Score] | None = None
-    runs = 0
-
-    def show(name: str, rate_rps: float, score: Score) -> None:
-        nonlocal current, runs
-        if not console.is_terminal and (current is None or current[0] != name):
-            console.print(f"Simulating {name}")
-        current, runs = (name, rate_rps, score), runs + 1
-
-    def render() -> RenderableType:
-        line = Table.grid(padding=(0, 1))
-        if current:
-            name, rate_rps, score = current
-            bar = ProgressBar(len(score.jobs), len(score.jobs) - score.open, width=30)
-            line.add_row(bar, f"run {runs}: {name} at {rate_rps:.3g} requests/s")
-        return line
-
-    if console.is_terminal:
-        with Live(console=console, get_renderable=render, transient=True):
-            yield show
-    else:
-        yield show
+def progress() -> Iterator[Callable[[Trial], None]]:
+    """Gives a function to call with each run, which a terminal shows on a live line of stderr."""
+    console, runs = Console(stderr=True), itertools.count(1)
+    if not console.is_terminal:
+        console.print("Simulating")
+    with console.status("Simulating") as status:
+        yield lambda trial: status.update(
+            f"Simulating run {next(runs)}, at {trial.rate_rps:,.3g} requests/s"
+        )
 
 
-def print_json(plan: Plan, outcomes: Sequence[Outcome]) -> None:
-    """The first policy's figures are also at the top level."""
-    results = [_figures(outcome) for outcome in outcomes]
+def print_json(answer: Answer) -> None:
+    """The first result's fields are also at the top level."""
+    results = [_figures(answer, outcome) for outcome in answer.outcomes]
+    scenario = answer.outcomes[0].scenario
     about = {
         "kind": "simulated",
-        "fleet": plan.fleet,
-        "requests": len(plan.scenario.workload.requests),
-        "limit_rps": plan.scenario.limit_rps,
-        "notes": _notes(plan, outcomes),
+        "model": answer.model,
+        "tensor_parallel_size": answer.tensor_parallel_size,
+        "step_times": {device.name: device.source for device in answer.devices},
+        "requests": len(scenario.workload.requests),
+        "limit_rps": scenario.limit_rps,
+        "gap_rule": "mean" if scenario.mean_gap else "each",
+        "notes": _notes(answer),
     }
     print(json.dumps({**about, **results[0], "results": results}))
 
 
-def print_table(plan: Plan, outcomes: Sequence[Outcome]) -> None:
-    table = Table("policy", title=f"Simulated on {plan.fleet}")
-    rate = "requests/s" if outcomes[0].capacity_rps is None else "capacity, requests/s"
-    for heading in rate, "good", "good, longest tenth", "first token p50", "p99", "refused":
-        table.add_column(heading, justify="right")
-    for figures in map(_figures, outcomes):
+def print_table(answer: Answer) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("policy", no_wrap=True)
+    load = "capacity\nreq/s" if answer.outcomes[0].capacity_rps is not None else "req/s"
+    for heading in (
+        "fewest\nreplicas" if answer.sized else load,
+        *("good", "longest\n1% good", "TTFT ms\np50", "p99", "gap ms\np50", "p99", "refused"),
+    ):
+        table.add_column(heading, justify="right", overflow="fold")
+    for outcome in answer.outcomes:
+        summary = outcome.summary
+        rate_rps = summary.rate_rps if outcome.capacity_rps is None else outcome.capacity_rps
         table.add_row(
-            figures["policy"],
-            f"{figures.get('capacity_rps', figures['rate_rps']):,.2f}",
-            f"{figures['attainment']:.1%}",
-            f"{figures['attainment_by_tenth'][-1]:.1%}",
-            *("none" if ms is None else f"{ms:,.0f} ms" for ms in figures["ttft_ms"].values()),
-            f"{figures['refused']:,}",
+            outcome.name,
+            outcome.fleet if answer.sized else f"{rate_rps:,.2f}",
+            f"{summary.attainment:.1%}",
+            f"{summary.attainment_longest:.1%}",
+            *("none" if ms is None else f"{ms:,.0f}" for ms in (*summary.ttft_ms, *summary.gap_ms)),
+            f"{summary.refused:,}",
         )
-    console = Console(highlight=False, markup=False)
-    console.print(table)
-    settings = [f"{o.name} ran as {o.policy}" for o in outcomes if o.name != "paceline"]
-    for line in *settings, *_notes(plan, outcomes):
-        console.print(line, soft_wrap=True)
+    peers = (o for o in answer.outcomes if o.name != "paceline")
+    settings = [f"{o.name} ran as {o.policy}" for o in peers]
+    _print_wrapped([answer.title])
+    print()
+    Console(width=WIDTH, highlight=False, markup=False, emoji=False).print(table)
+    print()
+    _print_wrapped([*_notes(answer), *settings])
 
 
-def check_plot_path(path: Path) -> None:
-    """Fails now, rather than after minutes of simulation."""
-    if path.suffix.lower() not in PLOT_FORMATS:
-        raise ValueError(f"--plot needs a name that ends in {', '.join(PLOT_FORMATS)}: {path}")
-    if not path.parent.is_dir():
-        raise ValueError(f"--plot cannot write to {path.parent}, which is not a folder.")
+def _print_wrapped(paragraphs: Sequence[str]) -> None:
+    for text in paragraphs:
+        print(textwrap.fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False))
 
 
-def draw(plan: Plan, curves: Mapping[str, Curve], path: Path) -> None:
-    # It takes a second to import, and most runs draw nothing.
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 4.5), layout="constrained")
-    axes = figure.subplots()
-    for name, points in curves.items():
-        rates, shares = zip(*points, strict=True)
-        axes.plot(rates, [100 * share for share in shares], marker="o", markersize=4, label=name)
-    axes.axhline(100 * plan.scenario.good_share, color="grey", linestyle=":", linewidth=1)
-    axes.set(xlabel="requests/s", ylabel="good requests (%)", title=f"Simulated on {plan.fleet}")
-    axes.set(xlim=(0, None), ylim=(50, 101))
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=150)
-
-
-def _figures(outcome: Outcome) -> dict[str, Any]:
-    score = outcome.score
-    waits_ms = sorted(j.first_token_ms - j.request.arrival_ms for j in score.jobs if j.generated)
+def _figures(answer: Answer, outcome: Outcome) -> dict[str, Any]:
+    summary, replicas = outcome.summary, len(outcome.scenario.fleet)
     capacity = {} if outcome.capacity_rps is None else {"capacity_rps": outcome.capacity_rps}
+    size = answer.tensor_parallel_size
     return {
         "policy": outcome.name,
         "settings": str(outcome.policy),
+        "fleet": outcome.fleet,
+        "replicas": replicas,
+        **({"gpus": replicas * size} if size else {}),
         **capacity,
-        "rate_rps": outcome.rate_rps,
-        "attainment": score.attainment,
-        "attainment_by_tenth": score.attainment_by_tenth(),
-        "ttft_ms": {
-            f"p{percent}": waits_ms[len(waits_ms) * percent // 100] if waits_ms else None
-            for percent in (50, 99)
-        },
-        "refused": score.refused,
-        "preemptions": score.preemptions,
+        "rate_rps": summary.rate_rps,
+        "attainment": summary.attainment,
+        "attainment_longest": summary.attainment_longest,
+        "attainment_by_tenth": summary.attainment_by_tenth,
+        "ttft_ms": summary.ttft_ms._asdict(),
+        "gap_ms": summary.gap_ms._asdict(),
+        "gap_target_ms": outcome.scenario.gap_ms,
+        "refused": summary.refused,
+        "preemptions": summary.preemptions,
     }
 
 
-def _notes(plan: Plan, outcomes: Sequence[Outcome]) -> list[str]:
-    limit_rps = plan.scenario.limit_rps
-    notes = [*plan.notes, f"The fleet's steady-state limit is {limit_rps:,.2f} requests/s."]
-    for outcome in outcomes:
+def _notes(answer: Answer) -> list[str]:
+    first = answer.outcomes[0]
+    scenario, summary = first.scenario, first.summary
+    notes = [*answer.notes, *(f"Step times of {d.name}: {d.source}." for d in answer.devices)]
+    gap = "mean gap" if scenario.mean_gap else "gap"
+    for each in {outcome.fleet: outcome for outcome in answer.outcomes}.values():
+        notes.append(
+            f"The steady-state limit of {each.fleet} is {each.scenario.limit_rps:,.2f} requests/s, "
+            f"at a {gap} target of {each.scenario.gap_ms:,.0f} ms."
+        )
+    if answer.sized:
+        notes.append(f"Each fleet keeps up {summary.rate_rps:,.2f} requests/s.")
+    if any(o.summary.requests > len(scenario.workload.requests) for o in answer.outcomes):
+        notes.append(f"The trace was repeated, with fresh prefixes, to last {SUSTAINED_S} s.")
+    elif (seconds := summary.requests / summary.rate_rps) < SUSTAINED_S:
+        notes.append(
+            f"This load lasts {seconds:,.1f} s, which may be a burst that cannot be kept up. "
+            "Use --capacity or --size for a rate that can."
+        )
+    for outcome in answer.outcomes:
         if outcome.capacity_rps == 0:
             notes.append(
-                f"{outcome.name} reached {plan.scenario.good_share:.0%} at no rate; "
-                f"its other figures are at {outcome.rate_rps:.3g} requests/s."
+                f"{outcome.name} met the targets at no rate; "
+                f"its other figures are at {outcome.summary.rate_rps:.3g} requests/s."
             )
-    if any((o.capacity_rps or 0) > TOO_SHORT_ABOVE_LIMIT * limit_rps for o in outcomes):
-        notes.append("The trace is too short to load this fleet, so capacity is overstated.")
     return notes

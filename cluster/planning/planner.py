@@ -1,96 +1,107 @@
-"""The capacity planner: from traces and a fleet to what each policy makes of them."""
+"""The capacity planner: from a workload and a fleet to what each policy makes of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
 
-from cluster.planning.profiles import parse_fleet
-from cluster.planning.traces.loading import load_traces
-from scheduler.simulation.capacity import LEAST_OF_LIMIT, Policy, Scenario
+from cluster.planning.profiles import describe_fleet
+from scheduler.simulation.capacity import LEAST_OF_LIMIT, Policy, Scenario, Trial
 from scheduler.simulation.cluster import Paceline
-from scheduler.simulation.peers.routers import ROUTERS
-from scheduler.simulation.peers.search import SHORT_GRID, best_at_rate, best_peer
-from scheduler.simulation.scoring import Score
-from scheduler.targets import Targets
+from scheduler.simulation.fleet_size import fewest_replicas
+from scheduler.simulation.peers.search import (
+    ALL_ROUTERS,
+    PeerSearch,
+    best_at_rate,
+    likely_peers,
+)
+from scheduler.simulation.summary import RunSummary
+from scheduler.simulation.workload import Profile
 
-DEFAULT_POLICIES = "paceline", *reversed(ROUTERS)
+DEFAULT_POLICIES = "paceline", *ALL_ROUTERS
 POLICIES = *DEFAULT_POLICIES, "best-peer"
-# Where each curve is sampled, as shares of the steady-state limit.
-CURVE_POINTS = 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0, 1.2
-
-Show = Callable[[str, float, Score], None]
-Curve = list[tuple[float, float]]
+# With no capacity at all, a run at this share of the steady-state limit shows what goes wrong.
+LIGHT_LOAD = 4 * LEAST_OF_LIMIT
+# A plot samples these shares of a policy's capacity, and then these of the limit.
+AROUND_CAPACITY = 0.6, 0.8, 0.9, 1.0, 1.05, 1.1, 1.2
+AROUND_LIMIT = 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0, 1.1, 1.25
+# A plotted line ends once it has fallen below this attainment.
+LEAST_PLOTTED = 0.5
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """One policy's run on one fleet: a row of the planner's table."""
+
     name: str
     policy: Policy
-    rate_rps: float
-    score: Score
+    scenario: Scenario
+    summary: RunSummary
     capacity_rps: float | None = None
 
-
-@dataclass(frozen=True)
-class Plan:
-    fleet: str
-    scenario: Scenario
-    notes: Sequence[str]
-    """What was assumed or left out in reading the traces."""
-
-    def outcome(self, name: str, rate_rps: float | None, show: Show) -> Outcome:
-        """A policy's run at this rate, or without one at its capacity."""
-        scenario = replace(self.scenario, on_run=partial(show, name))
-        if name in ROUTERS and rate_rps is not None:
-            peer, score = best_at_rate(scenario, name, rate_rps)
-            return Outcome(name, peer, rate_rps, score)
-
-        policy: Policy = Paceline()
-        if name == "best-peer":
-            policy, capacity_rps = best_peer(scenario)
-        elif name in ROUTERS:
-            policy, capacity_rps = best_peer(scenario, [name], SHORT_GRID)
-        elif rate_rps is None:
-            capacity_rps = scenario.capacity_rps(policy)
-        if rate_rps is not None:
-            return Outcome(name, policy, rate_rps, scenario.run(policy, rate_rps))
-        # With no capacity at all, a run at a light load shows what goes wrong.
-        rate_rps = capacity_rps or 4 * LEAST_OF_LIMIT * scenario.limit_rps
-        return Outcome(name, policy, rate_rps, scenario.run(policy, rate_rps), capacity_rps)
-
-    def curves(self, outcomes: Sequence[Outcome], show: Show) -> dict[str, Curve]:
-        """Attainment against rate, until it has fallen to a half."""
-        curves = {}
-        for outcome in outcomes:
-            scenario = replace(self.scenario, on_run=partial(show, outcome.name))
-            points = [(outcome.rate_rps, outcome.score.attainment)]
-            for share in CURVE_POINTS:
-                rate_rps = share * self.scenario.limit_rps
-                points.append((rate_rps, scenario.run(outcome.policy, rate_rps).attainment))
-                if points[-1][1] < 0.5:
-                    break
-            curves[outcome.name] = sorted(points)
-        return curves
+    @property
+    def fleet(self) -> str:
+        return describe_fleet(self.scenario.fleet)
 
 
-def policy_names(asked: Sequence[str] | None) -> list[str]:
-    names = [name.strip().lower() for text in asked or () for name in text.split(",")]
+def policy_names(asked: Sequence[str]) -> list[str]:
+    names = [name.strip().lower() for text in asked for name in text.split(",")]
     for name in names:
         if name not in POLICIES:
             raise ValueError(f"There is no policy {name!r}. Choose from {', '.join(POLICIES)}.")
-    return list(dict.fromkeys(names or DEFAULT_POLICIES))
+    return list(dict.fromkeys(names))
 
 
-def load(
-    paths: Sequence[Path],
-    fleet: str,
-    targets: Targets,
-    first: int | None,
-    time_unit: str | None,
-    hash_block: int | None,
-    seed: int,
-) -> Plan:
-    profiles = parse_fleet(fleet)
-    workload, notes = load_traces(paths, first=first, time_unit=time_unit, hash_block=hash_block)
-    return Plan(fleet, Scenario(workload, profiles, targets, seed), notes)
+def at_rate(scenario: Scenario, name: str, rate_rps: float) -> Outcome:
+    """One replay of the trace."""
+    if name in ALL_ROUTERS:
+        peer, summary = best_at_rate(scenario, name, rate_rps)
+        return Outcome(name, peer, scenario, summary)
+    policy = Paceline() if name == "paceline" else _tuned(scenario, name)[0]
+    return Outcome(name, policy, scenario, scenario.summary(Trial(policy, rate_rps, repeat=False)))
+
+
+def at_capacity(scenario: Scenario, name: str) -> Outcome:
+    if name == "paceline":
+        policy: Policy = Paceline()
+        best = scenario.at_capacity(policy)
+    else:
+        policy, best = _tuned(scenario, name)
+    summary = best or scenario.summary(Trial(policy, LIGHT_LOAD * scenario.limit_rps))
+    return Outcome(name, policy, scenario, summary, best.rate_rps if best else 0.0)
+
+
+def sized(scenario: Scenario, device: Profile, name: str, rate_rps: float) -> Outcome | None:
+    """The fewest replicas of `device` that sustain the rate, or None if no number does."""
+    one = replace(scenario, fleet=[device])
+    policies: Sequence[Policy] = [Paceline()]
+    if name != "paceline":
+        policies = likely_peers(one, ALL_ROUTERS if name == "best-peer" else [name])
+    if (found := fewest_replicas(one, rate_rps, policies)) is None:
+        return None
+    fleet = [device] * found.replicas
+    return Outcome(name, found.policy, replace(scenario, fleet=fleet), found.summary)
+
+
+def across_rates(outcome: Outcome) -> list[RunSummary]:
+    """Sustained loads from light to heavy, to past both the policy's capacity and the limit."""
+    scenario = outcome.scenario
+    rates = [share * outcome.capacity_rps for share in AROUND_CAPACITY if outcome.capacity_rps]
+    above_rps = 1.05 * max(rates, default=0)
+    rates += [rate for n in AROUND_LIMIT if (rate := n * scenario.limit_rps) > above_rps]
+    points = []
+    with closing(scenario.summaries(Trial(outcome.policy, rate) for rate in rates)) as summaries:
+        for summary in summaries:
+            points.append(summary)
+            if summary.attainment < LEAST_PLOTTED and len(points) > 1:
+                break
+    return points
+
+
+def _tuned(scenario: Scenario, name: str) -> tuple[Policy, RunSummary | None]:
+    search = PeerSearch(scenario)
+    if name == "best-peer":
+        search.tune()
+    else:
+        search.enter(likely_peers(scenario, [name]))
+    assert search.winner is not None
+    return search.winner, search.record

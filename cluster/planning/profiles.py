@@ -2,25 +2,30 @@
 
 import json
 import re
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from scheduler.simulation.workload import Profile
+from scheduler.simulation.workload import MAX_REPLICAS, Profile
 from scheduler.step_time import StepTime
 from scheduler.worker.sizing import GB, chunk_size_for
 
 # An 8B model. The H100's base and per-token costs agree with public profiles (BLIS and Vidur); the
 # rest is derived from FLOPs and bandwidth. Export a profile to plan with measured figures.
+_FORMULA = "a built-in formula, not measured on a GPU. Give --model for your own model's"
 H100_STEP_TIME = StepTime(6.9, 0.020, 0.025, 5e-5, 1.2e-6)
-H100 = Profile("h100", H100_STEP_TIME, 420_000 // 16, chunk_size_for(80 * GB))
+H100 = Profile("h100", H100_STEP_TIME, 420_000 // 16, chunk_size_for(80 * GB), source=_FORMULA)
 A100_40 = Profile(
-    "a100-40", StepTime(14.0, 0.060, 0.025, 1.1e-4, 3.5e-6), 150_000 // 16, chunk_size_for(40 * GB)
+    "a100-40",
+    StepTime(14.0, 0.060, 0.025, 1.1e-4, 3.5e-6),
+    150_000 // 16,
+    chunk_size_for(40 * GB),
+    source=_FORMULA,
 )
 BUILT_IN = {profile.name: profile for profile in (H100, A100_40)}
-
-MAX_REPLICAS = 1024
 
 _Cost = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _PositiveCost = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -64,6 +69,7 @@ def profile_from_json(name: str, content: Any) -> Profile:
         chunk_size=fields.chunk_size,
         block_size=fields.block_size,
         max_sequences=fields.max_sequences,
+        source=f"a straight line that a live replica fitted on its device, {fields.device}",
     )
 
 
@@ -76,24 +82,29 @@ def load_profile(name: str) -> Profile:
     except OSError as error:
         raise ProfileError(
             f"{name!r} is not a built-in profile ({', '.join(BUILT_IN)}), "
-            f"nor a profile file: {error.strerror}."
+            f"nor a profile file: {error.strerror}. For other GPUs, give --model."
         ) from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ProfileError(f"{name} is not JSON: {error}.") from None
 
 
-def parse_fleet(text: str) -> list[Profile]:
-    """One profile per replica, from text such as `4xh100,2xmine.json`."""
-    fleet: list[Profile] = []
+def fleet_groups(text: str) -> list[tuple[int, str]]:
+    """Each group's number of replicas and name, from text such as `4xh100,2xmine.json`."""
+    groups = []
     for group in text.split(","):
         match = re.fullmatch(r"\s*(?:(\d+)\s*[xX×]\s*)?(\S.*?)\s*", group)
         if not match:
             raise ProfileError(f"The fleet {text!r} has an empty part. Write it like 8xh100.")
-        count = int(match[1] or 1)
-        if count < 1 or len(fleet) + count > MAX_REPLICAS:
-            raise ProfileError(f"A fleet takes 1 to {MAX_REPLICAS} replicas, not {text!r}.")
-        fleet += [load_profile(match[2])] * count
-    return fleet
+        groups.append((int(match[1] or 1), match[2]))
+    counts = [count for count, _ in groups]
+    if min(counts) < 1 or sum(counts) > MAX_REPLICAS:
+        raise ProfileError(f"A fleet takes 1 to {MAX_REPLICAS} replicas, not {text!r}.")
+    return groups
+
+
+def describe_fleet(fleet: Sequence[Profile]) -> str:
+    names = Counter(profile.name for profile in fleet)
+    return ",".join(f"{count}x{name}" for name, count in names.items())
 
 
 def _validated(content: Any, source: str) -> _ProfileFile:

@@ -1,6 +1,7 @@
-"""`paceline simulate`: the command's options. The work is in `cluster.planning.planner`."""
+"""`paceline simulate`: the command's options. The work is in `cluster.planning.question`."""
 
 import math
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -23,15 +24,29 @@ def simulate(
             "Several are stretched to one span and merged.",
         ),
     ],
+    model: Annotated[
+        str | None,
+        Option(
+            help="A model such as Qwen/Qwen3-32B, or a folder with its config.json. Its step times "
+            "come from NVIDIA's aiconfigurator-core. Default: a built-in formula for an 8B model."
+        ),
+    ] = None,
+    tensor_parallel_size: Annotated[
+        int | None, Option(help="GPUs in each replica of --model. Default: 1.", min=1, max=64)
+    ] = None,
     fleet: Annotated[
         str,
-        Option(help="Such as 8xh100, 4xh100,4xa100-40, or 2xFILE for an exported profile."),
+        Option(
+            help="Replicas, such as 8xh100 or 4xh200,4xa100. With --model, the names are GPUs. "
+            "Without it they are h100, a100-40, or the file of an exported profile."
+        ),
     ] = "8xh100",
     policy: Annotated[
         list[str] | None,
         Option(
             help="paceline, lmetric, token-load, cache-aware, two-choices or best-peer. "
-            "Repeat it to compare. Default: all but best-peer, which takes minutes."
+            "Repeat it to compare. Default: all but best-peer, which takes minutes; "
+            "with --size, paceline."
         ),
     ] = None,
     rate: Annotated[
@@ -39,14 +54,29 @@ def simulate(
         Option(help="Requests a second. Default: the trace's own.", callback=_positive),
     ] = None,
     capacity: Annotated[
-        bool, Option("--capacity", help="Find the highest rate with 99% of requests good.")
+        bool, Option("--capacity", help="Find the highest rate that each policy can keep up.")
+    ] = False,
+    size: Annotated[
+        bool,
+        Option(
+            "--size",
+            help="Find the fewest replicas that keep up the rate, for each name in --fleet.",
+        ),
     ] = False,
     gap_ms: Annotated[
-        float | None, Option(help="The gap target, as for serve.", callback=_positive)
+        float | None,
+        Option(
+            help="The target for the gap between tokens (ITL), as for serve.", callback=_positive
+        ),
     ] = None,
     ttft_ms: Annotated[
-        float, Option(help="The first-token target, as for serve.", callback=_positive)
+        float,
+        Option(help="The target time to first token (TTFT), as for serve.", callback=_positive),
     ] = 500.0,
+    mean_gap: Annotated[
+        bool,
+        Option("--mean-gap", help="Hold a stream's mean gap (TPOT) to the target, not each gap."),
+    ] = False,
     first: Annotated[
         int | None, Option(help="Use only this many rows of each trace.", min=2)
     ] = None,
@@ -60,33 +90,31 @@ def simulate(
     seed: Annotated[int, Option(help="For step-time noise and random routing.", min=0)] = 0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     plot: Annotated[
-        Path | None, Option(help="Draw attainment against rate to a .png, .svg or .pdf file.")
+        Path | None, Option(help="Draw good requests against rate to a .png, .svg or .pdf file.")
     ] = None,
 ) -> None:
     """Plan capacity: replay a trace on a simulated fleet, under Paceline and other routers."""
     # Imported here, so that `paceline --help` does not wait for numpy.
-    from cluster.planning import output, planner
+    from cluster.planning.question import Question
+    from cluster.planning.traces.loading import load_traces
     from scheduler.targets import Targets
 
     try:
-        if rate is not None and capacity:
-            raise ValueError("Give --rate or --capacity, not both.")
-        if plot is not None:
-            output.check_plot_path(plot)
-        names = planner.policy_names(policy)
-        plan = planner.load(
-            traces, fleet, Targets(gap_ms, ttft_ms), first, time_unit, hash_block, seed
+        question = Question(
+            fleet=fleet,
+            model=model,
+            tensor_parallel_size=tensor_parallel_size,
+            policies=policy or (),
+            rate_rps=rate,
+            capacity=capacity,
+            size=size,
+            targets=Targets(gap_ms, ttft_ms),
+            mean_gap=mean_gap,
+            seed=seed,
+            plot_path=plot,
         )
-        with output.progress() as show:
-            rate_rps = None if capacity else rate or plan.scenario.workload.rate_rps
-            outcomes = [plan.outcome(name, rate_rps, show) for name in names]
-            curves = plan.curves(outcomes, show) if plot is not None else {}
-        if as_json:
-            output.print_json(plan, outcomes)
-        else:
-            output.print_table(plan, outcomes)
-        if plot is not None:
-            output.draw(plan, curves, plot)
-    except (ValueError, OSError) as error:
+        loaded = load_traces(traces, first=first, time_unit=time_unit, hash_block=hash_block)
+        question.answer(loaded, as_json)
+    except (ValueError, OSError, BrokenExecutor) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None

@@ -92,6 +92,7 @@ class SimulatedCluster:
         self._decide()
 
     def _tick(self) -> None:
+        self._score.expire(self._events.now_ms)
         self._decide()
         for replica_id, grant, _ in self._admission.renew_grants(self._events.now_ms):
             self._workers[replica_id].accept(grant)

@@ -5,16 +5,19 @@ Decodes are kept as totals, so a step costs the same to simulate however many st
 
 import abc
 import math
-import random
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from scheduler.simulation.cache import Cache
-from scheduler.simulation.scoring import Job, Score
+from scheduler.simulation.scoring import GAP_BINS_PER_MS, Job, Score
 from scheduler.simulation.workload import Profile
 from scheduler.step_time import StepShape, attention_pairs
 from scheduler.targets import is_stall
 
+# The standard deviation of a step's time, as a share of what the device's curve gives.
 STEP_NOISE = 0.03
 
 
@@ -26,7 +29,15 @@ class Joined(NamedTuple):
     stalls: int
 
 
+def _noise(seed: int) -> Iterator[float]:
+    generator = np.random.default_rng(seed)
+    while True:
+        yield from generator.normal(1, STEP_NOISE, 1024).tolist()
+
+
 class SimulatedEngine(abc.ABC):
+    """Holds one replica's jobs, each of which is waiting, prefilling or decoding, and its cache."""
+
     def __init__(self, profile: Profile, span_tokens: int, score: Score, seed: int) -> None:
         self.profile = profile
         self.cache = Cache(profile.total_blocks, profile.block_size, span_tokens)
@@ -38,7 +49,7 @@ class SimulatedEngine(abc.ABC):
         self.chunks: list[tuple[Job, int]] = []
         """The current step's work, beside one token for each of `decoding`."""
         self._score = score
-        self._random = random.Random(seed)
+        self._noise = _noise(seed)
         self._steps = self._slow_steps = self._stalls = 0
         self._step_ms = self._last_step_ended_ms = 0.0
         self._shape = StepShape()
@@ -95,6 +106,7 @@ class SimulatedEngine(abc.ABC):
         score = self._score
         now_ms = self._last_step_ended_ms = self.step_ends_ms
         self.step_ends_ms = math.inf
+        score.gaps[int(self._step_ms * GAP_BINS_PER_MS)] += len(self.decoding)
         if self._step_ms > score.gap_ms:
             self._slow_steps += 1
             self._stalls += is_stall(self._step_ms, score.gap_ms)
@@ -110,8 +122,35 @@ class SimulatedEngine(abc.ABC):
                 else:
                     self._start_decoding(job)
 
+    def skip_decode_steps(self, until_ms: float) -> None:
+        """Ends and begins steps, for as long as they end before `until_ms` and only decode.
+
+        The outcome is that of `end_step` and `begin_step`, at a third of the cost. It stops at any
+        step that needs more: one that is slow, finishes a job or leaves too few blocks.
+        """
+        if self.chunks or self.waiting or self.prefilling:
+            return
+        curve_ms, noise = self.profile.step_time.step_ms, self._noise
+        gaps, gap_ms = self._score.gaps, self._score.gap_ms
+        finishing, crossings, decodes = self._finishing, self._crossings, len(self.decoding)
+        steps, step_ms, ends_ms = self._steps, self._step_ms, self.step_ends_ms
+        context_tokens, free_blocks = self.context_tokens, self.cache.free_blocks
+        while ends_ms < until_ms and step_ms <= gap_ms and steps not in finishing:
+            if (blocks := crossings[steps % len(crossings)]) > free_blocks:
+                break
+            free_blocks -= blocks
+            gaps[int(step_ms * GAP_BINS_PER_MS)] += decodes
+            self._last_step_ended_ms = ends_ms
+            step_ms = curve_ms(StepShape(0, decodes, context_tokens)) * next(noise)
+            ends_ms += step_ms
+            steps += 1
+            context_tokens += decodes
+        self._steps, self._step_ms, self.step_ends_ms = steps, step_ms, ends_ms
+        self.context_tokens = context_tokens
+        self.cache.take(self.cache.free_blocks - free_blocks)
+
     def _noisy_ms(self, shape: StepShape) -> float:
-        return self.profile.step_time.step_ms(shape) * self._random.gauss(1, STEP_NOISE)
+        return self.profile.step_time.step_ms(shape) * next(self._noise)
 
     @property
     def _decode_blocks(self) -> int:

@@ -18,7 +18,6 @@ from scipy.optimize import linprog
 
 from scheduler.simulation.workload import Profile, Workload
 from scheduler.step_time import StepShape, attention_pairs
-from scheduler.tuning import TUNING
 
 Floats = NDArray[np.float64]
 
@@ -100,7 +99,7 @@ def _steps_within(
 
     def with_chunks(batch: StepShape, depth: int) -> list[StepShape]:
         decodes, context = batch.decodes, batch.context_tokens
-        least = 0 if decodes else TUNING.min_chunk_tokens
+        least = 0 if decodes else profile.block_size
         return fitting(
             profile.chunk_size, least, lambda n: StepShape(n, decodes, context, n * depth)
         )

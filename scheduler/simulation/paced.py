@@ -1,5 +1,7 @@
 """A simulated Paceline worker: the real `Pacer` over the simulated engine."""
 
+from collections import deque
+
 from scheduler.messages import Report
 from scheduler.simulation.engine import SimulatedEngine
 from scheduler.simulation.scoring import Job, Score
@@ -11,8 +13,13 @@ from scheduler.worker.kv_space import Room
 from scheduler.worker.pacer import Pacer
 from scheduler.worker.reports import Reporter
 
+# A GPU reports a step's time with the output of the second step after it.
+TIMING_LAG_STEPS = 2
+
 
 class PacedEngine(SimulatedEngine):
+    """Its pacer never sees the device's curve. It learns from noisy step times that come late."""
+
     def __init__(
         self, profile: Profile, span_tokens: int, score: Score, seed: int, targets: Targets
     ) -> None:
@@ -20,11 +27,15 @@ class PacedEngine(SimulatedEngine):
         self.pacer = Pacer(targets, profile.chunk_size, profile.block_size)
         self.reporter = Reporter(self.pacer, "", profile.total_blocks, profile.max_sequences)
         self._decoding_prompt_tokens = 0
+        self._untimed: deque[tuple[StepShape, float]] = deque()
         self._calibrate()
 
     def end_step(self) -> None:
-        self.pacer.observe(self._shape, self._step_ms)
+        self._time(self._shape, self._step_ms)
         super().end_step()
+
+    def skip_decode_steps(self, until_ms: float) -> None:
+        """Skips nothing, because the pacer learns from every step."""
 
     def report(self, now_ms: float, snapshot: bool = False) -> Report:
         cache = self.cache
@@ -42,7 +53,12 @@ class PacedEngine(SimulatedEngine):
             prefill = StepShape(prompts * tokens, pairs=prompts * attention_pairs(0, tokens))
             decode = StepShape(decodes=prompts, context_tokens=prompts * tokens)
             for shape in [prefill] + [decode] * (output_tokens - 1):
-                self.pacer.observe(shape, self._noisy_ms(shape))
+                self._time(shape, self._noisy_ms(shape))
+
+    def _time(self, shape: StepShape, step_ms: float) -> None:
+        self._untimed.append((shape, step_ms))
+        if len(self._untimed) > TIMING_LAG_STEPS:
+            self.pacer.observe(*self._untimed.popleft())
 
     def _schedule(self, now_ms: float) -> None:
         self.pacer.tick()

@@ -1,20 +1,32 @@
 """A request's progress through a simulation, and whether it was served well."""
 
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from scheduler.simulation.cache import Holding
 from scheduler.simulation.workload import Profile, Request, Workload, fastest
 from scheduler.targets import Targets, is_stall, verdict
 
+# A load is sustained if nothing is refused, and this share of its requests are good,
+GOOD_SHARE = 0.99
+# and also this share of the longest hundredth of its prompts, which are the cheapest to give up.
+LONGEST_GOOD_SHARE = 0.9
+# Gaps are counted in bins of a tenth of a millisecond.
+GAP_BINS_PER_MS = 10
+
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """One request, and how far it has come."""
+
     id: str
     request: Request
     deadline_ms: float
-    """The judge's. Policies work out their own, in `due_ms`."""
+    """When the judge wants its first token. Policies work out their own, in `due_ms`."""
     due_ms: float = 0.0
     generated: int = 0
     computed: int = 0
@@ -25,6 +37,7 @@ class Job:
     slow_gaps: int = 0
     stalls: int = 0
     spoilt: bool = False
+    """It has missed a target, and can no longer be good."""
     ended: bool = False
 
     @property
@@ -33,47 +46,60 @@ class Job:
 
 
 class Score:
-    """The judge of one run. Deadlines are those of the fleet's fastest device."""
+    """The judge of one run. Its deadlines come from the true curve of the fleet's fastest device.
+
+    With `mean_gap`, a stream's mean gap (TPOT) has to meet the target, rather than 99% of its gaps.
+    A run is `decided` when every request has ended. It is decided early once it cannot reach the
+    attainment `give_up_below`, or with `must_sustain` once it cannot be sustained.
+    """
 
     def __init__(
         self,
         workload: Workload,
         fleet: Sequence[Profile],
         targets: Targets,
+        *,
+        mean_gap: bool = False,
         give_up_below: float = 0.0,
+        must_sustain: bool = False,
     ) -> None:
-        step_time = fastest(fleet).step_time
-        self.gap_ms = targets.gap_for(step_time)
+        curve = fastest(fleet).step_time
+        allowed_ms = functools.cache(functools.partial(targets.first_token_ms, curve))
+        self.gap_ms = targets.gap_for(curve)
         self.jobs = [
-            Job(str(n), r, r.arrival_ms + targets.first_token_ms(step_time, r.prompt_tokens))
-            for n, r in enumerate(workload.requests)
+            Job(str(n), request, request.arrival_ms + allowed_ms(request.prompt_tokens))
+            for n, request in enumerate(workload.requests)
         ]
         self.open = len(self.jobs)
-        self.spoilt = 0
-        self.refused = 0
-        self.preemptions = 0
-        self._most_spoilt = (1 - give_up_below) * len(self.jobs) + 1e-9
-
-    @property
-    def decided(self) -> bool:
-        """Every request has ended, or too many are bad for the rest to matter."""
-        return not self.open or self.spoilt > self._most_spoilt
+        self.spoilt = self.refused = self.preemptions = 0
+        self.decided = False
+        self.gaps: defaultdict[int, int] = defaultdict(int)
+        """How many gaps of all streams fell in each bin."""
+        self._mean_gap = mean_gap
+        self._give_up_below = give_up_below
+        self._must_sustain = must_sustain
+        self._latest_due_first = sorted(self.jobs, key=attrgetter("deadline_ms"), reverse=True)
+        lengths = sorted([request.prompt_tokens for request in workload.requests])
+        self._longest_from = lengths[-math.ceil(len(lengths) / 100)]
+        self.longest = [j for j in self.jobs if j.request.prompt_tokens >= self._longest_from]
+        """The longest hundredth of the prompts, and any that tie with the shortest of those."""
+        self._longest_spoilt = 0
 
     @property
     def attainment(self) -> float:
         """The share of good requests. An unfinished one is bad."""
-        return _good_share(self.jobs)
+        return good_share(self.jobs)
 
-    def attainment_by_tenth(self) -> list[float]:
-        """From the shortest prompts to the longest."""
-        jobs = sorted(self.jobs, key=lambda job: job.request.prompt_tokens)
-        tenths = (jobs[len(jobs) * n // 10 : len(jobs) * (n + 1) // 10] for n in range(10))
-        return [_good_share(tenth) for tenth in tenths if tenth]
+    @property
+    def sustained(self) -> bool:
+        return not self.open and self._may_be_sustained()
 
     def token(self, job: Job, now_ms: float) -> None:
         if job.generated:
-            job.slow_gaps += now_ms - job.last_token_ms > self.gap_ms
-            job.stalls += is_stall(now_ms - job.last_token_ms, self.gap_ms)
+            gap_ms = now_ms - job.last_token_ms
+            self.gaps[int(gap_ms * GAP_BINS_PER_MS)] += 1
+            job.slow_gaps += gap_ms > self.gap_ms
+            job.stalls += is_stall(gap_ms, self.gap_ms)
         else:
             job.first_token_ms = now_ms
             if now_ms > job.deadline_ms:
@@ -81,12 +107,29 @@ class Score:
         job.generated += 1
         job.last_token_ms = now_ms
 
+    def expire(self, now_ms: float) -> None:
+        """Counts the requests that are overdue, so that a failing run need not wait for them.
+
+        Every replica must have run until `now_ms`.
+        """
+        pending = self._latest_due_first
+        while pending and pending[-1].deadline_ms < now_ms:
+            if not (job := pending.pop()).generated:
+                self._spoil(job)
+
     def finish(self, job: Job) -> None:
         late, gaps = job.first_token_ms > job.deadline_ms, job.generated - 1
-        if verdict(late=late, gaps=gaps, slow_gaps=job.slow_gaps, stalls=job.stalls) != "good":
+        if self._mean_gap:
+            bad = late or job.last_token_ms - job.first_token_ms > gaps * self.gap_ms
+        else:
+            bad = (
+                verdict(late=late, gaps=gaps, slow_gaps=job.slow_gaps, stalls=job.stalls) != "good"
+            )
+        if bad:
             self._spoil(job)
         job.ended = True
         self.open -= 1
+        self.decided |= not self.open
 
     def refuse(self, job: Job) -> None:
         self.refused += 1
@@ -94,9 +137,20 @@ class Score:
         self.finish(job)
 
     def _spoil(self, job: Job) -> None:
-        self.spoilt += not job.spoilt
-        job.spoilt = True
+        if not job.spoilt:
+            job.spoilt = True
+            self.spoilt += 1
+            self._longest_spoilt += job.request.prompt_tokens >= self._longest_from
+        self.decided |= 1 - self.spoilt / len(self.jobs) < self._give_up_below - 1e-9
+        self.decided |= self._must_sustain and not self._may_be_sustained()
+
+    def _may_be_sustained(self) -> bool:
+        return (
+            not self.refused
+            and len(self.jobs) - self.spoilt >= GOOD_SHARE * len(self.jobs)
+            and len(self.longest) - self._longest_spoilt >= LONGEST_GOOD_SHARE * len(self.longest)
+        )
 
 
-def _good_share(jobs: Sequence[Job]) -> float:
-    return sum(job.ended and not job.spoilt for job in jobs) / len(jobs)
+def good_share(jobs: Sequence[Job]) -> float:
+    return sum([job.ended and not job.spoilt for job in jobs]) / len(jobs)

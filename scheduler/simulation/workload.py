@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from scheduler.simulation.curve import StepCurve
@@ -14,6 +14,8 @@ MAX_TOKENS = 4096
 REPORT_DELAY_MS = 20.0
 # vLLM's default KV block. Shorter spans would add keys, but no sharing that a cache can use.
 MIN_SPAN_TOKENS = 16
+# The largest fleet that is simulated.
+MAX_REPLICAS = 1024
 
 
 class Request(NamedTuple):
@@ -56,6 +58,16 @@ class Workload:
         moved = [Request((r.arrival_ms - start_ms) * scale, *r[1:]) for r in self.requests]
         return Workload(moved, self.span_tokens)
 
+    def repeated(self, copies: int) -> "Workload":
+        """That many copies, one after the other. No copy shares a prefix with another."""
+        requests = list(self.requests)
+        for copy in range(1, copies):
+            shift_ms = copy * self.duration_ms
+            for r in self.requests:
+                fresh_keys = tuple([hash((copy, key)) for key in r.prefix_keys])
+                requests.append(Request(r.arrival_ms + shift_ms, r[1], r[2], fresh_keys, *r[4:]))
+        return Workload(requests, self.span_tokens)
+
     def blended(self, *others: "Workload") -> "Workload":
         """These and the others' requests together, each stretched to this one's span."""
         parts = [w.at_rate(1000 * len(w.requests) / self.duration_ms) for w in (self, *others)]
@@ -90,7 +102,7 @@ class Profile:
     chunk_size: int
     block_size: int = 16
     max_sequences: int = 1024
-    source: str = ""
+    source: str = field(default="", compare=False)
     """Where the step times come from, as a phrase for the planner's output."""
 
     @property

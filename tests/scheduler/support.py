@@ -17,6 +17,9 @@ SPAN = 128
 # About what two cores make of a 135M model.
 CPU = Profile("cpu", StepTime(60, 3, 6, 5e-3, 7e-4, 3), total_blocks=1024, chunk_size=2048)
 DEVICES = H100, A100_40, CPU
+# An H100 and its targets at a twentieth of the speed, so that two minutes take few steps.
+SLOW = replace(H100, name="slow", step_time=StepTime(138, 0.4, 0.5, 1e-3, 2.4e-5))
+SLOW_TARGETS = Targets(1000, 10_000)
 
 
 def exact_pacer(profile=H100, **targets):

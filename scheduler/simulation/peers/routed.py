@@ -64,32 +64,51 @@ class _Replica:
 
     def __init__(self, index: int, engine: SimulatedEngine, slowness: float) -> None:
         self.engine = engine
-        self.inbox: deque[tuple[float, Job]] = deque()
-        self._index = index
-        self._slowness = slowness
+        self.kv_tokens = engine.profile.kv_tokens
+        self.option = Option(index, slowness=slowness)
+        """Its load is kept up to date, so that routing a request need not work it out again."""
+        self.next_event_ms = math.inf
+        self._inbox: deque[tuple[float, Job]] = deque()
+
+    def receive(self, job: Job, now_ms: float) -> None:
+        job.computed = self.option.cached_tokens
+        self._inbox.append((now_ms, job))
+        self.option.requests += 1
+        self.option.backlog_tokens += self.option.new_tokens
+        if self.next_event_ms == math.inf:
+            self.next_event_ms = now_ms
 
     def run_until(self, until_ms: float) -> None:
-        engine, inbox = self.engine, self.inbox
-        while True:
-            now_ms = engine.step_ends_ms
-            if now_ms < until_ms:
+        engine, inbox = self.engine, self._inbox
+        while (now_ms := self.next_event_ms) < until_ms:
+            if engine.stepping:
                 engine.end_step()
-            elif now_ms == math.inf and inbox and inbox[0][0] < until_ms:
-                now_ms = inbox[0][0]
-            else:
-                return
             while inbox and inbox[0][0] <= now_ms:
                 engine.add(inbox.popleft()[1])
-            if engine.decoding or engine.requests:
-                engine.begin_step(now_ms)
+            next_job_ms = inbox[0][0] if inbox else math.inf
+            if not (engine.decoding or engine.requests):
+                self.next_event_ms = next_job_ms
+                continue
+            engine.begin_step(now_ms)
+            if engine.step_ends_ms < until_ms:
+                engine.skip_decode_steps(min(until_ms, next_job_ms))
+            self.next_event_ms = engine.step_ends_ms
+        self._measure_load()
 
     def prompts(self) -> list[Job]:
-        return [*self.engine.prefilling, *self.engine.waiting, *(job for _, job in self.inbox)]
+        return [*self.engine.prefilling, *self.engine.waiting, *[job for _, job in self._inbox]]
 
-    def backlog_tokens(self) -> int:
-        # A chunk counts as computed once it is scheduled, but a router learns of it at the end.
-        stepping = sum([tokens for _, tokens in self.engine.chunks]) if self.engine.stepping else 0
-        return stepping + sum([job.tokens - job.computed for job in self.prompts()])
+    def _measure_load(self) -> None:
+        engine, option = self.engine, self.option
+        option.requests, option.context_tokens = len(engine.decoding), engine.context_tokens
+        option.backlog_tokens = 0
+        if engine.prefilling or engine.waiting or self._inbox:
+            for job in self.prompts():
+                option.requests += 1
+                option.backlog_tokens += job.tokens - job.computed
+            # A chunk counts as computed once it is scheduled, but a router learns of it at the end.
+            for _, tokens in engine.chunks if engine.stepping else ():
+                option.backlog_tokens += tokens
 
     def cached_tokens(self, job: Job) -> int:
         """In the cache, or about to be put there by a prompt that went before."""
@@ -104,27 +123,13 @@ class _Replica:
                 spans = bisect_left(range(both), True, spans, key=lambda n: keys[n] != theirs[n])
         return min(spans * cache.span_tokens, job.tokens - 1)
 
-    def can_hold(self, job: Job) -> bool:
-        return job.tokens + job.request.output_tokens <= self.engine.profile.kv_tokens
-
-    def option(self, job: Job) -> Option:
-        cached = self.cached_tokens(job)
-        return Option(
-            self._index,
-            self.engine.requests + len(self.inbox),
-            self.backlog_tokens(),
-            self.engine.context_tokens,
-            cached,
-            job.tokens - cached,
-            self._slowness,
-        )
-
 
 class _Routing:
     def __init__(self, policy: Routed, replicas: list[_Replica], score: Score, seed: int) -> None:
         self._choose = ROUTERS[policy.router]
         self._queue_above_tokens = policy.queue_above_tokens
         self._replicas = replicas
+        self._most_kv_tokens = max(replica.kv_tokens for replica in replicas)
         self._score = score
         self._random = random.Random(seed)
         self._held: dict[Job, int] = {}
@@ -134,8 +139,11 @@ class _Routing:
         while (arrivals or self._held) and not self._score.decided:
             next_report_ms = now_ms + REPORT_DELAY_MS if self._held else math.inf
             now_ms = min(arrivals[0].request.arrival_ms if arrivals else math.inf, next_report_ms)
+            reported_ms = now_ms - REPORT_DELAY_MS
             for replica in self._replicas:
-                replica.run_until(now_ms - REPORT_DELAY_MS)
+                if replica.next_event_ms < reported_ms:
+                    replica.run_until(reported_ms)
+            self._score.expire(reported_ms)
             if arrivals and arrivals[0].request.arrival_ms <= now_ms:
                 self._arrive(arrivals.popleft(), now_ms)
             while self._held and not self._all_are_busy():
@@ -149,7 +157,7 @@ class _Routing:
     def _arrive(self, job: Job, now_ms: float) -> None:
         # Only Paceline's workers read this, and it is the deadline that admission would aim for.
         job.due_ms = job.deadline_ms
-        if not any(replica.can_hold(job) for replica in self._replicas):
+        if job.tokens + job.request.output_tokens > self._most_kv_tokens:
             self._score.refuse(job)
         elif self._held or self._all_are_busy():
             self._held[job] = job.tokens - max(r.cached_tokens(job) for r in self._replicas)
@@ -158,12 +166,19 @@ class _Routing:
 
     def _all_are_busy(self) -> bool:
         limit = self._queue_above_tokens
-        return limit is not None and all(r.backlog_tokens() > limit for r in self._replicas)
+        return limit is not None and all(r.option.backlog_tokens > limit for r in self._replicas)
 
     def _route(self, job: Job, now_ms: float) -> None:
-        options = [replica.option(job) for replica in self._replicas if replica.can_hold(job)]
+        request, options = job.request, []
+        prompt, cached = request.prompt_tokens, request.cached_tokens
+        for replica in self._replicas:
+            if prompt + request.output_tokens <= replica.kv_tokens:
+                if request.prefix_keys:
+                    cached = replica.cached_tokens(job)
+                option = replica.option
+                option.cached_tokens, option.new_tokens = cached, prompt - cached
+                options.append(option)
         # Ties go round, rather than always to the first replica.
         turn = self._random.randrange(len(options))
         choice = self._choose(options[turn:] + options[:turn], self._random)
-        job.computed = choice.cached_tokens
-        self._replicas[choice.replica].inbox.append((now_ms, job))
+        self._replicas[choice.replica].receive(job, now_ms)

@@ -6,19 +6,20 @@ last report, plus all that the router itself has sent since.
 
 import random
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Option(NamedTuple):
-    """What a router knows of one replica, for one request."""
+@dataclass(slots=True)
+class Option:
+    """What a router knows of one replica, and of the request at hand there."""
 
     replica: int
-    requests: int
-    backlog_tokens: int
-    context_tokens: int
-    cached_tokens: int
-    new_tokens: int
-    slowness: float
+    requests: int = 0
+    backlog_tokens: int = 0
+    context_tokens: int = 0
+    cached_tokens: int = 0
+    new_tokens: int = 0
+    slowness: float = 1.0
     """1, or with weighting the replica's prefill time over the fastest one's."""
 
 
@@ -36,13 +37,13 @@ def two_choices(options: Sequence[Option], rng: random.Random) -> Option:
 
 def cache_aware(options: Sequence[Option], rng: random.Random) -> Option:
     """SGLang's gateway and vllm-router, with their default thresholds. Ties go to the first."""
-    options = sorted(options)
-    least, most = min(map(_busyness, options)), max(map(_busyness, options))
-    best = min(options, key=lambda option: (option.new_tokens, _busyness(option)))
+    loads = [(_busyness(option), option.replica, option) for option in options]
+    (least, _, idlest), (most, _, _) = min(loads), max(loads)
+    *_, best = min([(load[2].new_tokens, *load) for load in loads])
     balanced = most - least <= 64 or most <= 1.5 * least
     if balanced and best.cached_tokens > 0.3 * (best.cached_tokens + best.new_tokens):
         return best
-    return min(options, key=_busyness)
+    return idlest
 
 
 def token_load(options: Sequence[Option], rng: random.Random) -> Option:

@@ -1,114 +1,142 @@
 """Finds the best settings for a peer, so that Paceline is compared with a tuned baseline."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 
-from scheduler.simulation.capacity import LEAST_OF_LIMIT, MOST_OF_LIMIT, Scenario
+from scheduler.simulation.capacity import Ladder, Scenario, Trial
+from scheduler.simulation.peers.grids import FULL_GRID, neighbours, router_grid, short_grid
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.routers import ROUTERS
 from scheduler.simulation.peers.stock import StockSettings
-from scheduler.simulation.scoring import Score
+from scheduler.simulation.summary import RunSummary
 from scheduler.simulation.workload import fastest
 
-# Likely winners come first: the higher the bar, the sooner each other setting fails it.
-BUDGETS = 768, 1280, 512, 1024, 1536, 384, 256, 2048, 4096, 8192
-THRESHOLDS = 256, 0, 512, 128
-WINDOWS = 0, 32
-QUEUE_THRESHOLDS = 2048, 16384
-TOLERANCE = 0.01
+# The likeliest winner comes first: the higher the record, the sooner each other peer fails.
+ALL_ROUTERS = tuple(reversed(ROUTERS))
 
 
-def _full_grid() -> Iterator[StockSettings]:
-    for window in WINDOWS:
-        for threshold in THRESHOLDS:
-            for budget in BUDGETS:
-                if threshold < budget:
-                    yield StockSettings(budget, threshold, False, window)
-                if 0 < threshold < budget:
-                    yield StockSettings(budget, threshold, True, window)
+def likely_peers(scenario: Scenario, routers: Iterable[str] = ALL_ROUTERS) -> list[Routed]:
+    """These routers over the short grid."""
+    grid = short_grid(scenario.fleet, scenario.gap_ms)
+    variants = router_grid(routers, mixed_fleet=len(grid[0]) > 1)
+    return [replace(variant, stock=stock) for variant in variants for stock in grid]
 
 
-FULL_GRID = tuple(_full_grid())
-# For a quick comparison. It spans the settings that win on the public traces.
-SHORT_GRID = tuple(
-    StockSettings(budget, threshold, threshold > 0, 32)
-    for budget, threshold in ((768, 256), (1280, 0), (512, 128), (1280, 256), (2048, 0), (256, 128))
-)
-
-
-def _router_grid(routers: Iterable[str]) -> Iterator[Routed]:
-    for router in routers:
-        yield Routed(router)
-        if router == "token-load":
-            yield from (Routed(router, queue_above_tokens=limit) for limit in QUEUE_THRESHOLDS)
-
-
-def best_at_rate(scenario: Scenario, router: str, rate_rps: float) -> tuple[Routed, Score]:
-    """The settings in the short grid that serve the most requests well at this rate."""
-    names = [profile.name for profile in scenario.fleet]
-    runs: list[tuple[Routed, Score]] = []
+def best_at_rate(scenario: Scenario, router: str, rate_rps: float) -> tuple[Routed, RunSummary]:
+    """The settings in the short grid that serve the most requests well in one replay."""
+    runs: list[tuple[Routed, RunSummary]] = []
     record = 0.0
-    for settings in SHORT_GRID:
-        peer = Routed(router, dict.fromkeys(names, settings), weighted=len(set(names)) > 1)
-        runs.append((peer, scenario.run(peer, rate_rps, give_up_below=record)))
-        record = max(record, runs[-1][1].attainment)
-        if record == 1:
+    for stock in short_grid(scenario.fleet, scenario.gap_ms):
+        peer = Routed(router, stock, weighted=len(stock) > 1)
+        summary = scenario.summary(Trial(peer, rate_rps, repeat=False, give_up_below=record))
+        runs.append((peer, summary))
+        if (record := max(record, summary.attainment)) == 1:
             break
     return max(runs, key=lambda run: run[1].attainment)
 
 
-def best_peer(
-    scenario: Scenario, routers: Sequence[str] = (), grid: Sequence[StockSettings] = FULL_GRID
-) -> tuple[Routed, float]:
-    """The settings with the highest capacity among `routers`, or among all, and that capacity."""
-    names = list(dict.fromkeys(profile.name for profile in scenario.fleet))
-    fastest_name, mixed = fastest(scenario.fleet).name, len(names) > 1
-    variants = list(_router_grid(routers or list(reversed(ROUTERS))))
-    contest = _Contest(scenario)
-    best_alone = [
-        contest.enter(
-            replace(variant, stock={fastest_name: settings}, fastest_only=mixed)
-            for settings in grid
-        )
-        for variant in variants
-    ]
-    if not mixed:
-        return contest.winner or best_alone[0], contest.capacity_rps
+class PeerSearch:
+    """Holds the peer with the highest capacity among all that have been entered.
 
-    # Every combination would be the grid squared, so each device is tuned in turn.
-    for alone in best_alone:
-        for weighted in True, False:
-            stock = dict.fromkeys(names, alone.stock[fastest_name])
-            peer = replace(alone, stock=stock, weighted=weighted, fastest_only=False)
-            for name in sorted(names, key=lambda name: name == fastest_name):
-                peer = contest.enter([replace(peer, stock={**peer.stock, name: s}) for s in grid])
-    return contest.winner or best_alone[0], contest.capacity_rps
+    An entrant gets one run, a rung above the record, and only one that sustains it is measured in
+    full. Entrants are judged strictly in order, so the winner does not depend on the runner.
+    """
 
-
-class _Contest:
-    """A peer gets one run, just above the record. Only one that passes is measured in full."""
-
-    def __init__(self, scenario: Scenario) -> None:
-        self._scenario = scenario
-        self._floor_rps = scenario.limit_rps * LEAST_OF_LIMIT
+    def __init__(
+        self, scenario: Scenario, on_record: Callable[[Routed, float], None] | None = None
+    ) -> None:
         self.winner: Routed | None = None
-        self.capacity_rps = 0.0
+        """The first entrant, until one sustains some rate."""
+        self.record: RunSummary | None = None
+        """The winner's run at its capacity."""
+        self._scenario = scenario
+        self._on_record = on_record
+        self._ladder = Ladder(scenario.limit_rps)
+        self._shares_prefixes = any(request.prefix_keys for request in scenario.workload.requests)
+        self._merits: dict[str, tuple[int, float]] = {}
+        """For each entrant, minus the rung that it failed at, and how far it came there."""
 
-    def enter(self, peers: Iterable[Routed]) -> Routed:
-        """The best of these peers: a record holder, or else the one that lasted longest."""
-        return max(peers, key=self._merit)
+    @property
+    def capacity_rps(self) -> float:
+        return self.record.rate_rps if self.record else 0.0
 
-    def _merit(self, peer: Routed) -> tuple[float, float]:
-        scenario = self._scenario
-        bar_rps = max(self.capacity_rps * (1 + TOLERANCE), self._floor_rps)
-        if bar_rps > scenario.limit_rps * MOST_OF_LIMIT / 2:
-            # The trace is too short to load the fleet, and any peer would pass.
-            return 0.0, 0.0
-        score = scenario.run(peer, bar_rps, scenario.good_share)
-        if score.attainment < scenario.good_share:
-            return bar_rps, score.attainment
-        self.winner = peer
-        near_rps = bar_rps if self.capacity_rps else None
-        self.capacity_rps = max(scenario.capacity_rps(peer, near_rps, TOLERANCE), bar_rps)
-        return self.capacity_rps * (1 + TOLERANCE), math.inf
+    def enter(self, peers: Iterable[Routed], near_rps: float | None = None) -> Routed:
+        """The best of these peers: a record holder, or else the one that came furthest."""
+        entrants = {str(peer): peer for peer in map(self._simplest, peers)}
+        if self.winner is None:
+            first = next(iter(entrants.values()))
+            self._crown(first, self._scenario.at_capacity(first, near_rps))
+        while self._bar >= 0 and (new := [p for n, p in entrants.items() if n not in self._merits]):
+            self._try_until_a_record(new)
+        return entrants[max(entrants, key=lambda name: self._merits.get(name, (-1 << 30, 0)))]
+
+    def climb(self, routers: Sequence[str] = ALL_ROUTERS) -> None:
+        """Changes the winner's router or one flag at a time, until no change beats the record."""
+        peer = None
+        while self.winner is not None and self.winner is not peer:
+            peer = self.winner
+            variants = router_grid(routers, mixed_fleet=len(peer.stock) > 1)
+            changed = [
+                replace(peer, stock={**peer.stock, name: other})
+                for name in self._in_use(peer)
+                for other in neighbours(peer.stock[name])
+            ]
+            self.enter(changed + [replace(variant, stock=peer.stock) for variant in variants])
+
+    def sweep(
+        self, routers: Sequence[str] = ALL_ROUTERS, grid: Sequence[StockSettings] = FULL_GRID
+    ) -> None:
+        """Enters every router with every setting. On a mixed fleet each device is tuned in turn."""
+        start = short_grid(self._scenario.fleet, self._scenario.gap_ms)[0]
+        start |= self.winner.stock if self.winner else {}
+        for variant in router_grid(routers, mixed_fleet=len(start) > 1):
+            peer = replace(variant, stock=start)
+            for name in self._in_use(peer):
+                peer = self.enter([replace(peer, stock={**peer.stock, name: s}) for s in grid])
+
+    def tune(self, full: bool = True) -> None:
+        """Enters ever more peers, and climbs after each lot. Only `full` uses the full grid."""
+        self.enter(likely_peers(self._scenario, ALL_ROUTERS[:1]))
+        self.climb()
+        if full:
+            self.enter(likely_peers(self._scenario))
+            self.sweep()
+            self.climb()
+
+    @property
+    def _bar(self) -> int:
+        """The rung that the next entrant has to sustain. It is -1 once the record is the limit."""
+        return self._ladder.rung(self.record.rate_rps) - 1 if self.record else self._ladder.lowest
+
+    def _try_until_a_record(self, peers: Sequence[Routed]) -> None:
+        scenario, bar = self._scenario, self._bar
+        trials = (Trial(peer, self._ladder.rate_rps(bar), must_sustain=True) for peer in peers)
+        with closing(scenario.summaries(trials)) as summaries:
+            for peer, summary in zip(peers, summaries, strict=True):
+                if summary.sustained:
+                    break
+                self._merits[str(peer)] = -bar, summary.attainment
+            else:
+                return
+        # The lowest rung says little about a capacity, so a first record is searched for afresh.
+        found = scenario.at_capacity(peer, summary if self.record else None)
+        self._crown(peer, found or summary)
+
+    def _crown(self, peer: Routed, record: RunSummary | None) -> None:
+        self.winner, self.record = peer, record
+        self._merits[str(peer)] = -self._bar, 1.0
+        if self._on_record:
+            self._on_record(peer, self.capacity_rps)
+
+    def _in_use(self, peer: Routed) -> list[str]:
+        """The kinds of device that a peer sends requests to, with the fastest last."""
+        best = fastest(self._scenario.fleet).name
+        return [*(name for name in peer.stock if name != best and not peer.fastest_only), best]
+
+    def _simplest(self, peer: Routed) -> Routed:
+        """With no shared prefixes the admission window does nothing, which halves the grid."""
+        if self._shares_prefixes:
+            return peer
+        stock = {n: replace(s, cache_aware_admission_window=0) for n, s in peer.stock.items()}
+        return replace(peer, stock=stock)

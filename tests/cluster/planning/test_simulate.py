@@ -1,13 +1,16 @@
 import dataclasses
 import json
+import re
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
-from cluster.planning.profiles import A100_40, H100, ProfileError, export_profile, parse_fleet
+from cluster.planning import estimator
+from cluster.planning.profiles import H100, ProfileError, export_profile, load_profile
 from cluster.planning.simulate import simulate
-from tests.scheduler.support import conversations
+from tests.rays import lacking
+from tests.scheduler.support import SLOW, conversations
 
 REPLICA = {"id": "a", "device": "H100", "memory_bytes": 85 * 10**9} | dataclasses.asdict(H100)
 
@@ -23,25 +26,121 @@ def run(tmp_path):
     return lambda *flags: CliRunner().invoke(app, [str(trace), "--fleet=1xh100", *map(str, flags)])
 
 
+@pytest.fixture
+def run_slow(run, tmp_path, monkeypatch):
+    """On devices so slow that a capacity takes few steps."""
+    monkeypatch.chdir(tmp_path)
+    slower = dataclasses.replace(SLOW.step_time, prefill_token_ms=1.2)
+    for name, step_time in ("slow", SLOW.step_time), ("slower", slower):
+        profile = export_profile(REPLICA | {"step_time": dataclasses.asdict(step_time)})
+        (tmp_path / name).write_text(json.dumps(profile))
+    flags = "--fleet=slow", "--gap-ms=1000", "--ttft-ms=10000"
+    return lambda *more: run(*flags, *more)
+
+
+@pytest.fixture
+def run_model(run):
+    if not estimator.installed():
+        lacking("aiconfigurator-core is not installed")
+    return lambda model, *flags: run("--model", model, "--policy=paceline", *flags)
+
+
 def test_by_default_it_compares_paceline_with_each_router(run):
     result = run()
     assert result.exit_code == 0
     for name in "paceline", "lmetric", "token-load", "cache-aware", "two-choices", "60 requests":
         assert name in result.stdout
+    assert max(map(len, result.stdout.splitlines())) <= 80
+    assert re.search(r"TTFT ms +gap ms", result.stdout)
+    assert "generic 8B model" in result.stdout and "not measured" in result.stdout
+    assert "may be a burst" in result.stdout
 
 
-def test_the_capacity_that_it_prints_is_a_rate_that_it_sustains(run):
-    found = json.loads(run("--policy=paceline", "--capacity", "--json").stdout)
-    at, above = (
-        json.loads(run("--policy=paceline", "--rate", found["capacity_rps"] * n, "--json").stdout)
-        for n in (1, 3)
+def test_a_short_traces_capacity_is_measured_on_two_minutes_and_is_within_the_limit(run_slow):
+    found = json.loads(run_slow("--policy=paceline", "--first=20", "--capacity", "--json").stdout)
+    assert 0 < found["capacity_rps"] <= found["limit_rps"]
+    assert found["attainment"] >= 0.99 and found["refused"] == 0
+    assert "The trace was repeated, with fresh prefixes, to last 120 s." in found["notes"]
+    released = {"kind", "fleet", "requests", "policy", "settings", "rate_rps", "preemptions"}
+    assert released | {"attainment_by_tenth", "ttft_ms", "results"} <= set(found)
+    assert 0 < found["gap_ms"]["p50"] <= found["gap_ms"]["p99"] <= 1000
+
+
+def test_size_lists_the_kinds_of_device_with_the_fewest_replicas_first(run_slow):
+    flags = "--size", "--fleet=slower,slow", "--rate=1", "--json"
+    found = json.loads(run_slow(*flags).stdout)
+    fast, slow = found["results"]
+    assert found["replicas"] == fast["replicas"] < slow["replicas"]
+    assert (fast["fleet"], slow["fleet"]) == (
+        f"{fast['replicas']}xslow",
+        f"{slow['replicas']}xslower",
     )
-    assert at["attainment"] >= 0.99 > above["attainment"]
-    assert len(at["attainment_by_tenth"]) == 10
 
 
-def test_it_draws_attainment_against_rate(run, tmp_path):
-    assert run("--policy=lmetric", "--plot", tmp_path / "plot.svg").exit_code == 0
+def test_size_says_when_no_fleet_meets_the_targets(run_slow):
+    result = run_slow("--size", "--gap-ms=100", "--first=5", "--rate=0.01", "--policy=lmetric")
+    assert result.exit_code == 1
+    assert "Relax --gap-ms" in result.stderr
+
+
+def test_a_model_is_named_with_the_source_of_its_step_times(run_model):
+    flags = "--tensor-parallel-size=2", "--fleet=2xH200", "--first=5", "--json"
+    found = json.loads(run_model("qwen/qwen3-32b", *flags).stdout)
+    assert (found["model"], found["replicas"], found["gpus"]) == ("Qwen/Qwen3-32B", 2, 4)
+    assert "aiconfigurator-core" in found["step_times"]["h200"]
+
+
+def test_a_local_folder_is_planned_from_its_config(run_model, tmp_path):
+    def ttft_ms(layers):
+        config = {
+            "architectures": ["LlamaForCausalLM"],
+            "num_hidden_layers": layers,
+            "hidden_size": 4096,
+            "intermediate_size": 14336,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "vocab_size": 32000,
+            "max_position_embeddings": 256,
+        }
+        (folder := tmp_path / f"llama {layers}").mkdir()
+        (folder / "config.json").write_text(json.dumps(config))
+        found = json.loads(run_model(folder, "--rate=5", "--first=5", "--json").stdout)
+        assert any("context of 256 tokens" in note for note in found["notes"])
+        return found["ttft_ms"]["p50"]
+
+    assert ttft_ms(32) > 2 * ttft_ms(8)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "cause"),
+    [
+        ("Qwen3-32", [], "nearest are Qwen/Qwen3-32B,"),
+        ("Qwen/Qwen3-8B", ["--fleet=2xh-200"], "nearest is h200"),
+        ("meta-llama/Meta-Llama-3.1-70B", [], "does not fit on 1 h100"),
+        ("Qwen/Qwen3-8B", ["--tensor-parallel-size=3"], "on 3 h100"),
+        (".", [], "no config.json"),
+    ],
+)
+def test_a_model_that_cannot_be_planned_gets_its_cause(run_model, model, flags, cause):
+    result = run_model(model, *flags)
+    assert result.exit_code == 1
+    assert cause in result.stderr
+
+
+def test_size_goes_on_without_a_gpu_that_is_too_small(run_model):
+    flags = "--size", "--fleet=l40s,h200", "--rate=0.05", "--first=6", "--json"
+    found = json.loads(run_model("Qwen/Qwen3-32B", *flags).stdout)
+    assert [result["fleet"].partition("x")[2] for result in found["results"]] == ["h200"]
+    assert any("does not fit on 1 l40s" in note for note in found["notes"])
+
+
+def test_without_the_estimator_a_model_says_what_to_install(run, monkeypatch):
+    monkeypatch.setattr(estimator, "installed", lambda: False)
+    assert "pip install 'aiconfigurator-core" in run("--model=Qwen/Qwen3-8B").stderr
+
+
+def test_it_draws_attainment_against_rate(run_slow, tmp_path):
+    assert run_slow("--policy=lmetric", "--plot", tmp_path / "plot.svg").exit_code == 0
     assert "lmetric" in (tmp_path / "plot.svg").read_text()
 
 
@@ -50,8 +149,10 @@ def test_it_draws_attainment_against_rate(run, tmp_path):
     [
         (["--policy=best"], "no policy 'best'"),
         (["--fleet=8xb200"], "not a built-in profile"),
-        (["--fleet=0xh100"], "1 to 1024 replicas"),
+        (["--fleet=0xslow"], "1 to 1024 replicas"),
         (["--rate=5", "--capacity"], "not both"),
+        (["--size", "--capacity"], "not both"),
+        (["--tensor-parallel-size=2"], "needs --model"),
         (["--rate=nan"], "above 0"),
         (["--plot=out.doc"], "ends in .png"),
         (["missing.csv"], "missing.csv: it cannot be read"),
@@ -63,11 +164,14 @@ def test_bad_input_gets_one_message_that_names_it(run, flags, cause):
     assert cause in result.stderr
 
 
-def test_an_exported_profile_joins_a_fleet(tmp_path):
+def test_an_exported_profile_joins_a_fleet(run, tmp_path):
     path = tmp_path / "mine.json"
     path.write_text(json.dumps(export_profile(REPLICA)))
     mine = dataclasses.replace(H100, name=str(path))
-    assert parse_fleet(f"2x{path}, A100-40") == [mine, mine, A100_40]
+    assert load_profile(str(path)) == mine
+    found = json.loads(run(f"--fleet=2x{path}, A100-40", "--policy=paceline", "--json").stdout)
+    assert found["fleet"] == f"2x{path},1xa100-40"
+    assert "live replica" in found["step_times"][str(path)]
 
 
 @pytest.mark.parametrize(
@@ -82,4 +186,4 @@ def test_a_bad_profile_is_refused_by_field(tmp_path, change, cause):
     path = tmp_path / "mine.json"
     path.write_text(json.dumps(export_profile(REPLICA) | change))
     with pytest.raises(ProfileError, match=cause):
-        parse_fleet(str(path))
+        load_profile(str(path))

@@ -9,7 +9,6 @@ from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Paceline, SimulatedCluster
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.routers import ROUTERS, Option
-from scheduler.simulation.peers.search import best_peer
 from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Request, Workload
@@ -116,15 +115,6 @@ def test_every_peer_serves_a_light_load_well_and_repeats_from_its_seed(router):
     first, second = scenario.run(peer, 60), scenario.run(peer, 60)
     assert first.attainment == 1
     assert list(map(wait_ms, first.jobs)) == list(map(wait_ms, second.jobs))
-
-
-def test_tuning_picks_the_budget_that_keeps_the_gap_and_finds_the_edge_of_its_capacity():
-    scenario = Scenario(conversations(2, 400), [H100])
-    grid = [StockSettings(8192), StockSettings(1024), StockSettings(64)]
-    peer, capacity_rps = best_peer(scenario, ["lmetric"], grid)
-    assert peer.stock == {"h100": StockSettings(1024)}
-    assert scenario.sustains(peer, capacity_rps)
-    assert not scenario.sustains(peer, 1.1 * capacity_rps)
 
 
 def test_the_cache_aware_router_gives_a_tie_to_its_first_replica_as_the_real_one_does():

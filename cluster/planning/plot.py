@@ -1,0 +1,49 @@
+"""Draws each policy's share of good requests against the rate."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from cluster.planning.planner import LEAST_PLOTTED, Outcome
+from scheduler.simulation.scoring import GOOD_SHARE, LONGEST_GOOD_SHARE
+from scheduler.simulation.summary import RunSummary
+
+FORMATS = ".png", ".svg", ".pdf"
+
+
+def check_path(path: Path) -> None:
+    """Fails now, rather than after minutes of simulation."""
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(f"--plot needs a name that ends in {', '.join(FORMATS)}: {path}")
+    if not path.parent.is_dir():
+        raise ValueError(f"--plot cannot write to {path.parent}, which is not a folder.")
+
+
+def draw(
+    title: str, outcomes: Sequence[Outcome], lines: Sequence[Sequence[RunSummary]], path: Path
+) -> None:
+    """All requests above, and the longest prompts below. A capacity has to pass both marks."""
+    # It takes a second to import, and most runs draw nothing.
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 6.5), layout="constrained")
+    everyone, longest = figure.subplots(2, sharex=True, height_ratios=(3, 2))
+    for outcome, points in zip(outcomes, lines, strict=True):
+        rates, capacity_rps = [point.rate_rps for point in points], outcome.capacity_rps
+        label = outcome.name + (f": {capacity_rps:,.3g}/s" if capacity_rps else "")
+        (line,) = everyone.plot(rates, [100 * p.attainment for p in points], ".-", label=label)
+        longest.plot(rates, [100 * p.attainment_longest for p in points], ".-")
+        if capacity_rps:
+            at, color = outcome.summary, line.get_color()
+            everyone.plot(capacity_rps, 100 * at.attainment, "D", color=color)
+            longest.plot(capacity_rps, 100 * at.attainment_longest, "D", color=color)
+    for axes, needed in (everyone, GOOD_SHARE), (longest, LONGEST_GOOD_SHARE):
+        axes.axhline(100 * needed, color="grey", linestyle=":", label="needed for a capacity")
+        limit_rps = outcomes[0].scenario.limit_rps
+        axes.axvline(limit_rps, color="grey", linestyle="--", label="steady-state limit")
+        axes.grid(alpha=0.3)
+    everyone.set_title(title, parse_math=False, wrap=True)
+    everyone.set(ylabel="good requests (%)", ylim=(100 * LEAST_PLOTTED, 102))
+    everyone.legend(loc="lower left")
+    longest.set(xlabel="requests/s", xlim=(0, None), ylim=(-4, 104))
+    longest.set(ylabel="good among the\nlongest 1% of prompts (%)")
+    figure.savefig(path, dpi=150)

@@ -1,0 +1,59 @@
+"""The figures of one run, small enough to keep and to send between processes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from scheduler.simulation.scoring import GAP_BINS_PER_MS, Score, good_share
+
+
+class Percentiles(NamedTuple):
+    """In milliseconds, or None if there was nothing to measure."""
+
+    p50: float | None = None
+    p99: float | None = None
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    rate_rps: float
+    requests: int
+    sustained: bool
+    attainment: float
+    """The share of good requests. In a run that was given up, it tells how far the run came."""
+    attainment_longest: float
+    """Among the longest hundredth of the prompts."""
+    attainment_by_tenth: list[float]
+    """From the shortest prompts to the longest."""
+    ttft_ms: Percentiles
+    gap_ms: Percentiles
+    """Over the gaps of all streams together."""
+    refused: int
+    preemptions: int
+
+    @classmethod
+    def of(cls, score: Score, rate_rps: float) -> "RunSummary":
+        jobs = sorted(score.jobs, key=lambda job: job.request.prompt_tokens)
+        tenths = (jobs[len(jobs) * n // 10 : len(jobs) * (n + 1) // 10] for n in range(10))
+        waits_ms = [job.first_token_ms - job.request.arrival_ms for job in jobs if job.generated]
+        gaps = {gap / GAP_BINS_PER_MS: count for gap, count in score.gaps.items() if count}
+        return cls(
+            rate_rps=rate_rps,
+            requests=len(jobs),
+            sustained=score.sustained,
+            attainment=score.attainment,
+            attainment_longest=good_share(score.longest),
+            attainment_by_tenth=[good_share(tenth) for tenth in tenths if tenth],
+            ttft_ms=_percentiles(waits_ms),
+            gap_ms=_percentiles(list(gaps), list(gaps.values())),
+            refused=score.refused,
+            preemptions=score.preemptions,
+        )
+
+
+def _percentiles(values: list[float], counts: list[int] | None = None) -> Percentiles:
+    if not values:
+        return Percentiles()
+    found = np.percentile(values, [50, 99], method="inverted_cdf", weights=counts)
+    return Percentiles(*found.tolist())
