@@ -19,8 +19,9 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 serve: setup
 	$(BIN)/paceline serve
 
+# Two processes: tests/conftest.py gives one the tests that start a cluster, and the other the rest.
 test: setup tools
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 check: lint
 	$(BIN)/pytest -m "not engine" --ignore tests/actors/engine --ignore tests/benchmarks/modelled_gpu

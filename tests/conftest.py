@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +8,23 @@ from cluster.launch.download import fetch_model
 from cluster.launch.private_ray import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)
+
+ENGINE_TESTS = Path(__file__).parent / "actors" / "engine"
+
+
+def starts_a_cluster(item):
+    return bool(item.get_closest_marker("engine")) and not item.path.is_relative_to(ENGINE_TESTS)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `make test`, one process runs the tests that start a cluster, and another the rest."""
+    if hasattr(config, "workerinput"):
+        # Last, because the process stays at a low priority once it has reached them.
+        items.sort(key=lambda item: item.path.is_relative_to(ENGINE_TESTS))
+        for item in items:
+            group = "clusters" if starts_a_cluster(item) else "rest"
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session", autouse=True)

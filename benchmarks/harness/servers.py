@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -37,6 +38,8 @@ MODELLED_EXECUTOR = "benchmarks.harness.modelled_gpu.worker.ModelledExecutor"
 # Above Ray's workers' and below those that the kernel hands out, either of which a starting cluster
 # could take before its gateway listens. Each process starts elsewhere, and repeats none soon.
 PORTS = range(20_000, 32_000)
+# Left to itself, httpx loads the system's certificates for every call, which takes 25 ms of CPU.
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 _ports = itertools.islice(itertools.cycle(PORTS), os.getpid() * 97 % len(PORTS), None)
 
 
@@ -93,6 +96,11 @@ def wait_for(condition: Callable[[], T], timeout_s: float = 120, what: str = "")
     return value
 
 
+def http_get(url: str, **options: Any) -> httpx.Response:
+    """For polling. Each call has a new connection, so that calls spread over the gateways."""
+    return httpx.get(url, timeout=60, trust_env=False, verify=_TLS, **options)
+
+
 @dataclass
 class Server:
     url: str
@@ -102,16 +110,18 @@ class Server:
 
     def get(self, path: str) -> httpx.Response:
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        return httpx.get(self.url + path, headers=headers, timeout=30, trust_env=False)
+        return http_get(self.url + path, headers=headers)
 
     def cluster(self) -> dict[str, Any]:
         return wait_for(lambda: r.json() if (r := self.get("/cluster")).is_success else {})
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series with this name and these labels."""
+        # Parsing is slow, and a page has thousands of lines.
+        lines = [line for line in self.get("/metrics").text.splitlines() if line.startswith(name)]
         return sum(
             sample.value
-            for family in text_string_to_metric_families(self.get("/metrics").text)
+            for family in text_string_to_metric_families("\n".join(lines))
             for sample in family.samples
             if sample.name == name and labels.items() <= sample.labels.items()
         )

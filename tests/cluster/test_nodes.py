@@ -1,13 +1,21 @@
-"""Two Ray nodes, each in a network namespace of its own, joined by a cable that can be cut."""
+"""Two Ray nodes, each in a network namespace of its own, joined by a cable that can be cut.
+
+The tests share the cluster, and run in order: the first cuts one node off, and the last kills the
+worker that is left.
+"""
 
 import asyncio
 import contextlib
 import json
 
+import anthropic
+import openai
+import psutil
 import pytest
 
 from benchmarks.harness.client import connect
 from benchmarks.harness.servers import BIN, modelled_flags, spawn
+from cluster.config import DEFAULT_MODEL
 from tests import rays
 from tests.streams import assert_whole, fresh, start, until
 
@@ -35,8 +43,9 @@ def with_memory(folder, limit_bytes):
     return ["unshare", "--mount", "sh", "-c", script, "sh"]
 
 
-@pytest.fixture
-def two_nodes(tmp_path):
+@pytest.fixture(scope="module")
+def two_nodes(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("nodes")
     with contextlib.ExitStack() as stack:
         near, far = (stack.enter_context(rays.namespace()) for _ in range(2))
         near.run(
@@ -50,10 +59,11 @@ def two_nodes(tmp_path):
         small, large = with_memory(tmp_path, 30 * GB), far.command(*with_memory(tmp_path, 50 * GB))
         head = stack.enter_context(rays.node("--num-cpus=1", ip=HEAD, prefix=small))
         stack.enter_context(rays.node("--num-cpus=1", head=head, ip=OTHER, prefix=large))
-        settings = {"groups": {"default": {"replicas": 2, "cpus": 1}}, "timeouts": {"link_s": 4}}
+        timeouts = {"link_s": 4, "failover_s": 5}
+        settings = {"groups": {"default": {"replicas": 2, "cpus": 1}}, "timeouts": timeouts}
         (config := tmp_path / "config.yaml").write_text(json.dumps(settings))
         command = [BIN / "paceline", "serve", "--ray-address", head.address, "--config", config]
-        flags = ["--verbose", *modelled_flags(slowdown=3)]
+        flags = ["--verbose", "--no-steady-decode", *modelled_flags(slowdown=3)]
         server = stack.enter_context(spawn([*command, *flags], PORT, **head.environment))
         yield server.await_ready("Paceline is serving"), near
 
@@ -77,3 +87,33 @@ def test_each_node_sizes_its_own_chunks_and_cutting_one_off_loses_no_stream(two_
     assert replicas("chunk_size") == {HEAD: 2048, OTHER: 4096}
     asyncio.run(scenario())
     assert server.metric("paceline_failovers_total") > 0
+
+
+def test_the_flag_turns_steady_decode_off(two_nodes):
+    server, _ = two_nodes
+    assert server.metric("paceline_steady_decode_hits_total") == 0
+    assert server.metric("paceline_steady_decode_fallbacks_total", reason="off") > 8
+
+
+def test_a_stream_that_cannot_go_on_ends_in_an_error_on_every_route(two_nodes):
+    server, _ = two_nodes
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    claude = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+    options = {"model": DEFAULT_MODEL, "stream": True}
+    ask = [{"role": "user", "content": "Tell a long story."}]
+
+    def one_on_each_route(length):
+        return [
+            client.completions.create(prompt="Once", max_tokens=length, **options),
+            client.chat.completions.create(messages=ask, max_tokens=length, **options),
+            client.responses.create(input=ask, max_output_tokens=length, **options),
+            claude.messages.create(messages=ask, max_tokens=length, **options),
+        ]
+
+    assert all(map(list, one_on_each_route(2)))
+    (pid,) = (r["pid"] for r in server.cluster()["replicas"] if r["node"] == HEAD)
+    streams = one_on_each_route(10_000)
+    psutil.Process(pid).kill()
+    for stream in streams:
+        with pytest.raises((openai.APIError, anthropic.APIError), match="cannot go on"):
+            list(stream)

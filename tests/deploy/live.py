@@ -8,7 +8,7 @@ import time
 import httpx
 import psutil
 
-from benchmarks.harness.servers import BIN, START_S, free_port, modelled_flags, wait_for
+from benchmarks.harness.servers import BIN, START_S, free_port, http_get, modelled_flags, wait_for
 from tests.deploy.chart import program, render, run
 from tests.rays import running
 
@@ -40,7 +40,7 @@ def pod_variables(release):
 
 def get(path, url=URL, key=KEY):
     headers = {"Authorization": f"Bearer {key}"}
-    return httpx.get(url + path, headers=headers, timeout=60, trust_env=False)
+    return http_get(url + path, headers=headers)
 
 
 def cluster():
@@ -103,7 +103,7 @@ class Prometheus:
         self._url = url
 
     def api(self, path, **params):
-        response = httpx.get(f"{self._url}/api/v1/{path}", params=params, trust_env=False)
+        response = http_get(f"{self._url}/api/v1/{path}", params=params)
         assert response.is_success, response.text
         return response.json()["data"]
 

@@ -3,15 +3,18 @@
 import openai
 import pytest
 
-from benchmarks.harness.servers import paceline
+from benchmarks.harness.servers import BIN, free_port, spawn
 
 
 @pytest.fixture(scope="package")
 def server():
     flags = ["--replicas", "2", "--dtype", "float32", "--max-model-len", "4096"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    with paceline(*flags, "--enable-prompt-tokens-details") as running:
-        yield running
+    flags += ["--enable-prompt-tokens-details"]
+    port = free_port()
+    # As a newcomer starts it: with no configuration file, and without --verbose.
+    with spawn([BIN / "paceline", "serve", "--port", str(port), *flags], port) as started:
+        yield started.await_ready("Ctrl-C")
 
 
 @pytest.fixture

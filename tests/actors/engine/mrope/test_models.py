@@ -16,7 +16,7 @@ from tests import qwen
 pytestmark = pytest.mark.engine
 
 LAYOUTS = {"token-major": True, "axis-major": False}
-# What tests/cluster/test_media.py does not run.
+# What tests/actors/engine/test_media.py does not run.
 ENGINES = [
     ("qwen3-vl", "axis-major"),
     ("qwen3-vl-moe", "token-major"),
