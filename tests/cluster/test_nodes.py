@@ -1,6 +1,6 @@
 """Two Ray nodes, each in a network namespace of its own, joined by a cable that can be cut.
 
-The tests share the cluster, and run in order: the first cuts one node off, and the last kills the
+The tests share the cluster, and run in order: the first cuts one node off, and the last stops the
 worker that is left.
 """
 
@@ -59,7 +59,7 @@ def two_nodes(tmp_path_factory):
         small, large = with_memory(tmp_path, 30 * GB), far.command(*with_memory(tmp_path, 50 * GB))
         head = stack.enter_context(rays.node("--num-cpus=1", ip=HEAD, prefix=small))
         stack.enter_context(rays.node("--num-cpus=1", head=head, ip=OTHER, prefix=large))
-        timeouts = {"link_s": 4, "failover_s": 5}
+        timeouts = {"link_s": 4, "failover_s": 10}
         settings = {"groups": {"default": {"replicas": 2, "cpus": 1}}, "timeouts": timeouts}
         (config := tmp_path / "config.yaml").write_text(json.dumps(settings))
         command = [BIN / "paceline", "serve", "--ray-address", head.address, "--config", config]
@@ -113,7 +113,12 @@ def test_a_stream_that_cannot_go_on_ends_in_an_error_on_every_route(two_nodes):
     assert all(map(list, one_on_each_route(2)))
     (pid,) = (r["pid"] for r in server.cluster()["replicas"] if r["node"] == HEAD)
     streams = one_on_each_route(10_000)
-    psutil.Process(pid).kill()
-    for stream in streams:
-        with pytest.raises((openai.APIError, anthropic.APIError), match="cannot go on"):
-            list(stream)
+    # Serve would replace a killed worker at once. It takes 30 s to give up on a stopped one.
+    (worker := psutil.Process(pid)).suspend()
+    try:
+        for stream in streams:
+            with pytest.raises((openai.APIError, anthropic.APIError), match="cannot go on"):
+                list(stream)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()

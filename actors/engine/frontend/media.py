@@ -1,10 +1,10 @@
 """Lets a gateway fetch media only from the hosts that the operator has named."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import aiohttp
+from vllm import envs
 from vllm.connections import HTTPConnection
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
@@ -37,7 +37,9 @@ def restrict_fetching(allowed_hosts: Sequence[str]) -> None:
 
     connection = Connection()
 
-    @MEDIA_CONNECTOR_REGISTRY.register("paceline")
+    # This takes the place of the connector that vLLM would load. Setting the variable instead would
+    # silently do nothing once vLLM has cached its environment.
+    @MEDIA_CONNECTOR_REGISTRY.register(envs.VLLM_MEDIA_CONNECTOR)
     class Connector(MediaConnector):
         def __init__(self, **options: Any) -> None:
             super().__init__(connection=connection, **options)
@@ -45,5 +47,3 @@ def restrict_fetching(allowed_hosts: Sequence[str]) -> None:
         # Relies on vLLM calling this before it fetches an http(s) URL.
         def _assert_url_in_allowed_media_domains(self, url_spec: Any) -> None:
             check(url_spec.hostname)
-
-    os.environ["VLLM_MEDIA_CONNECTOR"] = "paceline"

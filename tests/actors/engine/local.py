@@ -112,8 +112,7 @@ def local_server(
             engine.core.shutdown()
 
     with pytest.MonkeyPatch.context() as patch, start_blocking_portal() as portal:
-        # `ApiServer.start` sets these two for the whole process, so have them put back.
-        patch.setenv("VLLM_MEDIA_CONNECTOR", "http")
+        # `ApiServer.start` sets this hook for the whole process, so have it put back afterwards.
         patch.setattr(threading, "excepthook", threading.excepthook)
         with portal.wrap_async_context_manager(serving()) as server:
             yield server

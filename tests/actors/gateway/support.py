@@ -6,12 +6,11 @@ from actors.gateway.outcomes import Outcomes
 from actors.settings import Limits
 
 
-def http_app(vllm, keys=(), outcomes=None, open_requests=20_000):
+def http_app(vllm, keys=(), **limits):
     """The gateway's HTTP layer in front of `vllm`, which may be any ASGI application."""
 
     async def empty_page():
         return Response()
 
     pages = dict.fromkeys(("/health", "/metrics", "/cluster"), empty_page)
-    limits = Limits(body_bytes=2_000_000, open_requests=open_requests)
-    return HttpApp(vllm, pages, Keyring(keys), limits, outcomes or Outcomes())
+    return HttpApp(vllm, pages, Keyring(keys), Limits(**limits), Outcomes())

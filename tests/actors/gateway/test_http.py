@@ -21,7 +21,8 @@ def client_of(app):
 
 def call(method="POST", path="/v1/completions", vllm=None, headers=KEY, **options):
     async def request():
-        async with client_of(http_app(vllm or Response(), [ApiKey(key="s3cret")])) as client:
+        app = http_app(vllm or Response(), [ApiKey(key="s3cret")], body_bytes=2_000_000)
+        async with client_of(app) as client:
             return await client.request(method, path, headers=headers, **options)
 
     return asyncio.run(request())

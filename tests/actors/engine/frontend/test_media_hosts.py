@@ -5,6 +5,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from PIL import Image
+from vllm import envs
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY
 
@@ -14,9 +15,8 @@ pytestmark = pytest.mark.engine
 
 
 @pytest.fixture
-def fetch(monkeypatch):
+def fetch():
     """Fetches from a server of our own, which has two names. Returns the paths that it saw."""
-    monkeypatch.setenv("VLLM_MEDIA_CONNECTOR", "http")
     Image.new("RGB", (4, 4)).save(picture := io.BytesIO(), "PNG")
     seen = []
 
@@ -30,7 +30,9 @@ def fetch(monkeypatch):
         restrict_fetching(allowed)
         app = web.Application()
         app.router.add_get("/{path:.*}", answer)
-        connector = MEDIA_CONNECTOR_REGISTRY.load("paceline", allowed_media_domains=allowed)
+        connector = MEDIA_CONNECTOR_REGISTRY.load(
+            envs.VLLM_MEDIA_CONNECTOR, allowed_media_domains=allowed
+        )
         session = await connector.connection.get_async_client()
         async with TestServer(app, host="127.0.0.1") as server, session:
             await connector.fetch_image_async(str(server.make_url(path)))
