@@ -26,7 +26,7 @@ _writing = threading.Lock()
 class Winner:
     peer: Routed
     near_rps: float
-    """Its capacity in the sweep. A benchmark starts its own search there."""
+    """Where a benchmark starts its own search for this peer's capacity."""
     full_grid: bool = False
     """The sweep that found it went through the full grid."""
 

@@ -9,7 +9,9 @@ import difflib
 import functools
 import importlib.metadata
 import importlib.util
+import json
 import logging
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -50,6 +52,10 @@ class EstimatorError(ValueError):
     """The estimator cannot give what was asked, and why."""
 
 
+class UntimedExpertsError(EstimatorError):
+    """The model's experts were not timed on that GPU, or not when split in that way."""
+
+
 def installed() -> bool:
     return importlib.util.find_spec("aiconfigurator_core") is not None
 
@@ -57,23 +63,20 @@ def installed() -> bool:
 @functools.cache
 def estimated_profile(model: str, gpu: str, tensor_parallel_size: int = 1) -> Profile:
     """One replica of `model`, a bundled name or a local folder, on that many of `gpu`."""
-    estimator = Estimator(model, gpu, tensor_parallel_size)
-    total_blocks = estimator.kv_tokens() // BLOCK_SIZE
-    return Profile(
-        name=estimator.gpu,
-        step_time=estimator.curve(),
-        total_blocks=total_blocks,
-        chunk_size=estimator.chunk_size,
-        block_size=BLOCK_SIZE,
-        max_sequences=estimator.max_sequences,
-        source=estimator.source,
-    )
+    try:
+        return Estimator(model, gpu, tensor_parallel_size).profile()
+    except UntimedExpertsError:
+        # On some GPUs, experts were timed only whole, as under --enable-expert-parallel.
+        return Estimator(model, gpu, tensor_parallel_size, expert_parallel=True).profile()
 
 
 class Estimator:
     """aiconfigurator-core, set up for one model on one replica's GPUs."""
 
-    def __init__(self, model: str, gpu: str, tensor_parallel_size: int = 1) -> None:
+    def __init__(
+        self, model: str, gpu: str, tensor_parallel_size: int = 1, expert_parallel: bool = False
+    ) -> None:
+        self._expert_parallel = expert_parallel
         self.model, self.gpu = model_named(model), gpu_named(gpu)
         from aiconfigurator_core.sdk import RustForwardPassPerfModel, models, perf_database
 
@@ -87,7 +90,8 @@ class Estimator:
         self._parallel = {"tp_size": tensor_parallel_size, "pp_size": 1}
         try:
             if models.check_is_moe(self.model):
-                self._parallel |= {"moe_tp_size": tensor_parallel_size, "moe_ep_size": 1}
+                whole = tensor_parallel_size if expert_parallel else 1
+                self._parallel |= {"moe_tp_size": self._size // whole, "moe_ep_size": whole}
             self._engine = RustForwardPassPerfModel.from_native(
                 {
                     "schema_version": 1,
@@ -105,12 +109,19 @@ class Estimator:
     def __str__(self) -> str:
         return f"{self.model} on {self._size} {self.gpu}"
 
-    @property
-    def source(self) -> str:
-        release = importlib.metadata.version("aiconfigurator-core")
-        return (
-            f"estimated by aiconfigurator-core {release} from kernels that NVIDIA timed on that "
-            f"GPU under vLLM {self._version}"
+    def profile(self) -> Profile:
+        source = (
+            f"estimated by aiconfigurator-core {importlib.metadata.version('aiconfigurator-core')} "
+            f"from kernels that NVIDIA timed on that GPU under vLLM {self._version}"
+        )
+        return Profile(
+            name=self.gpu,
+            total_blocks=self.kv_tokens() // BLOCK_SIZE,
+            step_time=self.curve(),
+            chunk_size=self.chunk_size,
+            block_size=BLOCK_SIZE,
+            max_sequences=self.max_sequences,
+            source=source + (", with --enable-expert-parallel" if self._expert_parallel else ""),
         )
 
     def kv_tokens(self) -> int:
@@ -177,7 +188,17 @@ class Estimator:
 
     def _unsupported(self, error: Exception) -> EstimatorError:
         # The estimator raises many kinds of error, some from Rust, for what it has no timings of.
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0].rpartition("Error: ")[2]
+        if missing := re.search(r"perf database error: (.*?)(?: perf)? data missing", cause):
+            kind = UntimedExpertsError if missing[1] == "MoE" else EstimatorError
+            return kind(
+                f"The estimator cannot model {self}: it has no timings of this model's "
+                f"{missing[1]} kernels there. Try another GPU, precision or --tensor-parallel-size."
+            )
+        if isinstance(error, KeyError):
+            cause = f"its config.json has no {cause}."
+        elif isinstance(error, json.JSONDecodeError):
+            cause = f"its config.json is not JSON: {cause}."
         return EstimatorError(f"The estimator cannot model {self}: {cause}")
 
 
@@ -230,6 +251,8 @@ def _nearest(name: str, known: Iterable[str]) -> list[str]:
 
     def likeness(other: str) -> float:
         ours, theirs = (text.lower().rpartition("/")[2] for text in (name, other))
+        # Names often differ by this ending alone, and it says nothing about a model's speed.
+        ours, theirs = ours.replace("-instruct", ""), theirs.replace("-instruct", "")
         return difflib.SequenceMatcher(None, ours, theirs).ratio()
 
     return sorted(sorted(known), key=likeness, reverse=True)[:5]

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from cluster.planning.planner import LEAST_PLOTTED, Outcome
 from scheduler.simulation.scoring import GOOD_SHARE, LONGEST_GOOD_SHARE
 from scheduler.simulation.summary import RunSummary
 
 FORMATS = ".png", ".svg", ".pdf"
+# One for each policy. They are hollow, so that lines which coincide can still be told apart.
+MARKERS = "os^vx+"
 
 
 def check_path(path: Path) -> None:
@@ -21,17 +24,18 @@ def check_path(path: Path) -> None:
 def draw(
     title: str, outcomes: Sequence[Outcome], lines: Sequence[Sequence[RunSummary]], path: Path
 ) -> None:
-    """All requests above, and the longest prompts below. A capacity has to pass both marks."""
+    """All requests above, and the longest prompts below. A diamond marks each capacity."""
     # It takes a second to import, and most runs draw nothing.
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 6.5), layout="constrained")
     everyone, longest = figure.subplots(2, sharex=True, height_ratios=(3, 2))
-    for outcome, points in zip(outcomes, lines, strict=True):
+    for outcome, points, marker in zip(outcomes, lines, MARKERS, strict=False):
+        style: dict[str, Any] = {"marker": marker, "markersize": 6, "markerfacecolor": "none"}
         rates, capacity_rps = [point.rate_rps for point in points], outcome.capacity_rps
         label = outcome.name + (f": {capacity_rps:,.3g}/s" if capacity_rps else "")
-        (line,) = everyone.plot(rates, [100 * p.attainment for p in points], ".-", label=label)
-        longest.plot(rates, [100 * p.attainment_longest for p in points], ".-")
+        (line,) = everyone.plot(rates, [100 * p.attainment for p in points], label=label, **style)
+        longest.plot(rates, [100 * p.attainment_longest for p in points], **style)
         if capacity_rps:
             at, color = outcome.summary, line.get_color()
             everyone.plot(capacity_rps, 100 * at.attainment, "D", color=color)

@@ -61,6 +61,8 @@ class Cache:
         self, keys: Sequence[int], tokens: int, holding: Holding
     ) -> tuple[list[BlockRun], int]:
         """The runs that a request would reuse, and their tokens. The last token never counts."""
+        if not keys and holding.tail is None:
+            return [], 0
         runs, spans = [], 0
         most_spans = min(len(keys), (tokens - 1) // self.span_tokens)
         while spans < most_spans:
@@ -103,10 +105,12 @@ class Cache:
                     del self._copies[run.key]
                     self.changed_keys.add(run.key)
                 run.key = None
-            evicted = min(run.blocks, -self._blank_blocks)
-            run.blocks -= evicted
-            self._blank_blocks += evicted
-            if not run.blocks:
+            if run.blocks > -self._blank_blocks:
+                run.blocks += self._blank_blocks
+                self._blank_blocks = 0
+            else:
+                self._blank_blocks += run.blocks
+                run.blocks = 0
                 del self._evictable[run]
 
     def publish(self, keys: Sequence[int], computed_tokens: int, holding: Holding) -> None:

@@ -174,7 +174,8 @@ class SimulatedEngine(abc.ABC):
         self.cache.take(self._blocks_to_compute(job, tokens))
         job.holding.owed_blocks = 0
         job.computed += tokens
-        self.cache.publish(job.request.prefix_keys, job.computed, job.holding)
+        if job.request.prefix_keys:
+            self.cache.publish(job.request.prefix_keys, job.computed, job.holding)
         self.chunks.append((job, tokens))
 
     def _preempt(self, job: Job) -> None:

@@ -9,7 +9,7 @@ from benchmarks.harness.judge import Judge
 from benchmarks.harness.search import MOST_TRIES, STRIDE, bracket
 from cluster.planning.profiles import H100
 from scheduler.targets import Targets
-from tests.scheduler.support import conversations
+from tests.scheduler.support import SLOW, conversations
 
 
 @pytest.mark.parametrize("guess_rps", [6, 9.5, 10, 11, 17])
@@ -39,10 +39,10 @@ def test_the_judge_names_what_a_stream_missed(first_token_s, gaps_s, verdict):
 
 def test_a_jittery_host_gets_the_peer_a_smaller_budget():
     def budget(jitter_ms):
-        replica = asdict(H100) | {"gap_ms": 50, "device": "h100", "step_error": 0.03}
-        cluster = {"admission": {"jitter_ms": jitter_ms, "ttft_ms": 500}, "replicas": [replica]}
+        replica = asdict(SLOW) | {"gap_ms": 1000, "device": "slow", "step_error": 0.03}
+        cluster = {"admission": {"jitter_ms": jitter_ms, "ttft_ms": 10_000}, "replicas": [replica]}
         forecast = Forecast.of(cluster, conversations(0, 150, output=10))
         (peer, _), *_ = forecast.best_peers(["two-choices"], [768, 1536])
         return peer.stock["learned"].max_num_batched_tokens
 
-    assert (budget(0), budget(15)) == (1536, 768)
+    assert (budget(0), budget(300)) == (1536, 768)

@@ -82,17 +82,19 @@ class _Replica:
         engine, inbox = self.engine, self._inbox
         while (now_ms := self.next_event_ms) < until_ms:
             if engine.stepping:
+                if not engine.chunks and not inbox:
+                    engine.skip_decode_steps(until_ms)
+                    self.next_event_ms = now_ms = engine.step_ends_ms
+                    if now_ms >= until_ms:
+                        break
                 engine.end_step()
             while inbox and inbox[0][0] <= now_ms:
                 engine.add(inbox.popleft()[1])
-            next_job_ms = inbox[0][0] if inbox else math.inf
-            if not (engine.decoding or engine.requests):
-                self.next_event_ms = next_job_ms
-                continue
-            engine.begin_step(now_ms)
-            if engine.step_ends_ms < until_ms:
-                engine.skip_decode_steps(min(until_ms, next_job_ms))
-            self.next_event_ms = engine.step_ends_ms
+            if engine.decoding or engine.requests:
+                engine.begin_step(now_ms)
+                self.next_event_ms = engine.step_ends_ms
+            else:
+                self.next_event_ms = inbox[0][0] if inbox else math.inf
         self._measure_load()
 
     def prompts(self) -> list[Job]:

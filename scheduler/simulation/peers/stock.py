@@ -69,6 +69,9 @@ class StockEngine(SimulatedEngine):
         vLLM serves requests in the order they started, so a prompt can use up a later decode's
         budget or have it preempted.
         """
+        if not self.prefilling:
+            fit = self._decode_blocks <= self.cache.free_blocks
+            return fit and len(self.decoding) <= self._settings.max_num_batched_tokens
         asks = [min(job.tokens - job.computed, longest) for job in self.prefilling]
         if self._decode_blocks + sum(map(self.cache.blocks, asks)) > self.cache.free_blocks:
             return False

@@ -114,10 +114,12 @@ def test_a_local_folder_is_planned_from_its_config(run_model, tmp_path):
 @pytest.mark.parametrize(
     ("model", "flags", "cause"),
     [
+        ("meta-llama/Llama-3.1-8B-Instruct", [], "nearest are meta-llama/Meta-Llama-3.1-8B,"),
         ("Qwen3-32", [], "nearest are Qwen/Qwen3-32B,"),
         ("Qwen/Qwen3-8B", ["--fleet=2xh-200"], "nearest is h200"),
         ("meta-llama/Meta-Llama-3.1-70B", [], "does not fit on 1 h100"),
-        ("Qwen/Qwen3-8B", ["--tensor-parallel-size=3"], "on 3 h100"),
+        ("Qwen/Qwen3-8B", ["--tensor-parallel-size=3"], "on 3 h100: num_heads 32 should be div"),
+        ("nvidia/Qwen3.6-27B-NVFP4", [], "no timings of this model's GEMM kernels"),
         (".", [], "no config.json"),
     ],
 )
@@ -125,6 +127,12 @@ def test_a_model_that_cannot_be_planned_gets_its_cause(run_model, model, flags, 
     result = run_model(model, *flags)
     assert result.exit_code == 1
     assert cause in result.stderr
+
+
+@pytest.mark.parametrize(("config", "cause"), [("{", "is not JSON"), ("{}", "no 'architectures'")])
+def test_a_broken_config_gets_its_cause(run_model, tmp_path, config, cause):
+    (tmp_path / "config.json").write_text(config)
+    assert cause in run_model(tmp_path).stderr
 
 
 def test_size_goes_on_without_a_gpu_that_is_too_small(run_model):
