@@ -7,6 +7,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from scheduler.kv_layout import KVLayout
 from scheduler.step_time import StepTime
 from scheduler.targets import DEFAULT_GAP_MS, Targets
 from scheduler.tuning import TUNING
@@ -118,3 +119,4 @@ class Report:
     keys_evicted: Sequence[int] = ()
     snapshot: bool = False
     """`keys_added` is all that the replica holds, not the change since the last report."""
+    kv_layout: KVLayout | None = None

@@ -30,7 +30,11 @@ def _use(replica: Replica, queued_requests: float, queued_tokens: float, now_ms:
     prefill = max(replica.recent_prefill_share(now_ms), clearing) * forecast.ceiling_ms / usable_ms
     decode_ms = forecast.decode_ms - step_time.base_ms + queued_requests * step_time.decode_ms
 
-    blocks = report.total_blocks - forecast.free_blocks + queued_tokens / report.block_size
+    queued_blocks = queued_tokens / report.block_size
+    if report.kv_layout and queued_requests:
+        mean_tokens = int(queued_tokens / queued_requests)
+        queued_blocks = queued_requests * report.kv_layout.blocks(mean_tokens, mean_tokens)
+    blocks = report.total_blocks - forecast.free_blocks + queued_blocks
     return max(
         prefill + decode_ms / usable_ms,
         blocks / report.total_blocks,

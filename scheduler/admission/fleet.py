@@ -102,6 +102,8 @@ class Fleet:
             replica.wants_snapshot = False
         elif missed:
             replica.wants_snapshot = True
+        if report.kv_layout and report.kv_layout.has_checkpoints:
+            self.prefixes.holds_checkpoints(replica.bit)
         if report.keys_added or report.keys_evicted:
             self.prefixes.update(replica.bit, report.keys_added, report.keys_evicted)
         if changed:

@@ -30,6 +30,9 @@ class Replica:
 
     @property
     def kv_tokens(self) -> int:
+        """The longest request that the replica's KV cache can hold."""
+        if layout := self.report.kv_layout:
+            return layout.longest_request(self.report.total_blocks)
         return self.report.total_blocks * self.report.block_size
 
     @property

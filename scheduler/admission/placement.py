@@ -56,7 +56,10 @@ def offer(
     new_tokens = ticket.prompt_tokens - cached_tokens
     # A cached prefix is taken to cost no blocks. Where it does, the worker makes the prompt wait.
     output_tokens = reserved_tokens(report.reserve_ratio, ticket.max_tokens)
-    blocks = blocks_for(new_tokens + output_tokens, report.block_size)
+    if layout := report.kv_layout:
+        blocks = layout.blocks_to_place(ticket.prompt_tokens, cached_tokens, output_tokens)
+    else:
+        blocks = blocks_for(new_tokens + output_tokens, report.block_size)
     fullness = 0 if insist or not forecast.requests else _fullness(ticket, blocks, report, forecast)
     if fullness > 1:
         return None

@@ -2,25 +2,32 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 
 class Match(NamedTuple):
     spans: int
     holders: int
-    """The bits of the replicas that hold exactly this many spans of the prompt."""
+    """The bits of the replicas that can skip exactly this many spans of the prompt."""
 
 
 class PrefixIndex:
     """Maps each prefix key to the replicas that hold it.
 
     Each replica is one bit of an integer, so one look-up answers for the whole cluster.
+
+    A key means one of two things. A full-attention cache can resume anywhere, so its key stands for
+    the whole span and implies the keys before it. A sliding-window or Mamba cache can resume only
+    at a checkpoint. Its key says that there is one within the span, and nothing about other spans.
     """
 
     def __init__(self, keys_per_replica: int) -> None:
         self._keys_per_replica = keys_per_replica
         self._holders: dict[int, int] = {}
         self._held: dict[int, set[int]] = {}
+        self._checkpointed = 0
+        """The bits of the replicas whose keys stand for checkpoints."""
 
     def __len__(self) -> int:
         return len(self._holders)
@@ -36,13 +43,17 @@ class PrefixIndex:
             held.add(key)
             holders[key] = holders.get(key, 0) | bit
 
+    def holds_checkpoints(self, bit: int) -> None:
+        self._checkpointed |= bit
+
     def forget(self, bit: int) -> None:
+        self._checkpointed &= ~bit
         self.update(bit, (), list(self._held.get(bit, ())))
 
     def matches(self, keys: Sequence[int]) -> list[Match]:
         """How much of a prompt the replicas hold, longest first."""
         holders_of = self._holders.get
-        bits = holders_of(keys[0], 0) if keys else 0
+        bits = holders_of(keys[0], 0) & ~self._checkpointed if keys else 0
         matches, spans = [], 0
         while bits:
             # Caches evict a prompt from its end, so holding a span implies holding those before.
@@ -50,4 +61,15 @@ class PrefixIndex:
             further = bits & holders_of(keys[spans], 0) if spans < len(keys) else 0
             matches.append(Match(spans, bits ^ further))
             bits = further
+        if self._checkpointed:
+            matches = sorted(matches + self._checkpoint_matches(keys))
         return matches[::-1]
+
+    def _checkpoint_matches(self, keys: Sequence[int]) -> list[Match]:
+        """Each replica's last checkpoint in the prompt, counted as the whole spans before it."""
+        holders, unmatched, matches = self._holders, self._checkpointed, []
+        for spans in compress(range(len(keys) - 1, 0, -1), map(holders.get, reversed(keys))):
+            if bits := holders[keys[spans]] & unmatched:
+                matches.append(Match(spans, bits))
+                unmatched ^= bits
+        return matches

@@ -42,6 +42,8 @@ class Decodes(NamedTuple):
     """The output that they may still write, as `scheduler.reservation` counts it."""
     draft_tokens: int = 0
     """The speculative tokens that this step verifies for them."""
+    streams: Sequence[tuple[int, int]] = ()
+    """(length, unwritten tokens) of each one. Only a cache with a `KVLayout` needs these."""
 
 
 class ChunkKind(enum.Enum):

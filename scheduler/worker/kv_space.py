@@ -1,8 +1,10 @@
 """Which prompts a worker's KV cache has room to start, and to continue."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from scheduler.kv_layout import KVLayout
 from scheduler.reservation import blocks_for, reserved_tokens
 from scheduler.tuning import TUNING
 from scheduler.worker.chunks import Decodes, Prefill
@@ -21,8 +23,9 @@ class Room(NamedTuple):
 class Reservations:
     """Holds the share of possible output that is reserved. It falls while nobody is preempted."""
 
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, block_size: int, layout: KVLayout | None = None) -> None:
         self.block_size = block_size
+        self.layout = layout
         self.ratio = TUNING.cautious_reserve_ratio
 
     def tick(self) -> None:
@@ -36,16 +39,30 @@ class Reservations:
 
     def for_prompt(self, prompt: Prefill) -> int:
         tokens = reserved_tokens(self.ratio, prompt.max_tokens, prompt.generated_tokens)
+        if self.layout:
+            return self.layout.growth(prompt.tokens, tokens)
         return blocks_for(tokens, self.block_size)
 
+    def not_essential(self, prompt: Prefill) -> int:
+        """The part of a prompt's claim that it can finish without."""
+        return self.for_prompt(prompt) + (self.layout.spare_blocks if self.layout else 0)
+
     def for_decodes(self, decodes: Decodes) -> int:
+        if self.layout:
+            growth, ratio = self.layout.growth, self.ratio
+            return sum([growth(length, unwritten * ratio) for length, unwritten in decodes.streams])
         # One block more for each stream rounds them all up, and any may need a block right now.
         return int(decodes.unwritten_tokens * self.ratio / self.block_size) + decodes.requests
 
     def to_finish(self, prompt: Prefill) -> int:
         """The blocks that a prompt has yet to take, and then reserve."""
-        missing = blocks_for(prompt.tokens, self.block_size) - prompt.held_blocks
-        return max(missing, 0) + self.for_prompt(prompt)
+        return self.to_reach(prompt, prompt.tokens) + self.for_prompt(prompt)
+
+    def to_reach(self, prompt: Prefill, end: int) -> int:
+        """The blocks that a prompt has yet to take, to be computed as far as `end`."""
+        if self.layout:
+            return max(self.layout.blocks(prompt.computed_tokens, end) - prompt.held_blocks, 0)
+        return max(blocks_for(end, self.block_size) - prompt.held_blocks, 0)
 
 
 class StepSpace:
@@ -69,7 +86,7 @@ class StepSpace:
         """Claims all that a prompt needs to finish, if there is that much."""
         needed = self._reservations.to_finish(prompt)
         # On an empty replica the reservation is waived, so any prompt that fits the cache runs.
-        waived = self._reservations.for_prompt(prompt) if self.empty else 0
+        waived = self._reservations.not_essential(prompt) if self.empty else 0
         if self._free_sequences <= 0 or needed - waived > self._unclaimed_blocks:
             return False
         self._unclaimed_blocks -= needed
@@ -81,9 +98,17 @@ class StepSpace:
         self._free_sequences = 0
 
     def take(self, prompt: Prefill, tokens: int) -> int:
-        """Takes the blocks for as many of a prompt's next `tokens` as there is room for."""
-        block_size, start = self._reservations.block_size, prompt.computed_tokens
-        tokens = min(tokens, (prompt.held_blocks + max(self._free_blocks, 0)) * block_size - start)
-        if tokens > 0:
-            self._free_blocks -= max(blocks_for(start + tokens, block_size) - prompt.held_blocks, 0)
+        """Takes the blocks for as many of a prompt's next `tokens` as the cache can take."""
+        start, free_blocks = prompt.computed_tokens, max(self._free_blocks, 0)
+
+        def needed(tokens: int) -> int:
+            return self._reservations.to_reach(prompt, start + tokens)
+
+        if needed(tokens) > free_blocks:
+            tokens = bisect_right(range(1, tokens), free_blocks, key=needed)
+        if tokens <= 0:
+            return 0
+        if layout := self._reservations.layout:
+            tokens = layout.aligned_chunk(start, tokens, prompt.tokens)
+        self._free_blocks -= needed(tokens)
         return tokens

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from scheduler.kv_layout import KVLayout
 from scheduler.messages import Grant
 from scheduler.step_budget import (
     headroom,
@@ -23,12 +24,14 @@ from scheduler.worker.urgency import by_urgency
 class Pacer:
     """One worker's policy. Call `tick` and `observe` for every step, `plan` when prompts wait."""
 
-    def __init__(self, targets: Targets, chunk_size: int, block_size: int) -> None:
+    def __init__(
+        self, targets: Targets, chunk_size: int, block_size: int, kv_layout: KVLayout | None = None
+    ) -> None:
         self.targets = targets
         self.chunk_size = chunk_size
         self.block_size = block_size
         self.timer = StepTimer()
-        self.reservations = Reservations(block_size)
+        self.reservations = Reservations(block_size, kv_layout)
         self.grant: Grant | None = None
         self._grant_ends_ms = -math.inf
         self._plans = 0

@@ -99,6 +99,7 @@ class Reporter:
             keys_added=list(self._held if snapshot else self._added),
             keys_evicted=[] if snapshot else list(self._evicted),
             snapshot=snapshot,
+            kv_layout=pacer.reservations.layout,
         )
         self._received = []
         self._added.clear()

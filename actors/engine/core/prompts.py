@@ -2,19 +2,29 @@
 
 from collections.abc import Sequence
 
+from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.request import Request, RequestStatus
 
+from actors.engine.core.layout import group_of, releases_blocks
+from scheduler.kv_layout import KVLayout
 from scheduler.reservation import blocks_for, unwritten_tokens
 from scheduler.worker.chunks import Decodes, Prefill
 
 
-def decodes_of(running: Sequence[Request]) -> Decodes:
+def decodes_of(running: Sequence[Request], layout: KVLayout | None) -> Decodes:
     streams = [request for request in running if not request.is_prefill_chunk]
     # Under async scheduling a stream's newest token is unknown, so its length is what is computed.
     outputs = [(r.max_tokens, r.num_computed_tokens + 1 - r.num_prompt_tokens) for r in streams]
-    context_tokens = sum([request.num_computed_tokens for request in streams])
-    return Decodes(len(streams), context_tokens, unwritten_tokens(outputs))
+    lengths = [request.num_computed_tokens for request in streams]
+    decodes = Decodes(len(streams), sum(lengths), unwritten_tokens(outputs))
+    if layout is None:
+        return decodes
+    return decodes._replace(
+        draft_tokens=sum([len(request.spec_token_ids) for request in streams]),
+        streams=[(n, unwritten_tokens((out,))) for n, out in zip(lengths, outputs, strict=True)],
+    )
 
 
 def prefill_of(scheduler: Scheduler, request: Request, due_ms: float) -> Prefill:
@@ -23,29 +33,44 @@ def prefill_of(scheduler: Scheduler, request: Request, due_ms: float) -> Prefill
     hit = cache.empty_kv_cache_blocks
     if not computed:
         hit, computed, _ = cache.get_computed_blocks(request)
-    # The sum that vLLM will do. Only it knows what sharing saves, or what a hybrid model takes.
-    missing_blocks = cache.coordinator.get_num_blocks_to_allocate(
-        request_id=request.request_id,
-        num_tokens=tokens,
-        new_computed_blocks=hit.blocks,
-        num_encoder_tokens=0,
-        total_computed_tokens=computed,
-        num_local_computed_tokens=computed,
-        num_tokens_main_model=tokens,
-        apply_admission_cap=True,
-        prefill_end=max(request.num_prompt_tokens, tokens - 1),
-    )
+    managers = zip(cache.coordinator.single_type_managers, hit.blocks, strict=True)
+    held_blocks = sum(_held_blocks(m, request, found, computed) for m, found in managers)
     return Prefill(
         id=request.request_id,
         tokens=tokens,
         computed_tokens=min(computed, tokens - 1),
         max_tokens=request.max_tokens,
         due_ms=due_ms,
-        held_blocks=blocks_for(tokens, scheduler.block_size) - missing_blocks,
+        held_blocks=held_blocks,
         started=request.status == RequestStatus.RUNNING,
         generated_tokens=request.num_output_tokens,
         priority=request.priority,
         media=_unencoded_media(scheduler, request, computed),
+    )
+
+
+def _held_blocks(
+    manager: SingleTypeKVCacheManager, request: Request, hit: Sequence[KVCacheBlock], computed: int
+) -> int:
+    """The blocks of one group that a prompt has already, or would share with running requests."""
+    if releases_blocks(manager):
+        # Sharing a window or a state saves nothing, since the prompt soon needs one of its own.
+        return group_of(manager).blocks(computed, computed) if request.num_computed_tokens else 0
+    tokens = request.num_tokens
+    missing: int = manager.get_num_blocks_to_allocate(
+        request.request_id, tokens, hit, computed, computed, tokens
+    )
+    return blocks_for(tokens, manager.block_size) - missing
+
+
+def release_passed_blocks(scheduler: Scheduler, request: Request) -> None:
+    """Frees the blocks that a half-done prompt's windows and states have moved on from.
+
+    vLLM does so only when it schedules the next chunk, which may be waiting for those very blocks.
+    """
+    processed = request.num_computed_tokens - request.num_in_flight_tokens
+    scheduler.kv_cache_manager.remove_skipped_blocks(
+        request.request_id, processed, request.num_prompt_tokens
     )
 
 
@@ -64,8 +89,6 @@ def _unencoded_media(
 def smallest_chunk(scheduler: Scheduler, request: Request, start: int) -> int:
     """The fewest tokens from `start` that vLLM will agree to compute."""
     least = scheduler.num_prefill_lookahead + 1
-    if scheduler.need_mamba_block_aligned_split:
-        least = max(least, scheduler.cache_config.block_size)
     if scheduler.scheduler_config.disable_chunked_mm_input:
         for item in request.mm_features:
             if item.mm_position.offset < start + least:

@@ -19,8 +19,14 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from actors.engine.core.layout import layout_of
 from actors.engine.core.prefixes import HeldPrefixes
-from actors.engine.core.prompts import decodes_of, prefill_of, smallest_chunk
+from actors.engine.core.prompts import (
+    decodes_of,
+    prefill_of,
+    release_passed_blocks,
+    smallest_chunk,
+)
 from actors.engine.core.steady import Fallback, SteadyDecode
 from actors.engine.core.timing import StepClock
 from actors.engine.stats import Tally
@@ -41,10 +47,12 @@ class _Terms:
 
 class PacedScheduler(Scheduler):
     running: list[Request]
+    max_num_scheduled_tokens: int
 
     def pace(self, targets: Targets, chunk_size: int, model: str, steady_decode: bool) -> None:
         """Completes the scheduler, whose constructor's arguments are vLLM's to choose."""
-        self.pacer = Pacer(targets, chunk_size, self.block_size)
+        self._layout = layout_of(self)
+        self.pacer = Pacer(targets, chunk_size, self.block_size, self._layout)
         usable_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks()
         self.reporter = Reporter(self.pacer, model, usable_blocks, self.max_num_active_reqs)
         self.tally = Tally()
@@ -75,7 +83,7 @@ class PacedScheduler(Scheduler):
 
     def report(self, *, draining: bool = False, snapshot: bool = False) -> Report:
         return self.reporter.report(
-            decodes_of(self.running),
+            decodes_of(self.running, self._layout),
             [self._prefill(request) for request in (*self._started(), *self._waiters())],
             self.kv_cache_manager.block_pool.get_num_free_blocks(),
             self.now_ms(),
@@ -132,7 +140,9 @@ class PacedScheduler(Scheduler):
         return prefill_of(self, request, self._terms[request.request_id].due_ms)
 
     def _plan(self, now_ms: float) -> list[Chunk]:
-        decodes = decodes_of(self.running)
+        decodes = decodes_of(self.running, self._layout)
+        for request in self._started():
+            release_passed_blocks(self, request)
         free_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks()
         prefills = []
         for request in (*self._started(), *filter(self._can_start, self._waiters())):
@@ -144,8 +154,7 @@ class PacedScheduler(Scheduler):
         room = Room(
             free_blocks,
             free_sequences=self.max_num_active_reqs - len(self.running),
-            budget_tokens=self.max_num_scheduled_tokens
-            - decodes.requests * (1 + self.num_spec_tokens),
+            budget_tokens=self.max_num_scheduled_tokens - decodes.requests - decodes.draft_tokens,
         )
         plan = self.pacer.plan(decodes, room, prefills, now_ms)
         if plan:
@@ -212,7 +221,11 @@ class PacedScheduler(Scheduler):
         if chunks:
             continuing = set(output.scheduled_cached_reqs.req_ids)
             context_tokens -= sum(chunk.start for chunk in chunks if chunk.id in continuing)
-        decodes = Decodes(len(output.num_scheduled_tokens) - len(chunks), context_tokens)
+        decodes = Decodes(
+            len(output.num_scheduled_tokens) - len(chunks),
+            context_tokens,
+            draft_tokens=sum(map(len, output.scheduled_spec_decode_tokens.values())),
+        )
         shape = step_shape(decodes, chunks)
         self._clock.started(shape, now_ms)
         output.iteration_details = IterationDetails(
@@ -242,7 +255,12 @@ class PacedScheduler(Scheduler):
 
     def _mamba_block_aligned_split(self, request: Request, tokens: int, *cached: int) -> int:
         tokens = self._clamp(request, request.num_computed_tokens + sum(cached), tokens)
-        return super()._mamba_block_aligned_split(request, tokens, *cached)
+        # vLLM ends a chunk within a block only if a whole block would not fit the step's budget.
+        # For this request, the budget is its chunk.
+        budget, self.max_num_scheduled_tokens = self.max_num_scheduled_tokens, tokens
+        tokens = super()._mamba_block_aligned_split(request, tokens, *cached)
+        self.max_num_scheduled_tokens = budget
+        return tokens
 
     # vLLM calls this until a request's grammar has compiled, and changes its status when it has.
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
