@@ -25,6 +25,8 @@ class KVGroups:
     """The most that a request needs in each group, with the chunks that it has in flight."""
     draft_blocks: int = 0
     """Further blocks in each group, in which Mamba layers keep a state for each draft token."""
+    ahead_tokens: int = 0
+    """The slots past a chunk's end that attention layers take for a drafter to write in."""
 
     def blocks(self, start: int, end: int) -> int:
         """The most that a request needs at once, while it goes from `start` tokens to `end`."""
@@ -68,6 +70,15 @@ class KVLayout:
     def blocks(self, start: int, end: int) -> int:
         """The most that a request needs at once, while it goes from `start` tokens to `end`."""
         return sum([group.blocks(start, end) for group in self.groups])
+
+    def chunk_blocks(self, start: int, end: int, prompt_tokens: int) -> int:
+        """As `blocks`, with the drafter's slots. Those past the prompt count as `growth`."""
+        return sum(
+            [
+                group.blocks(start, min(end + group.ahead_tokens, prompt_tokens))
+                for group in self.groups
+            ]
+        )
 
     def growth(self, length: int, output_tokens: float) -> int:
         """The further blocks that a stream needs to write this much, and to take one more step."""

@@ -61,8 +61,10 @@ class Reservations:
     def to_reach(self, prompt: Prefill, end: int) -> int:
         """The blocks that a prompt has yet to take, to be computed as far as `end`."""
         if self.layout:
-            return max(self.layout.blocks(prompt.computed_tokens, end) - prompt.held_blocks, 0)
-        return max(blocks_for(end, self.block_size) - prompt.held_blocks, 0)
+            blocks = self.layout.chunk_blocks(prompt.computed_tokens, end, prompt.tokens)
+        else:
+            blocks = blocks_for(end, self.block_size)
+        return max(blocks - prompt.held_blocks, 0)
 
 
 class StepSpace:

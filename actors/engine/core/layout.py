@@ -13,7 +13,7 @@ def layout_of(scheduler: Scheduler) -> KVLayout | None:
     """None for a plain cache."""
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
     lag_steps = scheduler.vllm_config.max_concurrent_batches - 1
-    alike = Counter(group_of(manager, lag_steps) for manager in managers)
+    alike = Counter(group_of(scheduler, manager) for manager in managers)
     aligned = scheduler.need_mamba_block_aligned_split
     layout = KVLayout(
         groups=tuple(replace(group, count=count) for group, count in alike.items()),
@@ -30,17 +30,18 @@ def releases_blocks(manager: SingleTypeKVCacheManager) -> bool:
     return manager.max_admission_blocks_per_request is not None or isinstance(manager, MambaManager)
 
 
-def group_of(manager: SingleTypeKVCacheManager, lag_steps: int = 0) -> KVGroups:
-    """`lag_steps` is how many steps may be in flight while the next is scheduled."""
+def group_of(scheduler: Scheduler, manager: SingleTypeKVCacheManager) -> KVGroups:
+    ahead_tokens = scheduler.num_lookahead_tokens
     if not releases_blocks(manager):
-        return KVGroups(1, manager.block_size)
+        return KVGroups(1, manager.block_size, ahead_tokens=ahead_tokens)
     if isinstance(manager, MambaManager):
         # With prefix caching each chunk reads one state and writes another, and may save a third.
-        states = 2 + lag_steps if manager.prefix_caching else 1
-        states += manager.has_prefill_checkpoint_blocks
+        written = scheduler.vllm_config.max_concurrent_batches if manager.prefix_caching else 0
+        states = 1 + written + manager.has_prefill_checkpoint_blocks
         return KVGroups(1, manager.block_size, 1, states, manager.num_speculative_blocks)
     # Llama 4's local attention keeps between none and all of a chunk. One token short of a power of
     # two it keeps the most; a sliding window keeps the same at any length.
     length = UNLIMITED - 1
     kept_tokens = length - manager.get_num_skipped_tokens(length)
-    return KVGroups(1, manager.block_size, kept_tokens, manager.max_admission_blocks_per_request)
+    most_blocks = manager.max_admission_blocks_per_request
+    return KVGroups(1, manager.block_size, kept_tokens, most_blocks, ahead_tokens=ahead_tokens)

@@ -34,7 +34,7 @@ def prefill_of(scheduler: Scheduler, request: Request, due_ms: float) -> Prefill
     if not computed:
         hit, computed, _ = cache.get_computed_blocks(request)
     managers = zip(cache.coordinator.single_type_managers, hit.blocks, strict=True)
-    held_blocks = sum(_held_blocks(m, request, found, computed) for m, found in managers)
+    held_blocks = sum(_held_blocks(scheduler, m, request, found, computed) for m, found in managers)
     return Prefill(
         id=request.request_id,
         tokens=tokens,
@@ -50,12 +50,18 @@ def prefill_of(scheduler: Scheduler, request: Request, due_ms: float) -> Prefill
 
 
 def _held_blocks(
-    manager: SingleTypeKVCacheManager, request: Request, hit: Sequence[KVCacheBlock], computed: int
+    scheduler: Scheduler,
+    manager: SingleTypeKVCacheManager,
+    request: Request,
+    hit: Sequence[KVCacheBlock],
+    computed: int,
 ) -> int:
     """The blocks of one group that a prompt has already, or would share with running requests."""
     if releases_blocks(manager):
         # Sharing a window or a state saves nothing, since the prompt soon needs one of its own.
-        return group_of(manager).blocks(computed, computed) if request.num_computed_tokens else 0
+        if not request.num_computed_tokens:
+            return 0
+        return group_of(scheduler, manager).blocks(computed, computed)
     tokens = request.num_tokens
     missing: int = manager.get_num_blocks_to_allocate(
         request.request_id, tokens, hit, computed, computed, tokens
