@@ -31,13 +31,25 @@ class Tuning:
     fit_half_life_steps: int = 200
     """A step's weight in the fit halves in this many steps. Fewer would follow noise; more would
     be slow to follow a device that throttles."""
+    fit_smoothness: float = 0.03
+    """How strongly the curve's knots follow their neighbours, against a weight of 1 for a recent
+    step. More smooths out noise, and real kinks with it."""
+    fit_prior_weight: float = 0.002
+    """How strongly a cost stays where calibration put it. It decides only what no step shows."""
     refit_steps: int = 512
     refit_ms: float = 8000.0
     """The model is fitted again after about this many steps or this long. A fit takes host time."""
     surprise: float = 0.12
     """A step this far from its prediction brings the next fit forward, and counts less in it."""
-    error_memory_steps: int = 400
-    """The prediction error, which sets the margin, is averaged over this many steps."""
+    surprises_to_rescale: int = 8
+    """This many such steps in a row, all slow or all fast, mean that the device has changed speed.
+    Fewer would take a burst of noise for that."""
+    error_memory_steps: float = 400
+    """The prediction error, which sets the margin, is averaged over this many full steps."""
+    first_step_error: float = 0.045
+    first_error_steps: float = 16
+    """A new worker assumes this error, with the weight of this many steps. It is cautious, since
+    the first long prompt is planned from calibration alone."""
 
     # KV blocks reserved for output. Benchmark: `goodput` on `long`.
 

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -66,7 +66,7 @@ def slowed(profile: Profile, slowdown: float) -> Profile:
     """The same device, with every step taking `slowdown` times as long."""
     curve = profile.step_time
     if isinstance(curve, StepTime):
-        return replace(profile, step_time=StepTime(*(slowdown * ms for ms in astuple(curve))))
+        return replace(profile, step_time=curve.scaled(slowdown))
     assert isinstance(curve, TabulatedCurve)
 
     def scaled(surface: Surface) -> Surface:

@@ -5,12 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError, model_validator
 
 from scheduler.simulation.workload import MAX_REPLICAS, Profile
-from scheduler.step_time import StepTime
+from scheduler.step_time import StepShape, StepTime
 from scheduler.worker.sizing import GB, chunk_size_for
 
 # An 8B model. The H100's base and per-token costs agree with public profiles (BLIS and Vidur); the
@@ -27,6 +27,8 @@ A100_40 = Profile(
 )
 BUILT_IN = {profile.name: profile for profile in (H100, A100_40)}
 
+MOST_BENDS = 20
+
 _Cost = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _PositiveCost = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -42,10 +44,22 @@ class _StepTimeFields(BaseModel, extra="forbid"):
     context_token_ms: _Cost
     pair_ms: _Cost
     encoder_token_ms: _Cost = 0.0
+    # Version 1 has none of these, which makes it a straight line.
+    draft_ms: _Cost = 0.0
+    prefill_bends_ms: tuple[FiniteFloat, ...] = Field(default=(), max_length=MOST_BENDS)
+    decode_bends_ms: tuple[FiniteFloat, ...] = Field(default=(), max_length=MOST_BENDS)
+
+    @model_validator(mode="after")
+    def _every_step_takes_time(self) -> Self:
+        step_time, sizes = StepTime(**self.model_dump()), [2**n for n in range(MOST_BENDS)]
+        shapes = [shape for size in sizes for shape in (StepShape(size), StepShape(0, size))]
+        if min(map(step_time.step_ms, shapes)) <= 0:
+            raise ValueError("its bends make a step take no time")
+        return self
 
 
 class _ProfileFile(BaseModel):
-    version: Literal[1]
+    version: Literal[1, 2]
     device: str
     memory_bytes: int | None = None
     chunk_size: PositiveInt
@@ -57,7 +71,7 @@ class _ProfileFile(BaseModel):
 
 def export_profile(replica: dict[str, Any]) -> dict[str, Any]:
     """The JSON of a profile file, from one entry of `GET /cluster`'s replicas."""
-    return _validated({**replica, "version": 1}, "This replica").model_dump()
+    return _validated({**replica, "version": 2}, "This replica").model_dump()
 
 
 def profile_from_json(name: str, content: Any) -> Profile:
@@ -69,7 +83,7 @@ def profile_from_json(name: str, content: Any) -> Profile:
         chunk_size=fields.chunk_size,
         block_size=fields.block_size,
         max_sequences=fields.max_sequences,
-        source=f"a straight line that a live replica fitted on its device, {fields.device}",
+        source=f"what a live replica learned on its device, {fields.device}",
     )
 
 

@@ -21,14 +21,15 @@ def replicas_wanted(
 def _use(replica: Replica, queued_requests: float, queued_tokens: float, now_ms: float) -> float:
     """The use of whichever resource is scarcest, where 1 is all of it."""
     report, forecast, step_time = replica.report, replica.forecast(now_ms), replica.report.step_time
-    usable_ms = forecast.ceiling_ms - step_time.base_ms
+    # A full step of a mixture of experts can have a fixed cost above a tight ceiling.
+    usable_ms = max(forecast.ceiling_ms - step_time.base_ms, forecast.ceiling_ms / 10)
 
     work_ms = forecast.work_ms
     if queued_requests:
         work_ms += queued_requests * step_time.chunk_ms(0, int(queued_tokens / queued_requests))
     clearing = work_ms / (TUNING.clear_backlog_gaps * replica.gap_ms)
     prefill = max(replica.recent_prefill_share(now_ms), clearing) * forecast.ceiling_ms / usable_ms
-    decode_ms = forecast.decode_ms - step_time.base_ms + queued_requests * step_time.decode_ms
+    decode_ms = forecast.beside_ms - step_time.base_ms + queued_requests * step_time.decode_ms
 
     queued_blocks = queued_tokens / report.block_size
     if report.kv_layout and queued_requests:

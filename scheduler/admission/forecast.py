@@ -38,6 +38,7 @@ class ReplicaForecast:
     """
 
     __slots__ = (
+        "beside_ms",
         "ceiling_ms",
         "decode_ms",
         "free_blocks",
@@ -79,14 +80,18 @@ class ReplicaForecast:
             # Not even one stream meets the target, so there is no sense in rationing them by it.
             self.ceiling_ms = QUIET_STEPS_PER_GAP * step_time.quiet_ms
 
-        now_decode_ms = step_time.decode_step_ms(report.decodes, report.context_tokens)
-        mean_decode_ms = (now_decode_ms + self.decode_ms) / 2
+        # Prompts become streams as the backlog clears, so its steps carry about half of them.
+        decodes = (report.decodes + self.requests) // 2
+        context_tokens = (report.context_tokens + context_tokens) // 2
+        self.beside_ms = beside_ms = step_time.beside_prefill_ms(decodes, context_tokens)
+        """The part of a full step that does not go to prefill."""
         planned = headroom(report.step_error)
         # Under a relaxed gap target it is the chunk size that ends a step.
-        full_chunk_ms = mean_decode_ms + step_time.chunk_ms(0, report.chunk_size)
-        self.step_ms = min(step_limit_ms(gap_ms, mean_decode_ms), full_chunk_ms / planned)
+        full_chunk_ms = beside_ms + step_time.chunk_ms(0, report.chunk_size)
+        limit_ms = step_limit_ms(gap_ms, step_time.decode_step_ms(decodes, context_tokens))
+        self.step_ms = min(limit_ms, full_chunk_ms / planned)
         """The time of a step that is full of prefill."""
-        self.share = prefill_share(self.step_ms * planned - mean_decode_ms, mean_decode_ms)
+        self.share = prefill_share(self.step_ms * planned - beside_ms, beside_ms)
         """The share of the replica's time that goes to prefill in such steps."""
 
     def _order_prompts(self, prompts: list[tuple[float, float]], now_ms: float) -> None:

@@ -88,7 +88,7 @@ class Granter:
     def _budget(self, replica: Replica, backlog_steps: float, now_ms: float) -> Budget:
         report, forecast = replica.report, replica.forecast(now_ms)
         limit_ms = step_limit_ms(replica.gap_ms, forecast.decode_ms)
-        without_prefill_ms = min(forecast.decode_ms / headroom(report.step_error), limit_ms)
+        without_prefill_ms = min(forecast.beside_ms / headroom(report.step_error), limit_ms)
         own_steps = forecast.work_ms / (forecast.share * forecast.step_ms)
         share = max(own_steps, backlog_steps) / TUNING.clear_within_steps
         share = min(max(share, TUNING.min_share_of_spare), 1)
@@ -103,8 +103,8 @@ class Granter:
 def _spare_tokens(replica: Replica, step_ms: float) -> int:
     """The prefill that fits a step of this length, beside the batch last reported."""
     report = replica.report
-    decode_ms = report.step_time.decode_step_ms(report.decodes, report.context_tokens)
-    spare_ms = step_ms * headroom(report.step_error) - decode_ms
+    beside_ms = report.step_time.beside_prefill_ms(report.decodes, report.context_tokens)
+    spare_ms = step_ms * headroom(report.step_error) - beside_ms
     spare_ms = max(spare_ms, least_prefill_ms(report.step_time, replica.target_ms))
     return min(max(report.step_time.tokens_within(spare_ms), 1), report.chunk_size)
 

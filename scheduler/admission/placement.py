@@ -99,7 +99,7 @@ def _timing(
     if starts_in_ms > step_ms and replica.yields_to(waiter.ticket, now_ms):
         starts_in_ms = 0.0
     # Its last chunk shares a step with other work. That step is full only if there is enough work.
-    last_step_ms = min(step_ms, forecast.decode_ms + forecast.work_ms + work_ms)
+    last_step_ms = min(step_ms, forecast.beside_ms + forecast.work_ms + work_ms)
     done_in_ms, left_ms = starts_in_ms + takes_ms + last_step_ms, waiter.due_ms - now_ms
     if done_in_ms <= left_ms:
         risk = (done_in_ms / left_ms) ** TUNING.risk_power

@@ -6,7 +6,7 @@ from scheduler.messages import Report
 from scheduler.simulation.engine import SimulatedEngine
 from scheduler.simulation.scoring import Job, Score
 from scheduler.simulation.workload import MAX_TOKENS, Profile
-from scheduler.step_time import StepShape, attention_pairs
+from scheduler.step_time import StepShape
 from scheduler.targets import Targets
 from scheduler.worker.chunks import Decodes, Prefill
 from scheduler.worker.kv_space import Room
@@ -48,11 +48,9 @@ class PacedEngine(SimulatedEngine):
         )
 
     def _calibrate(self) -> None:
-        rounds = self.pacer.calibration(self.profile.chunk_size, self.profile.max_sequences)
-        for prompts, tokens, output_tokens in rounds:
-            prefill = StepShape(prompts * tokens, pairs=prompts * attention_pairs(0, tokens))
-            decode = StepShape(decodes=prompts, context_tokens=prompts * tokens)
-            for shape in [prefill] + [decode] * (output_tokens - 1):
+        longest = self.profile.kv_tokens - 8
+        for round_ in self.pacer.calibration(longest, self.profile.max_sequences):
+            for shape in round_.steps():
                 self._time(shape, self._noisy_ms(shape))
 
     def _time(self, shape: StepShape, step_ms: float) -> None:

@@ -45,6 +45,10 @@ class Decodes(NamedTuple):
     streams: Sequence[tuple[int, int]] = ()
     """(length, unwritten tokens) of each one. Only a cache with a `KVLayout` needs these."""
 
+    @property
+    def tokens(self) -> int:
+        return self.requests + self.draft_tokens
+
 
 class ChunkKind(enum.Enum):
     FIRST = "first"

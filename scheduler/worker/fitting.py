@@ -1,48 +1,26 @@
-"""Each worker learns its own step time: roughly at start-up, then from the steps it runs."""
+"""Learns a worker's step time, and how far to trust it, from the steps that it runs."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import astuple
-from typing import NamedTuple
+import statistics
 
 import numpy as np
-from numpy.typing import NDArray
 
 from scheduler.step_time import StepShape, StepTime
+from scheduler.targets import Targets
 from scheduler.tuning import TUNING
+from scheduler.worker import curve_fit
+from scheduler.worker.curve_fit import Floats
 
-Floats = NDArray[np.float64]
-
-# Devices differ a hundredfold in speed but only a few times in these proportions to the cost of a
-# prefill token. They stand in for any term that the steps seen so far say nothing about.
-TYPICAL = StepTime(
-    base_ms=0.0,
-    prefill_token_ms=1.0,
-    decode_ms=1.0,
-    context_token_ms=1 / 400,
-    pair_ms=1 / 8000,
-    encoder_token_ms=1.0,
-)
-FIRST_GUESS = StepTime(10.0, 0.05, 0.05, 0.05 / 400, 0.05 / 8000, 0.05)
-
-KINDS_OF_STEP = 64
-STEPS_PER_KIND = 16
+KINDS_OF_STEP = 128
+STEPS_PER_KIND = 12
 # An old step still counts for this much, since it may be the only one of its kind.
 LEAST_WEIGHT = 0.02
-ROUGH_FIT_STEPS = 32
-PRIOR_WEIGHT = 0.002
-
-
-class Round(NamedTuple):
-    """Requests to run together, to their end. No two prompts may share a prefix."""
-
-    prompts: int
-    prompt_tokens: int
-    output_tokens: int
+# The first steps of a new kind each bring on a fit.
+NOVEL_STEPS = 2
 
 
 class _History:
-    """The last few steps of each kind.
+    """Holds the last few steps of each kind.
 
     A plain window would fill with the chunks of one long prompt, or with an hour of decoding, and
     the model would forget what everything else costs.
@@ -50,124 +28,129 @@ class _History:
 
     def __init__(self) -> None:
         self.steps = 0
-        self._rows = np.zeros((KINDS_OF_STEP * STEPS_PER_KIND, 8))
+        self._slots: dict[int, tuple[float, ...]] = {}
         self._lanes: dict[tuple[int, ...], int] = {}
         self._counts = [0] * KINDS_OF_STEP
+        self._rows = np.zeros((KINDS_OF_STEP * STEPS_PER_KIND, 2 + len(StepShape._fields)))
 
     def add(self, shape: StepShape, elapsed_ms: float) -> bool:
         """Keeps a step, and says whether it is among the first of its kind."""
-        tokens, decodes, context_tokens, pairs, encoder_tokens, _ = shape
+        tokens, decodes, context_tokens, pairs, encoder_tokens, drafts = shape
         kind = (
-            tokens.bit_length() // 3,
+            tokens > 0,
+            (tokens + decodes + drafts).bit_length(),
             int(pairs / (tokens + 1) / 2048).bit_length() // 2,
-            decodes.bit_length() // 3,
-            (context_tokens // 8192).bit_length() // 3,
+            (context_tokens // 16_384).bit_length() // 2,
             encoder_tokens > 0,
+            drafts > 0,
         )
         lane = self._lanes.setdefault(kind, len(self._lanes) % KINDS_OF_STEP)
         self.steps += 1
-        self._counts[lane] += 1
-        row = lane * STEPS_PER_KIND + self._counts[lane] % STEPS_PER_KIND
-        self._rows[row] = (self.steps, elapsed_ms, 1, *shape[:5])
-        return self._counts[lane] <= 4
+        self._counts[lane] = count = self._counts[lane] + 1
+        # Most steps are overwritten before the next fit, so only a fit copies them into the array.
+        self._slots[lane * STEPS_PER_KIND + count % STEPS_PER_KIND] = self.steps, elapsed_ms, *shape
+        return count <= NOVEL_STEPS
+
+    def rescale(self, factor: float, before_step: int) -> None:
+        self._store()
+        self._rows[self._rows[:, 0] < before_step, 1] *= factor
+
+    def _store(self) -> None:
+        if self._slots:
+            self._rows[list(self._slots)] = list(self._slots.values())
+            self._slots.clear()
 
     def weighted_rows(self) -> tuple[Floats, Floats]:
-        """Each step's contents over its time, so that a perfect prediction sums to one."""
+        """Each step's features over its time, and a weight that favours the recent ones."""
+        self._store()
         kept = self._rows[self._rows[:, 0] > 0]
         weights = LEAST_WEIGHT + 0.5 ** ((self.steps - kept[:, 0]) / TUNING.fit_half_life_steps)
-        return kept[:, 2:] / kept[:, 1:2], weights
+        return curve_fit.features(kept[:, 2:]) / kept[:, 1:2], weights
 
 
 class StepTimer:
-    """Fits a `StepTime` to the steps that a worker has run."""
+    """Holds the `StepTime` that best fits a worker's steps, and the error that sets its margin."""
 
-    def __init__(self) -> None:
-        self.step_time = FIRST_GUESS
-        self.error = 0.04
+    def __init__(self, targets: Targets) -> None:
+        self.targets = targets
+        self.error = TUNING.first_step_error
+        """The root mean square of how far prefill steps overrun their predictions, as a share."""
         self.calibrating = False
+        self.total_ms = 0.0
+        """The device time of the steps since calibration began."""
+        self.step_time: StepTime = curve_fit.step_time_of(curve_fit.FIRST_GUESS, 50.0)
         self._history = _History()
-        self._total_ms = 0.0
+        self._prior = curve_fit.FIRST_GUESS
+        self._unknowns = self._prior
+        self._calibrated = False
         self._staleness = 0.0
-        self._prior: Floats = np.array(astuple(FIRST_GUESS))
+        self._surprises: list[float] = []
+        """Time over prediction, for the latest run of steps that all missed on one side."""
+        self._error_weight = TUNING.first_error_steps
+
+    @property
+    def full_step_tokens(self) -> int:
+        """The prefill that fits the default gap on an idle device."""
+        gap_ms = Targets().gap_for(self.step_time)
+        return max(self.step_time.tokens_on_curve(gap_ms - self.step_time.base_ms, 0, 0), 16)
+
+    def begin_calibration(self) -> None:
+        self.calibrating, self.total_ms, self._history = True, 0.0, _History()
+
+    def end_calibration(self) -> None:
+        # Later fits start from this one. Under load every step is planned to take the same time,
+        # and such steps alone would suggest that their contents cost nothing.
+        self.calibrating, self._calibrated, self._prior = False, True, self._unknowns
 
     def observe(self, shape: StepShape, elapsed_ms: float) -> None:
         if not 0 < elapsed_ms < math.inf:
             return
         novel = self._history.add(shape, elapsed_ms)
-        self._total_ms += elapsed_ms
-
-        miss = abs(elapsed_ms / self.step_time.step_ms(shape) - 1)
-        if not self.calibrating:
-            # Clipped, so that one stall does not shrink the next thousand chunks.
-            clipped = min(miss, 4 * self.error + 0.01)
-            memory = min(self._history.steps + 8, TUNING.error_memory_steps)
-            self.error = math.sqrt(self.error**2 + (clipped**2 - self.error**2) / memory)
+        predicted_ms = self.step_time.step_ms(shape)
+        overrun = elapsed_ms / predicted_ms - 1
+        if self.calibrating:
+            # A kernel that compiles on first use must not take the time of the rounds to come.
+            self.total_ms += min(elapsed_ms, 4 * predicted_ms)
+        elif self._calibrated:
+            # No margin could cover a stall, so it is no reason to shrink the chunks.
+            if shape.prefill_tokens and overrun < TUNING.max_margin:
+                self._track_error(overrun, predicted_ms)
+            if not novel:
+                self._follow_speed(overrun)
 
         self._staleness += 1 / TUNING.refit_steps + elapsed_ms / TUNING.refit_ms
-        if miss > TUNING.surprise:
+        if abs(overrun) > TUNING.surprise:
             # Slow steps can afford a fit after each surprise; fast ones pay for one every few.
             self._staleness += elapsed_ms / 100
         if novel or self.calibrating or self._staleness >= 1:
             self._staleness = 0.0
             self._fit()
 
+    def _track_error(self, overrun: float, predicted_ms: float) -> None:
+        """Only overruns can break the gap, and only in steps that come near it."""
+        weight = min(predicted_ms / self.targets.gap_for(self.step_time), 1) ** 2
+        self._error_weight = min(self._error_weight + weight, TUNING.error_memory_steps)
+        # Half of all steps overrun, so doubling their squares gives the noise's own variance.
+        # They are clipped, so that one slow step does not shrink the next thousand chunks.
+        square = 2 * min(max(overrun, 0), 4 * self.error + 0.01) ** 2
+        variance = self.error**2 + (square - self.error**2) * weight / self._error_weight
+        self.error = math.sqrt(variance)
+
+    def _follow_speed(self, overrun: float) -> None:
+        """When the device changes speed, so do the kinds of step that it has not run since."""
+        run = self._surprises
+        if run and (abs(overrun) <= TUNING.surprise or (overrun > 0) != (run[0] > 1)):
+            run.clear()
+        if abs(overrun) > TUNING.surprise:
+            run.append(1 + overrun)
+        if len(run) == TUNING.surprises_to_rescale:
+            self._history.rescale(statistics.median(run), self._history.steps - len(run) + 1)
+            self._staleness = 1.0
+            run.clear()
+
     def _fit(self) -> None:
-        """Least squares on relative error, favouring recent steps and discounting outliers."""
         rows, weights = self._history.weighted_rows()
-        # Only early on. Under load every step is planned to take the same time, and the rough
-        # model would conclude that their contents cost nothing.
-        if self.calibrating or self._history.steps <= ROUGH_FIT_STEPS:
-            self._prior = _rough_fit(rows, weights)
-        prior = self._prior / np.median(rows @ self._prior)
-        self.step_time = StepTime(*_robust_solve(rows, weights, prior, PRIOR_WEIGHT).tolist())
-
-    def calibration(self, longest_prompt: int, max_sequences: int) -> Iterator[Round]:
-        """Rounds of synthetic requests. Run and `observe` each before asking for the next.
-
-        Prompts grow for as long as time allows, so a GPU is measured on long ones and a CPU is
-        done in a few seconds.
-        """
-        self.calibrating = True
-        yield Round(1, 8, 2)
-        # Those steps paid for lazy initialisation.
-        self._history = _History()
-        self._total_ms = 0.0
-        yield Round(1, 8, 4)
-        yield Round(min(8, max_sequences), 4, 3)
-        tokens = 64
-        while tokens <= longest_prompt:
-            yield Round(1, tokens, 2)
-            tokens *= 4
-            if self._total_ms + self.step_time.unloaded_prefill_ms(tokens) > TUNING.calibration_ms:
-                break
-        self.calibrating = False
-
-
-def _rough_fit(rows: Floats, weights: Floats) -> Floats:
-    """Two numbers only: the cost of a step, and the cost of work in typical proportions."""
-    shapes = np.array([[1.0, 0, 0, 0, 0, 0], astuple(TYPICAL)]).T
-    guess = np.array([FIRST_GUESS.base_ms, FIRST_GUESS.prefill_token_ms])
-    guess /= np.median(rows @ shapes @ guess)
-    return shapes @ _robust_solve(rows @ shapes, weights, guess, PRIOR_WEIGHT / 1000)
-
-
-def _robust_solve(rows: Floats, recency: Floats, prior: Floats, prior_weight: float) -> Floats:
-    """Positive coefficients that bring each row's sum near one, and stay near `prior` if free."""
-    rows = rows * prior
-    pull = prior_weight * np.eye(len(prior))
-    weights = recency
-    for _ in range(3):
-        weighted = rows.T * weights
-        factors = _solve_above(weighted @ rows + pull, weighted.sum(axis=1) + prior_weight, 0.02)
-        weights = recency / (1 + ((rows @ factors - 1) / TUNING.surprise) ** 2) ** 2
-    return prior * factors
-
-
-def _solve_above(matrix: Floats, target: Floats, floor: float) -> Floats:
-    """Solves the normal equations, pinning to `floor` each unknown that would fall below it."""
-    solution = np.linalg.solve(matrix, target)
-    while solution.min() < floor * 0.999:
-        lowest = solution.argmin()
-        matrix[lowest], target[lowest] = np.eye(len(target))[lowest], floor
-        solution = np.linalg.solve(matrix, target)
-    return solution.astype(np.float64)
+        if not self._calibrated:
+            self._prior = curve_fit.rough_fit(rows, weights)
+        self._unknowns = unknowns = curve_fit.fit(rows, weights, self._prior)
+        self.step_time = curve_fit.step_time_of(unknowns, self.targets.gap_for(self.step_time))

@@ -15,8 +15,9 @@ from scheduler.step_budget import (
 from scheduler.step_time import StepShape, StepTime
 from scheduler.targets import Targets
 from scheduler.tuning import TUNING
+from scheduler.worker import calibration
 from scheduler.worker.chunks import Chunk, Decodes, Prefill, next_chunk
-from scheduler.worker.fitting import Round, StepTimer
+from scheduler.worker.fitting import StepTimer
 from scheduler.worker.kv_space import Reservations, Room, StepSpace
 from scheduler.worker.urgency import by_urgency
 
@@ -27,14 +28,18 @@ class Pacer:
     def __init__(
         self, targets: Targets, chunk_size: int, block_size: int, kv_layout: KVLayout | None = None
     ) -> None:
-        self.targets = targets
         self.chunk_size = chunk_size
         self.block_size = block_size
-        self.timer = StepTimer()
+        self.timer = StepTimer(targets)
         self.reservations = Reservations(block_size, kv_layout)
         self.grant: Grant | None = None
         self._grant_ends_ms = -math.inf
         self._plans = 0
+        self._round: calibration.Round | None = None
+
+    @property
+    def targets(self) -> Targets:
+        return self.timer.targets
 
     @property
     def step_time(self) -> StepTime:
@@ -48,12 +53,17 @@ class Pacer:
         """Adopts a grant, unless a later one has overtaken it."""
         held = self.grant
         if held is None or (grant.epoch, grant.sequence) > (held.epoch, held.sequence):
-            self.grant, self.targets = grant, grant.targets
+            self.grant, self.timer.targets = grant, grant.targets
             self._grant_ends_ms = now_ms + grant.lifetime_ms
 
-    def calibration(self, longest_prompt: int, max_sequences: int) -> Iterator[Round]:
+    def calibration(self, longest_prompt: int, max_sequences: int) -> Iterator[calibration.Round]:
         """Requests to run at start-up, through `plan` and `observe` like any others."""
-        return self.timer.calibration(longest_prompt, max_sequences)
+        for round_ in calibration.rounds(
+            self.timer, self.chunk_size, longest_prompt, max_sequences
+        ):
+            self._round = round_
+            yield round_
+        self._round = None
 
     def observe(self, shape: StepShape, elapsed_ms: float) -> None:
         self.timer.observe(shape, elapsed_ms)
@@ -79,7 +89,8 @@ class Pacer:
     def granted_tokens(self, decodes: Decodes, now_ms: float) -> int:
         """What the grant comes to for this batch, at the start of a prompt."""
         tokens, spare_ms = self._budget(decodes, now_ms)
-        return min(tokens, max(self.step_time.tokens_within(spare_ms), self._least_tokens(0)))
+        fitting = self.step_time.tokens_on_curve(spare_ms, 0, decodes.tokens)
+        return min(tokens, max(fitting, self._least_tokens(0)))
 
     def plan(
         self, decodes: Decodes, room: Room, prefills: Sequence[Prefill], now_ms: float
@@ -92,8 +103,9 @@ class Pacer:
         aged_before_ms = now_ms - TUNING.worker_patience_gaps * self.gap_ms
 
         chunks: list[Chunk] = []
+        step_tokens = decodes.tokens
         for prompt in self._in_order(prefills, decodes, now_ms, aged_before_ms):
-            tokens = self._tokens_within(prompt, spare_ms, must_advance=not chunks)
+            tokens = self._tokens_within(prompt, spare_ms, step_tokens, must_advance=not chunks)
             tokens = min(tokens, budget_tokens, prompt.remaining_tokens)
             if tokens <= 0:
                 break
@@ -107,14 +119,15 @@ class Pacer:
             chunk = next_chunk(prompt, tokens, self.reservations.for_prompt(prompt))
             chunks.append(chunk)
             budget_tokens -= chunk.tokens
+            step_tokens += chunk.tokens
             spare_ms -= step_time.chunk_ms(chunk.start, chunk.tokens)
             spare_ms -= step_time.encoder_token_ms * chunk.encoder_tokens
         return chunks
 
     def _budget(self, decodes: Decodes, now_ms: float) -> tuple[int, float]:
         """The tokens and the time that this step can spend on prefill."""
-        if self.timer.calibrating:
-            return self.chunk_size, 1e9
+        if self._round is not None:
+            return self._round.chunk_tokens, 1e9
         tokens, gap_ms = self.chunk_size, self.gap_ms
         decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
         limit_ms = step_limit_ms(gap_ms, decode_ms)
@@ -122,7 +135,7 @@ class Pacer:
             tokens, limit_ms = min(tokens, self.grant.tokens), min(limit_ms, self.grant.step_ms)
         if not decodes.requests:
             limit_ms = max(idle_step_ms(self.targets, gap_ms), 2 * decode_ms)
-        return tokens, limit_ms * headroom(self.timer.error) - decode_ms
+        return tokens, limit_ms * headroom(self.timer.error) - self._beside_prefill_ms(decodes)
 
     def _in_order(
         self, prefills: Sequence[Prefill], decodes: Decodes, now_ms: float, aged_before_ms: float
@@ -132,7 +145,8 @@ class Pacer:
         # Deadlines are judged at full steps, which is what a backlog will be granted.
         decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
         full_ms = step_limit_ms(self.gap_ms, decode_ms) * headroom(self.timer.error)
-        share = prefill_share(full_ms - decode_ms, decode_ms)
+        beside_ms = self._beside_prefill_ms(decodes)
+        share = prefill_share(full_ms - beside_ms, beside_ms)
         ordered = by_urgency(prefills, self.step_time, share, now_ms)
         self._plans += 1
         oldest = min(prefills, key=lambda prompt: prompt.due_ms)
@@ -141,21 +155,28 @@ class Pacer:
             ordered.sort(key=lambda prompt: prompt is not oldest)
         return ordered
 
+    def _beside_prefill_ms(self, decodes: Decodes) -> float:
+        return self.step_time.beside_prefill_ms(
+            decodes.requests, decodes.context_tokens, decodes.draft_tokens
+        )
+
     def _least_tokens(self, start: int) -> int:
         least_ms = least_prefill_ms(self.step_time, self.gap_ms)
         return max(self.step_time.tokens_within(least_ms, start), 1)
 
-    def _tokens_within(self, prompt: Prefill, spare_ms: float, must_advance: bool) -> int:
+    def _tokens_within(
+        self, prompt: Prefill, spare_ms: float, step_tokens: int, must_advance: bool
+    ) -> int:
         """The longest chunk that fits the time, with the encoder runs that it sets off."""
         step_time, start = self.step_time, prompt.computed_tokens
         least = self._least_tokens(start) if must_advance else 0
-        tokens = max(step_time.tokens_within(spare_ms, start), least)
+        tokens = max(step_time.tokens_on_curve(spare_ms, start, step_tokens), least)
         for item_start, item_tokens in prompt.media:
             before_item = max(item_start - start, 0)
             if tokens <= before_item:
                 break
             spare_ms -= step_time.encoder_token_ms * item_tokens
-            tokens = step_time.tokens_within(spare_ms, start)
+            tokens = step_time.tokens_on_curve(spare_ms, start, step_tokens)
             if before_item == 0:
                 # An encoder run cannot be split, so waiting would not make it fit.
                 tokens = max(tokens, least)

@@ -21,7 +21,7 @@ from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
 from actors.messages import EngineReady
 from actors.settings import EngineSettings, StartupError
-from scheduler.worker.fitting import Round
+from scheduler.worker.calibration import Round
 from scheduler.worker.sizing import chunk_size_for
 
 
@@ -93,7 +93,7 @@ def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
 def calibrate(core: EngineCore) -> None:
     """Runs synthetic requests, so that the first real ones are planned from measured steps."""
     scheduler: PacedScheduler = core.scheduler
-    longest = min(scheduler.pacer.chunk_size, scheduler.max_model_len - 8)
+    longest = scheduler.max_model_len - 8
     for number, round_ in enumerate(
         scheduler.pacer.calibration(longest, scheduler.max_num_running_reqs)
     ):

@@ -10,6 +10,7 @@ from scheduler.simulation.faults.clients import Client
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.workload import Workload
 from scheduler.step_budget import idle_step_ms, step_limit_ms
+from scheduler.step_time import StepShape, attention_pairs
 from scheduler.tuning import TUNING
 
 
@@ -36,8 +37,9 @@ def check_step(engine: PacedEngine) -> None:
     limit_ms = step_limit_ms(pacer.gap_ms, decode_ms)
     if not decodes:
         limit_ms = idle_step_ms(pacer.targets, pacer.gap_ms)
-    prefill_ms = sum(step_time.chunk_ms(job.computed - n, n) for job, n in engine.chunks)
-    within = decode_ms + prefill_ms <= limit_ms
+    pairs = sum(attention_pairs(job.computed - n, n) for job, n in engine.chunks)
+    shape = StepShape(tokens, decodes, engine.context_tokens - decodes, pairs)
+    within = step_time.step_ms(shape) <= limit_ms
     require(within or tokens <= TUNING.min_chunk_tokens, "a step is planned within its time")
 
     cache = engine.cache

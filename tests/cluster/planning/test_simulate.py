@@ -185,7 +185,8 @@ def test_an_exported_profile_joins_a_fleet(run, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "version"),
+        ({"version": 3}, "version"),
+        ({"step_time": REPLICA["step_time"] | {"decode_bends_ms": [-99]}}, "take no time"),
         ({"total_blocks": 0}, "total_blocks"),
         ({"step_time": {}}, "base"),
     ],
@@ -195,3 +196,21 @@ def test_a_bad_profile_is_refused_by_field(tmp_path, change, cause):
     path.write_text(json.dumps(export_profile(REPLICA) | change))
     with pytest.raises(ProfileError, match=cause):
         load_profile(str(path))
+
+
+def test_a_profile_keeps_its_curve_and_one_of_version_1_still_loads(tmp_path):
+    path, bends = (
+        tmp_path / "mine.json",
+        {"prefill_bends_ms": (3.0, 1.0), "decode_bends_ms": (2.0,)},
+    )
+    path.write_text(
+        json.dumps(export_profile(REPLICA | {"step_time": REPLICA["step_time"] | bends}))
+    )
+    assert load_profile(str(path)).step_time == dataclasses.replace(H100.step_time, **bends)
+    path.write_text(
+        '{"version": 1, "device": "NVIDIA H100", "memory_bytes": 85520809984, "chunk_size": 8192,'
+        ' "block_size": 16, "total_blocks": 26250, "max_sequences": 1024, "step_time":'
+        ' {"base_ms": 6.9, "prefill_token_ms": 0.02, "decode_ms": 0.025, "context_token_ms": 5e-05,'
+        ' "pair_ms": 1.2e-06, "encoder_token_ms": 0.0}}'
+    )
+    assert load_profile(str(path)) == dataclasses.replace(H100, name=str(path))

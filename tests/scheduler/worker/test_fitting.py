@@ -1,12 +1,18 @@
 import random
+from dataclasses import dataclass, replace
 
 import pytest
 
 from cluster.planning.profiles import H100
 from scheduler.step_budget import headroom
 from scheduler.step_time import StepShape, attention_pairs
+from scheduler.targets import Targets
+from scheduler.worker.calibration import rounds
+from scheduler.worker.chunks import Decodes, Prefill, step_shape
 from scheduler.worker.fitting import StepTimer
-from tests.scheduler.support import CPU, DEVICES
+from scheduler.worker.kv_space import Room
+from scheduler.worker.pacer import Pacer
+from tests.scheduler.support import CPU, DEVICES, admission_over, placed, report, ticket
 
 each_device = pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.name)
 
@@ -21,11 +27,12 @@ def run(timer, step_time, shapes, rng, slowdown=1.0, noise=0.03):
 
 
 def calibrated(device, rng):
-    timer, total_ms = StepTimer(), 0
-    for prompts, tokens, outputs in timer.calibration(device.chunk_size, 64):
-        prefill = StepShape(prompts * tokens, pairs=prompts * attention_pairs(0, tokens))
-        decodes = [StepShape(0, prompts, prompts * tokens)] * (outputs - 1)
-        total_ms += run(timer, device.step_time, [prefill, *decodes], rng)
+    """Each step's time reaches the timer two steps late, as a GPU's does."""
+    timer, total_ms, untimed = StepTimer(Targets()), 0, []
+    for round_ in rounds(timer, device.chunk_size, device.kv_tokens, device.max_sequences):
+        untimed += round_.steps()
+        total_ms += run(timer, device.step_time, untimed[:-2], rng)
+        del untimed[:-2]
     return timer, total_ms
 
 
@@ -120,3 +127,79 @@ def test_an_impossible_timing_is_ignored(elapsed_ms):
     before = timer.step_time, timer.error
     timer.observe(StepShape(5000, 1, 10), elapsed_ms)
     assert (timer.step_time, timer.error) == before
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A made-up device whose time is far from straight in a step's tokens."""
+
+    of_tokens: object
+
+    def step_ms(self, shape):
+        attention_ms = 4e-5 * shape.context_tokens + 2e-6 * shape.pairs
+        return self.of_tokens(shape.prefill_tokens + shape.decodes) + attention_ms
+
+
+FLAT_THEN_STEEP = replace(H100, name="flat", step_time=Curve(lambda n: max(12, 0.06 * n)))
+CONCAVE = replace(H100, name="concave", step_time=Curve(lambda n: 22 - 18 * 0.94**n + 0.015 * n))
+each_curve = pytest.mark.parametrize("device", [FLAT_THEN_STEEP, CONCAVE], ids=lambda d: d.name)
+
+
+@each_curve
+def test_tokens_on_curve_is_the_longest_chunk_that_fits(device):
+    rng = random.Random(7)
+    learned = calibrated(device, rng)[0].step_time
+    for _ in range(500):
+        decodes, start = int(2 ** rng.uniform(0, 10)) - 1, rng.choice([0, 5000, 100_000])
+        limit_ms = rng.uniform(5, 700)
+        spare_ms = limit_ms - learned.beside_prefill_ms(decodes, 0)
+        tokens = learned.tokens_on_curve(spare_ms, start, decodes)
+        fits, more = (
+            StepShape(n, decodes, 0, attention_pairs(start, n)) for n in (tokens, tokens + 1)
+        )
+        assert tokens == 0 or learned.step_ms(fits) <= limit_ms + 1e-6
+        assert learned.step_ms(more) > limit_ms - 1e-6
+
+
+@each_curve
+@pytest.mark.parametrize("streams", [2, 200])
+def test_the_first_long_prompt_after_calibration_fills_the_gap_and_keeps_it(device, streams):
+    rng, pacer = random.Random(8), Pacer(Targets(), device.chunk_size, device.block_size)
+    pacer.timer = calibrated(device, rng)[0]
+    decodes, prompt = Decodes(streams, 500 * streams), Prefill("long", 30_000, 0, 1, due_ms=1e9)
+    steps_ms = []
+    while prompt.remaining_tokens:
+        chunks = pacer.plan(decodes, Room(10**6, 10, 10**6), [prompt], 0)
+        prompt.computed_tokens += chunks[0].tokens
+        steps_ms.append(device.step_time.step_ms(step_shape(decodes, chunks)))
+    assert min(steps_ms[:-1]) > 36 and max(steps_ms) <= 50
+
+
+def test_on_a_concave_curve_admission_sees_the_real_room_for_streams_and_the_gap_stays_put():
+    rng = random.Random(9)
+    timer, _ = calibrated(CONCAVE, rng)
+    run(
+        timer,
+        CONCAVE.step_time,
+        [StepShape(0, 300, 30_000), StepShape(900, 300, 30_000)] * 900,
+        rng,
+    )
+    assert Targets().gap_for(timer.step_time) == 50
+
+    def takes_one_more(streams):
+        load = {"running": streams, "decodes": streams, "context_tokens": 100 * streams}
+        admission = admission_over(a=report(step_time=timer.step_time, **load))
+        admission.submit(ticket(1, 10), 0)
+        return bool(placed(admission.decide(0)))
+
+    # 947 such streams take 40 ms, which is the 80% of the gap that decodes may fill.
+    assert takes_one_more(800) and not takes_one_more(1020)
+
+
+def test_the_margin_follows_the_prefill_steps_however_many_exact_decode_steps_there_are():
+    rng = random.Random(10)
+    timer, _ = calibrated(H100, rng)
+    for _ in range(150):
+        run(timer, H100.step_time, [StepShape(0, 8, 800)] * 20, rng, noise=0)
+        run(timer, H100.step_time, [StepShape(1700, 8, 800, 1.5e6)], rng, noise=0.06)
+    assert timer.error == pytest.approx(0.06, rel=0.25)

@@ -165,14 +165,7 @@ def test_a_placement_brings_its_grant_and_deadline():
     assert engine.scheduler.report().received == ["later", "sooner"]
 
 
-ends_too_soon = pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="Timings come two steps late, so calibration ends before its largest step is timed.",
-)
-
-
-@pytest.mark.parametrize("asynchronous", [False, pytest.param(True, marks=ends_too_soon)])
+@pytest.mark.parametrize("asynchronous", [False, True])
 def test_calibration_finds_the_device_s_step_time(asynchronous):
     engine = ModelledEngine(asynchronous=asynchronous)
     learned, true = engine.scheduler.pacer.step_time, H100.step_time

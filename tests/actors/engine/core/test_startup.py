@@ -61,9 +61,9 @@ def test_chunk_size_follows_what_the_card_reports(card, name, total_memory, chun
 def test_an_a100_80_s_engine_schedules_a_chunk_of_8192_beside_its_decodes(card):
     card("NVIDIA A100-SXM4-80GB", 81_920 * MIB)
     engine = startup.start_engine(settings())
-    engine.scheduler.pacer.targets = Targets(gap_ms=5000)
-    (stream,) = startup._synthetic_requests(engine.core, startup.Round(1, 8, 100), "stream")
-    (long,) = startup._synthetic_requests(engine.core, startup.Round(1, 20_000, 1), "long")
+    engine.scheduler.pacer.timer.targets = Targets(gap_ms=5000)
+    (stream,) = startup._synthetic_requests(engine.core, startup.Round(1, 8, 8, 100), "stream")
+    (long,) = startup._synthetic_requests(engine.core, startup.Round(1, 20_000, 8192, 1), "long")
     engine.core.add_request(stream)
     engine.core.step_fn()
     engine.core.add_request(long)
