@@ -64,6 +64,18 @@ class Tuning:
     reserve_rise_on_preemption: float = 0.1
     """Each preemption raises the share by this much."""
 
+    # Speculative drafts. Benchmark: `pace` on `speculative`.
+
+    draft_deadline_share: float = 0.5
+    """Drafts are shortened until every prompt would finish within this share of its time left. The
+    rest is for prompts yet to arrive, which admission places as if there were no drafts."""
+    cheap_draft_share: float = 0.1
+    """Drafts that take no more than this share of a step's spare time are kept under any backlog,
+    because they end streams sooner at little cost to prefill."""
+    draft_review_steps: int = 16
+    """While the same number of streams only decode, the draft length is chosen again after this
+    many steps. Choosing takes a pass over the batch."""
+
     # The order of a worker's prompts. Benchmark: `goodput` on `blend`.
 
     slack_lent: float = 0.1

@@ -1,7 +1,7 @@
 """Plans each step of a worker: which prompts get a chunk beside the decodes, and how long."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from scheduler.kv_layout import KVLayout
 from scheduler.messages import Grant
@@ -17,6 +17,7 @@ from scheduler.targets import Targets
 from scheduler.tuning import TUNING
 from scheduler.worker import calibration
 from scheduler.worker.chunks import Chunk, Decodes, Prefill, next_chunk
+from scheduler.worker.drafts import longest_draft
 from scheduler.worker.fitting import StepTimer
 from scheduler.worker.kv_space import Reservations, Room, StepSpace
 from scheduler.worker.urgency import by_urgency
@@ -123,6 +124,18 @@ class Pacer:
             spare_ms -= step_time.chunk_ms(chunk.start, chunk.tokens)
             spare_ms -= step_time.encoder_token_ms * chunk.encoder_tokens
         return chunks
+
+    def draft_length(
+        self, lengths: Iterable[int], decodes: Decodes, backlog: Sequence[Prefill], now_ms: float
+    ) -> int:
+        """Which of `lengths` to draft for each of the next step's `decodes`."""
+        if self._round is not None:
+            # Calibration times steps both with and without drafts, to tell their costs apart.
+            return max(lengths) if self._round.prompts > 1 else 0
+        if self.missing_gap(decodes):
+            return 0
+        limit_ms = self._budget(decodes, now_ms)[1] + self._beside_prefill_ms(decodes)
+        return longest_draft(lengths, self.step_time, decodes, limit_ms, backlog, now_ms)
 
     def _budget(self, decodes: Decodes, now_ms: float) -> tuple[int, float]:
         """The tokens and the time that this step can spend on prefill."""

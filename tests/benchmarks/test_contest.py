@@ -31,6 +31,7 @@ def test_the_search_gives_up_on_a_server_that_sustains_nothing():
         (0.7, [0.04], "late"),
         (0.5, [0.04] * 98 + [0.06] * 2, "uneven"),
         (0.5, [0.04] * 99 + [1.1], "uneven"),
+        (0.5, [0.04, 0, 0, 0] * 98 + [0.06, 0, 0, 0] * 2, "uneven"),
     ],
 )
 def test_the_judge_names_what_a_stream_missed(first_token_s, gaps_s, verdict):

@@ -19,6 +19,7 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from actors.engine.core.drafts import DraftLimit
 from actors.engine.core.layout import layout_of
 from actors.engine.core.prefixes import HeldPrefixes
 from actors.engine.core.prompts import (
@@ -59,6 +60,7 @@ class PacedScheduler(Scheduler):
         self._steady = SteadyDecode(self, steady_decode)
         self._clock = StepClock(self.pacer.observe, bool(self.scheduler_config.async_scheduling))
         self._prefixes = HeldPrefixes(self.kv_cache_manager, self.reporter)
+        self._drafts = DraftLimit.of(self, self.pacer)
         self._terms: dict[str, _Terms] = {}
         self._allowance: dict[str, int] = {}
         self._passed_over: set[str] = set()
@@ -103,7 +105,9 @@ class PacedScheduler(Scheduler):
         prompts_wait = self._inflight_prefills or self.waiting or self.kv_holding_waiting
         if prompts_wait:
             self.reporter.news()
-        plan = self._plan(now_ms) if prompts_wait else []
+        plan, prefills = self._plan(now_ms) if prompts_wait else ([], [])
+        if self._drafts:
+            self._drafts.update(plan, prefills, now_ms)
         steady = self._steady.schedule(prefilling=bool(plan))
         output = self._schedule_in_full(plan) if isinstance(steady, Fallback) else steady
         chunks = self._settle(plan, output) if plan else []
@@ -139,7 +143,8 @@ class PacedScheduler(Scheduler):
     def _prefill(self, request: Request) -> Prefill:
         return prefill_of(self, request, self._terms[request.request_id].due_ms)
 
-    def _plan(self, now_ms: float) -> list[Chunk]:
+    def _plan(self, now_ms: float) -> tuple[list[Chunk], list[Prefill]]:
+        """This step's chunks, and the prompts that they were chosen from."""
         decodes = decodes_of(self.running, self._layout)
         for request in self._started():
             release_passed_blocks(self, request)
@@ -161,7 +166,7 @@ class PacedScheduler(Scheduler):
             self.tally.granted_tokens += self.pacer.granted_tokens(decodes, now_ms)
         else:
             self._passed_over.clear()
-        return plan
+        return plan, prefills
 
     def _can_start(self, request: Request) -> bool:
         """The conditions on which vLLM's own waiting loop passes over a request."""
