@@ -1,4 +1,4 @@
-"""Which draft length the pacer chooses, on a device where a draft token costs what a decode does."""
+"""Which draft length the pacer chooses, on a device where a draft token costs one decode."""
 
 import pytest
 
