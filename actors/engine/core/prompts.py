@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
-from vllm.v1.request import Request, RequestStatus
+from vllm.v1.request import Request
 
 from actors.engine.core.layout import group_of, releases_blocks
+from actors.engine.core.offloading import offloader_of
 from scheduler.kv_layout import KVLayout
 from scheduler.reservation import blocks_for, unwritten_tokens
 from scheduler.worker.chunks import Decodes, Prefill
@@ -35,6 +36,8 @@ def prefill_of(scheduler: Scheduler, request: Request, due_ms: float) -> Prefill
         hit, computed, _ = cache.get_computed_blocks(request)
     managers = zip(cache.coordinator.single_type_managers, hit.blocks, strict=True)
     held_blocks = sum(_held_blocks(scheduler, m, request, found, computed) for m, found in managers)
+    if not request.num_computed_tokens and (offloader := offloader_of(scheduler)):
+        computed = offloader.cached_tokens(request, computed)  # These need blocks, but no prefill.
     return Prefill(
         id=request.request_id,
         tokens=tokens,
@@ -42,7 +45,8 @@ def prefill_of(scheduler: Scheduler, request: Request, due_ms: float) -> Prefill
         max_tokens=request.max_tokens,
         due_ms=due_ms,
         held_blocks=held_blocks,
-        started=request.status == RequestStatus.RUNNING,
+        # A prompt whose prefix is being loaded holds blocks before it runs.
+        started=request.num_computed_tokens > 0,
         generated_tokens=request.num_output_tokens,
         priority=request.priority,
         media=_unencoded_media(scheduler, request, computed),

@@ -30,6 +30,7 @@ from actors.engine.core.prompts import (
 )
 from actors.engine.core.steady import Fallback, SteadyDecode
 from actors.engine.core.timing import StepClock
+from actors.engine.core.waiting import only_planned, waiting_requests
 from actors.engine.stats import Tally
 from actors.messages import Run
 from scheduler.messages import Report
@@ -102,7 +103,7 @@ class PacedScheduler(Scheduler):
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         now_ms = self.now_ms()
         self.pacer.tick()
-        prompts_wait = self._inflight_prefills or self.waiting or self.kv_holding_waiting
+        prompts_wait = self._inflight_prefills or self.get_request_counts()[1]
         if prompts_wait:
             self.reporter.news()
         plan, prefills = self._plan(now_ms) if prompts_wait else ([], [])
@@ -138,7 +139,7 @@ class PacedScheduler(Scheduler):
         return [request for request in self.running if request.is_prefill_chunk]
 
     def _waiters(self) -> list[Request]:
-        return [*self.kv_holding_waiting, *self.waiting]
+        return waiting_requests(self)
 
     def _prefill(self, request: Request) -> Prefill:
         return prefill_of(self, request, self._terms[request.request_id].due_ms)
@@ -150,9 +151,10 @@ class PacedScheduler(Scheduler):
             release_passed_blocks(self, request)
         free_blocks = self.kv_cache_manager.block_pool.get_num_free_blocks()
         prefills = []
-        for request in (*self._started(), *filter(self._can_start, self._waiters())):
+        for request in (*self._started(), *self._waiters()):
+            can_start = self._can_start(request)
             prompt = self._prefill(request)
-            if prompt.id not in self._passed_over:
+            if can_start and prompt.id not in self._passed_over:
                 prefills.append(prompt)
             elif prompt.started:
                 free_blocks -= self.pacer.reservations.to_finish(prompt)
@@ -184,12 +186,8 @@ class PacedScheduler(Scheduler):
             least = smallest_chunk(self, self.requests[chunk.id], chunk.start)
             self._allowance[chunk.id] = max(chunk.tokens, least)
 
-        held_back = [request for request in self.waiting if request.request_id not in place]
-        starting = [request for request in self.waiting if request.request_id in place]
-        self.waiting = FCFSRequestQueue(sorted(starting, key=lambda r: place[r.request_id]))
-        output = super().schedule()
-        self.waiting.extend(held_back)
-        return output
+        with only_planned(self, place):
+            return super().schedule()
 
     def _settle(self, plan: list[Chunk], output: SchedulerOutput) -> list[Chunk]:
         """The chunks as vLLM scheduled them, which may be shorter than planned, or missing."""
@@ -279,11 +277,13 @@ class PacedScheduler(Scheduler):
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
         self.pacer.preempted()
         self.tally.preemptions += 1
+        self._steady.forget(request)
         super()._preempt_request(request, *args, **kwargs)
 
     # Every request ends here, however it ends.
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         del self._terms[request.request_id]
+        self._steady.forget(request)
         self.reporter.news()
         self._passed_over.discard(request.request_id)
         return super()._free_request(request, *args, **kwargs)

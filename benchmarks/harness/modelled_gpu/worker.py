@@ -8,16 +8,18 @@ from typing import Any
 
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import (
-    EMPTY_MODEL_RUNNER_OUTPUT,
     AsyncModelRunnerOutput,
     DraftTokenIds,
+    KVConnectorOutput,
     ModelRunnerOutput,
 )
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from benchmarks.harness.modelled_gpu import kv_cache, logprobs, speculation
 from benchmarks.harness.modelled_gpu.costs import StepCost
+from benchmarks.harness.modelled_gpu.offloading import ModelledOffloading
 from benchmarks.harness.modelled_gpu.options import LAYOUTS, ModelledOptions
 from benchmarks.harness.modelled_gpu.sequences import Bitmasks, DeviceSequence
 from benchmarks.harness.modelled_gpu.timeline import Timeline
@@ -45,8 +47,8 @@ class _PendingOutput(AsyncModelRunnerOutput):
         self._timeline.wait_until(self._ends_s)
         return self._output
 
-    def get_kv_connector_output(self) -> None:
-        return None
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self._output.kv_connector_output
 
 
 class ModelledWorker(WorkerBase):
@@ -71,8 +73,13 @@ class ModelledWorker(WorkerBase):
     def load_model(self, **_: Any) -> None:
         """There are no weights."""
 
-    def initialize_from_config(self, _config: Any) -> None:
-        """There is no cache to allocate."""
+    def initialize_from_config(self, cache: KVCacheConfig) -> None:
+        """There is no cache to allocate, but its blocks may be offloaded."""
+        offloads = self.vllm_config.kv_transfer_config is not None
+        self._offloading = ModelledOffloading(self.vllm_config, cache) if offloads else None
+
+    def get_kv_connector_handshake_metadata(self) -> None:
+        """The offloading connector has no peers."""
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("generate",)
@@ -96,8 +103,9 @@ class ModelledWorker(WorkerBase):
         started_s = time.perf_counter()
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self._sequences.pop(request_id, None)
+        self._transfers = self._offloading.transfer(step) if self._offloading else None
         if not step.total_num_scheduled_tokens:
-            return EMPTY_MODEL_RUNNER_OUTPUT
+            return ModelRunnerOutput.with_kv_conn_output_only(self._transfers)
         for request in step.scheduled_new_reqs:
             self._add(request)
         self._scheduled, self._step = step, self._compute(step)
@@ -162,7 +170,7 @@ class ModelledWorker(WorkerBase):
         ids = list(self._scheduled.num_scheduled_tokens)
         drafts = self._scheduled.scheduled_spec_decode_tokens
         sequences = [self._sequences[request_id] for request_id in ids]
-        output = ModelRunnerOutput(req_ids=ids)
+        output = ModelRunnerOutput(req_ids=ids, kv_connector_output=self._transfers)
         for request_id, sequence in zip(ids, sequences, strict=True):
             tokens = []
             if sequence.computed_tokens == sequence.tokens:
