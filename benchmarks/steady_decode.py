@@ -3,13 +3,14 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from actors.engine.core.scheduler import PacedScheduler
 from actors.messages import Reported, encode
 from benchmarks.harness.engines import ModelledEngine
+from benchmarks.harness.modelled_gpu.options import Speculation
 from benchmarks.harness.results import Case, Results
 from benchmarks.harness.workloads import scenario
 from scheduler.simulation.workload import Workload
@@ -20,6 +21,13 @@ KV_TOKENS = 1_600_000
 CHAT_REQUESTS = 1000
 # Near what one replica sustains.
 CHAT_RPS = 14
+# The options of each case's `Batch`. Prompts are long enough that windows slide and states move on.
+FEATURES: dict[str, dict[str, Any]] = {
+    "sliding": {"layout": "gemma", "prompt_tokens": (1100, 1400), "kv_tokens": 2 * KV_TOKENS},
+    "mamba": {"layout": "mamba", "prompt_tokens": (100, 884), "kv_tokens": 2 * KV_TOKENS},
+    "offload": {"flags": ("--kv-offloading-size", "1")},
+    "speculative": {"speculation": Speculation()},
+}
 
 
 @dataclass
@@ -41,11 +49,18 @@ class Stopwatch:
 class Batch:
     """An engine in which `size` requests of staggered lengths are decoding."""
 
-    def __init__(self, size: int, **options: Any) -> None:
-        self.engine = engine = ModelledEngine(kv_tokens=KV_TOKENS, gap_ms=1000, **options)
+    def __init__(
+        self,
+        size: int,
+        flags: Sequence[str] = (),
+        prompt_tokens: tuple[int, int] = (100, 400),
+        kv_tokens: int = KV_TOKENS,
+        **options: Any,
+    ) -> None:
+        self.engine = engine = ModelledEngine(*flags, kv_tokens=kv_tokens, gap_ms=1000, **options)
         chance = random.Random(size)
         for index in range(size):
-            prompt = chance.choices(range(1000, 40_000), k=chance.randint(100, 400))
+            prompt = chance.choices(range(1000, 40_000), k=chance.randint(*prompt_tokens))
             engine.add(f"request-{index}", prompt, max_tokens=4096)
         while not all(request.num_output_tokens for request in engine.scheduler.requests.values()):
             engine.step()
@@ -126,6 +141,10 @@ def run() -> Results:
             step = _case(ours[1], stock[1])
             notes.append(f"A step of 256 that falls back takes {full[0] / stock[0]:.2f} × vLLM's.")
     cases["step-256"] = step
+    for name, options in FEATURES.items():
+        ours, stock = _alternate(Batch(256, **options), Batch(256, paced=False, **options))
+        cases[f"{name}-256"] = _case(ours[0], stock[0])
+        notes.append(f"With its update, a {name} step is {stock[1] / ours[1]:.1f} × as fast.")
     notes.append(
         f"Hit rate on {CHAT_REQUESTS} chat requests at {CHAT_RPS} a second: {_chat_hit_rate():.0%}."
     )

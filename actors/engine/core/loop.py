@@ -184,4 +184,6 @@ class EngineLoop:
             # it recomputes prompt and output, and does not count the prefill a second time.
             request.append_output_token_ids(list(run.delivered))
             request.num_preemptions, request.prefill_stats = 1, None
+            # Given these, NIXL would match the longer request to the wrong remote blocks.
+            request.kv_transfer_params = None
         return request

@@ -16,7 +16,7 @@ from vllm.v1.request import Request
 
 from actors.engine import arguments as vllm_arguments
 from actors.engine import mrope
-from actors.engine.core import device, fatal
+from actors.engine.core import connectors, device, fatal
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
 from actors.messages import EngineReady
@@ -39,12 +39,13 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
     chunk_size = settings.chunk_size or chunk_size_for(probed.memory_bytes)
     config = configure(arguments, chunk_size)
     mrope.configure(config, settings.token_major_mrope)
-    core = EngineCore(
-        config,
-        Executor.get_class(config),
-        collect_stats=True,
-        executor_fail_callback=fatal.exit_on_rank_death,
-    )
+    with connectors.starting_apart(config):
+        core = EngineCore(
+            config,
+            Executor.get_class(config),
+            collect_stats=True,
+            executor_fail_callback=fatal.exit_on_rank_death,
+        )
 
     model = fingerprint(arguments)
     chunk_size = min(chunk_size, config.scheduler_config.max_num_batched_tokens)

@@ -58,8 +58,10 @@ class BlockVisits:
         self._lookahead: int = scheduler.num_lookahead_tokens
         self._leeway: dict[Request, _Leeway] = {}
         self._managers = managers = self._cache.coordinator.single_type_managers
+        self._windows = [m for m in managers if isinstance(m, SlidingWindowManager)]
+        self._has_states: bool = scheduler.has_mamba_layers
         self._edges = {edge for manager in managers for edge in _edges_of(manager, scheduler)}
-        self._tables = [
+        self._tables: list[tuple[dict[str, list[object]], int, int]] = [
             (manager.req_to_blocks, manager.block_size, self._spare_slots(manager))
             for manager in managers
         ]
@@ -87,22 +89,49 @@ class BlockVisits:
         return sum(self._new_blocks(batch[index], tokens[index]) for index in due) <= free
 
     def visit(self, request: Request, tokens: int) -> BlockIds | None:
-        """Lets vLLM do all that the request's next `tokens` need. Returns any new blocks."""
-        blocks = self._cache.allocate_slots(request, tokens, num_lookahead_tokens=self._lookahead)
-        known, name = len(request._all_token_ids), request.request_id
-        # The edges assume that only the newest token is unprocessed, which is not so while the
-        # prompt's last chunk is in flight.
-        if request.num_computed_tokens - request.num_in_flight_tokens == known - 1:
-            self._leeway[request] = _Leeway(
-                min([len(table[name]) * size - spare for table, size, spare in self._tables]),
-                known + min([period - (known - offset) % period for period, offset in self._edges]),
-            )
-        new_ids: BlockIds | None = blocks.get_block_ids(allow_none=True)
+        """Does all that the request's next `tokens` need. Returns any new blocks."""
+        leeway = self._leeway.get(request)
+        if leeway is None or self._has_states:
+            return self._visit_in_full(request, tokens)
+
+        # These are the three things that `allocate_slots` does for attention, in its order.
+        coordinator, name = self._cache.coordinator, request.request_id
+        known, end = len(request._all_token_ids), request.num_computed_tokens + tokens
+        (slots, next_edge), new_ids = leeway, None
+        if known >= next_edge:
+            for window in self._windows:
+                window.remove_skipped_blocks(name, known - 1)
+        if end > slots:
+            wanted = min(end + self._lookahead, self._cache.max_model_len)
+            new = [manager.allocate_new_blocks(name, wanted, end) for manager in self._managers]
+            if any(new):
+                new_ids = tuple([[block.block_id for block in group] for group in new])
+            slots = self._slots(name)
+        if known >= next_edge:
+            coordinator.cache_blocks(request, known)
+            next_edge = self._next_edge(known)
+        self._leeway[request] = _Leeway(slots, next_edge)
         return new_ids
 
     def forget(self, request: Request) -> None:
         """Makes the request visit in its next step, if it has one."""
         self._leeway.pop(request, None)
+
+    def _visit_in_full(self, request: Request, tokens: int) -> BlockIds | None:
+        blocks = self._cache.allocate_slots(request, tokens, num_lookahead_tokens=self._lookahead)
+        known = len(request._all_token_ids)
+        # The edges assume that only the newest token is unprocessed, which is not so while the
+        # prompt's last chunk is in flight.
+        if request.num_computed_tokens - request.num_in_flight_tokens == known - 1:
+            self._leeway[request] = _Leeway(self._slots(request.request_id), self._next_edge(known))
+        new_ids: BlockIds | None = blocks.get_block_ids(allow_none=True)
+        return new_ids
+
+    def _slots(self, name: str) -> int:
+        return min([len(table[name]) * size - spare for table, size, spare in self._tables])
+
+    def _next_edge(self, known: int) -> int:
+        return known + min([period - (known - offset) % period for period, offset in self._edges])
 
     def _new_blocks(self, request: Request, tokens: int) -> int:
         name, end = request.request_id, request.num_computed_tokens + tokens

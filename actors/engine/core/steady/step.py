@@ -201,6 +201,8 @@ class SteadyDecode:
             if is_async:
                 request.num_output_placeholders += count
                 request.num_output_placeholder_steps += 1
+        if scheduler._inflight_prefills:  # Half-done prompts go last, as in a full step.
+            scheduler.running.sort(key=lambda request: request.is_prefill_chunk)
         scheduler.finished_req_ids = set()
         scheduler.reset_preempted_req_ids = set()
 

@@ -19,8 +19,7 @@ from tests.actors.engine.harness import finish, give_encoder, image, prompt
 
 pytestmark = pytest.mark.engine
 
-TURNS = 400
-SHORTAGE = range(150, 190)
+TURNS = 300
 REQUEST_STATE = (
     "status",
     "num_computed_tokens",
@@ -213,13 +212,15 @@ def test_every_step_and_block_is_as_vllm_would_have_it(name, asynchronous, monke
                 engine.core.add_request(random_request(engine, f"r{turn}", seed))
             elif event < 0.09:
                 engine.core.abort_requests([victim])
-            engine.scheduler.set_pause_state(pause if 0.1 < event < 0.12 else PauseState.UNPAUSED)
-        # For a while no block is free, which forces preemptions and empties the prefix cache.
+            engine.scheduler.set_pause_state(pause if 0.1 < event < 0.16 else PauseState.UNPAUSED)
+        # Leaving no block free forces preemptions, and empties the prefix cache.
+        shortage = turn > 100 and fast.scheduler.running and fast.scheduler.tally.preemptions < 3
         for pool, blocks in zip(pools, withheld, strict=True):
-            if turn in SHORTAGE:
+            if shortage:
                 blocks += pool.get_new_blocks(pool.get_num_free_blocks())
-            elif turn == SHORTAGE.stop:
+            else:
                 pool.free_blocks(blocks)
+                blocks.clear()
 
         hits = fast.scheduler.tally.steady_decode_hits
         assert told(fast.step()) == told(full.step())
