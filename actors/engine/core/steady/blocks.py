@@ -6,6 +6,7 @@ a sliding window or holds an old Mamba state. This module relies on where those 
 `_partial_hit_reqs` naming the requests that must copy a block before they write to it.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ BlockIds = tuple[list[int], ...]
 """A request's new blocks in each KV cache group."""
 
 
-class _Leeway(NamedTuple):
+class Leeway(NamedTuple):
     """How far a request can go without the KV cache."""
 
     slots: int
@@ -36,7 +37,7 @@ class _Leeway(NamedTuple):
     """When the request has this many known tokens, a block may be due for caching or release."""
 
 
-_NO_LEEWAY = _Leeway(0, 0)
+NO_LEEWAY = Leeway(0, 0)
 
 
 class _Edge(NamedTuple):
@@ -56,7 +57,7 @@ class BlockVisits:
     def __init__(self, scheduler: Scheduler) -> None:
         self._cache = scheduler.kv_cache_manager
         self._lookahead: int = scheduler.num_lookahead_tokens
-        self._leeway: dict[Request, _Leeway] = {}
+        self.leeway: dict[Request, Leeway] = {}
         self._managers = managers = self._cache.coordinator.single_type_managers
         self._windows = [m for m in managers if isinstance(m, SlidingWindowManager)]
         self._has_states: bool = scheduler.has_mamba_layers
@@ -69,18 +70,6 @@ class BlockVisits:
         most_tokens = 1 + scheduler.num_spec_tokens
         self._most_new_blocks = sum(blocks_for(most_tokens, m.block_size) + 1 for m in managers)
 
-    def due(self, batch: Sequence[Request], tokens: Sequence[int]) -> list[int]:
-        """The indices of the requests that must visit the KV cache to compute their `tokens`."""
-        leeway_of, due = self._leeway.get, []
-        for index, request in enumerate(batch):
-            slots, next_edge = leeway_of(request, _NO_LEEWAY)
-            if (
-                request.num_computed_tokens + tokens[index] > slots
-                or len(request._all_token_ids) >= next_edge
-            ):
-                due.append(index)
-        return due
-
     def have_room(self, batch: Sequence[Request], tokens: Sequence[int], due: list[int]) -> bool:
         """Whether the visits are sure to find their blocks, even if they release none."""
         free: int = self._cache.block_pool.get_num_free_blocks()
@@ -90,7 +79,7 @@ class BlockVisits:
 
     def visit(self, request: Request, tokens: int) -> BlockIds | None:
         """Does all that the request's next `tokens` need. Returns any new blocks."""
-        leeway = self._leeway.get(request)
+        leeway = self.leeway.get(request)
         if leeway is None or self._has_states:
             return self._visit_in_full(request, tokens)
 
@@ -110,12 +99,12 @@ class BlockVisits:
         if known >= next_edge:
             coordinator.cache_blocks(request, known)
             next_edge = self._next_edge(known)
-        self._leeway[request] = _Leeway(slots, next_edge)
+        self.leeway[request] = Leeway(slots, next_edge)
         return new_ids
 
     def forget(self, request: Request) -> None:
         """Makes the request visit in its next step, if it has one."""
-        self._leeway.pop(request, None)
+        self.leeway.pop(request, None)
 
     def _visit_in_full(self, request: Request, tokens: int) -> BlockIds | None:
         blocks = self._cache.allocate_slots(request, tokens, num_lookahead_tokens=self._lookahead)
@@ -123,7 +112,7 @@ class BlockVisits:
         # The edges assume that only the newest token is unprocessed, which is not so while the
         # prompt's last chunk is in flight.
         if request.num_computed_tokens - request.num_in_flight_tokens == known - 1:
-            self._leeway[request] = _Leeway(self._slots(request.request_id), self._next_edge(known))
+            self.leeway[request] = Leeway(self._slots(request.request_id), self._next_edge(known))
         new_ids: BlockIds | None = blocks.get_block_ids(allow_none=True)
         return new_ids
 
@@ -131,7 +120,8 @@ class BlockVisits:
         return min([len(table[name]) * size - spare for table, size, spare in self._tables])
 
     def _next_edge(self, known: int) -> int:
-        return known + min([period - (known - offset) % period for period, offset in self._edges])
+        distances = [period - (known - offset) % period for period, offset in self._edges]
+        return known + min(distances) if distances else sys.maxsize
 
     def _new_blocks(self, request: Request, tokens: int) -> int:
         name, end = request.request_id, request.num_computed_tokens + tokens
@@ -151,8 +141,10 @@ class BlockVisits:
 
 def _edges_of(manager: SingleTypeKVCacheManager, scheduler: Scheduler) -> list[_Edge]:
     size = manager.block_size
-    # A block is cached once it is hashed, and with EAGLE its hash takes in the token after it.
-    edges = [_Edge(size, scheduler.num_hash_lookahead_tokens)]
+    # A block is cached once it is hashed. With EAGLE the hash takes in the token after the block,
+    # whose arrival caches it, so that only a connector is left to be told.
+    hash_lookahead = scheduler.num_hash_lookahead_tokens
+    edges = [_Edge(size, hash_lookahead)] if scheduler.connector or not hash_lookahead else []
     if size != scheduler.block_size:
         edges.append(_Edge(scheduler.block_size, 0))  # Groups of unequal blocks cache together.
     # Blocks are released by the count of processed tokens, which is one less than the known ones.

@@ -8,6 +8,7 @@
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import CachedRequestData, KVConnectorBlockState, SchedulerOutput
@@ -16,9 +17,22 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from actors.engine.core.offloading import offloader_of
-from actors.engine.core.steady.blocks import BlockIds, BlockVisits
+from actors.engine.core.steady.blocks import NO_LEEWAY, BlockIds, BlockVisits
 from actors.engine.core.steady.fallback import Fallback, permanent_fallback
 from actors.engine.core.steady.tokens import OutputsByClient, take_tokens
+
+
+class _Batch(NamedTuple):
+    """The decoding requests, except those whose final token is sure to be in flight."""
+
+    requests: list[Request]
+    tokens: list[int]
+    """One for each request, and as many of its drafts as the model's length has room for."""
+    starts: list[int]
+    generated: list[int]
+    """Each request's output tokens, with those in flight."""
+    visitors: list[int]
+    """The indices of the requests that need the KV cache in this step."""
 
 
 class SteadyDecode:
@@ -41,24 +55,22 @@ class SteadyDecode:
         if prefilling:
             return Fallback.PREFILL
 
-        batch = self._batch()
-        tokens = self._tokens(batch)
+        batch = requests, tokens, _, _, visitors = self._batch()
         if not self._fits_token_budget(tokens):
             return Fallback.SPECULATIVE
-        visitors = self._blocks.due(batch, tokens)
-        if not self._blocks.have_room(batch, tokens, visitors):
+        if not self._blocks.have_room(requests, tokens, visitors):
             return Fallback.NO_FREE_BLOCKS
 
         scheduler.current_step += 1
         scheduler.kv_cache_manager.new_step_starts()
-        new_blocks: list[BlockIds | None] = [None] * len(batch)
+        new_blocks: list[BlockIds | None] = [None] * len(requests)
         for index in visitors:
-            new_blocks[index] = self._blocks.visit(batch[index], tokens[index])
-        step = self._describe(batch, tokens, new_blocks)
+            new_blocks[index] = self._blocks.visit(requests[index], tokens[index])
+        step = self._describe(batch, new_blocks)
         if scheduler.num_spec_tokens:
-            self._add_drafts(step, batch, tokens)
-        self._add_transfers(step, batch, visitors)
-        self._advance(step, batch, tokens)
+            self._add_drafts(step, requests, tokens)
+        self._add_transfers(step, requests, visitors)
+        self._advance(step, requests, tokens)
         return step
 
     def take_tokens(
@@ -73,30 +85,31 @@ class SteadyDecode:
         """Must be called when a request ends or is preempted."""
         self._blocks.forget(request)
 
-    def _batch(self) -> list[Request]:
-        """The decoding requests, except those whose final token is sure to be in flight."""
-        scheduler = self._scheduler
-        batch: list[Request] = scheduler.running
-        if scheduler._inflight_prefills:  # These prompts have no chunk in this step.
-            batch = [request for request in batch if not request.is_prefill_chunk]
-        if not self._is_async:
-            return batch
-        last_start = scheduler.max_model_len - 1
-        return [
-            request
-            for request in batch
-            if request.num_computed_tokens < last_start
-            # Each step in flight gives at least one token.
-            and len(request._output_token_ids) + request.num_output_placeholder_steps
-            < request.max_tokens
-        ]
-
-    def _tokens(self, batch: list[Request]) -> list[int]:
-        """One for each request, and as many of its drafts as the model's length has room for."""
-        if not self._scheduler.num_spec_tokens:
-            return [1] * len(batch)
-        last_end = self._scheduler.max_model_len - 1
-        return [min(1 + len(r.spec_token_ids), last_end - r.num_computed_tokens) for r in batch]
+    def _batch(self) -> _Batch:
+        """Reads the running requests, in one pass because that is most of a step's cost."""
+        scheduler, leeway_of = self._scheduler, self._blocks.leeway.get
+        batch = requests, tokens, starts, generated, visitors = _Batch([], [], [], [], [])
+        last_end = scheduler.max_model_len - 1
+        for request in scheduler.running:
+            start = request.num_computed_tokens
+            outputs = start + 1 - request.num_prompt_tokens
+            # Drafts in flight may be rejected, but each step in flight gives one token.
+            unsure = request.num_output_placeholders - request.num_output_placeholder_steps
+            if request.is_prefill_chunk or outputs - unsure >= request.max_tokens:
+                continue
+            end = start + 1 + len(request.spec_token_ids)
+            if end > last_end:
+                if start >= last_end:
+                    continue
+                end = last_end
+            slots, next_edge = leeway_of(request, NO_LEEWAY)
+            if end > slots or start + 1 - request.num_in_flight_tokens >= next_edge:
+                visitors.append(len(requests))
+            requests.append(request)
+            tokens.append(end - start)
+            starts.append(start)
+            generated.append(outputs)
+        return batch
 
     def _fits_token_budget(self, tokens: list[int]) -> bool:
         """Without drafts any batch fits, because the budget is at least `max_num_seqs`."""
@@ -107,13 +120,10 @@ class SteadyDecode:
         room = scheduler.scheduler_config.max_num_batched_tokens - drafter_slots
         return bool(sum(tokens) <= min(room, scheduler.max_num_scheduled_tokens))
 
-    def _describe(
-        self, batch: list[Request], tokens: list[int], new_blocks: list[BlockIds | None]
-    ) -> SchedulerOutput:
+    def _describe(self, batch: _Batch, new_blocks: list[BlockIds | None]) -> SchedulerOutput:
         scheduler = self._scheduler
-        ids = [request.request_id for request in batch]
-        starts = [request.num_computed_tokens for request in batch]
-        generated = [len(r._output_token_ids) + r.num_output_placeholders for r in batch]
+        requests, tokens, starts, generated, _ = batch
+        ids = [request.request_id for request in requests]
         scheduled = dict(zip(ids, tokens, strict=True))
         media = scheduler.encoder_cache_manager
         holds_media = bool(scheduler._pending_encoder_input_ids)

@@ -196,7 +196,7 @@ def test_every_step_and_block_is_as_vllm_would_have_it(name, asynchronous, monke
     ]
     steps = [give_encoder(engine, 25).record_steps() for engine in engines]
     pools = [engine.scheduler.kv_cache_manager.block_pool for engine in engines]
-    withheld = [[], []]
+    withheld, tally = [[], []], fast.scheduler.tally
     chance = random.Random(f"{name}{asynchronous}")
     hits_with_waiters = loads = drafts_in_hits = 0
 
@@ -214,7 +214,8 @@ def test_every_step_and_block_is_as_vllm_would_have_it(name, asynchronous, monke
                 engine.core.abort_requests([victim])
             engine.scheduler.set_pause_state(pause if 0.1 < event < 0.16 else PauseState.UNPAUSED)
         # Leaving no block free forces preemptions, and empties the prefix cache.
-        shortage = turn > 100 and fast.scheduler.running and fast.scheduler.tally.preemptions < 3
+        has_run_out = tally.preemptions >= 3 and tally.fallbacks[Fallback.NO_FREE_BLOCKS]
+        shortage = turn > 100 and len(fast.scheduler.running) > 1 and not has_run_out
         for pool, blocks in zip(pools, withheld, strict=True):
             if shortage:
                 blocks += pool.get_new_blocks(pool.get_num_free_blocks())
@@ -233,7 +234,6 @@ def test_every_step_and_block_is_as_vllm_would_have_it(name, asynchronous, monke
         steps[0].clear()
         steps[1].clear()
 
-    tally = fast.scheduler.tally
     assert not fast.busy
     assert tally.steady_decode_hits > sum(tally.fallbacks.values())
     assert hits_with_waiters and tally.preemptions and tally.encoder_tokens
