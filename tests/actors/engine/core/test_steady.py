@@ -162,8 +162,8 @@ SETUPS = {
     "offload-all": Setup(OFFLOAD_ALL),
     "everything": Setup(OFFLOAD, "window+states", 1600, drafts="shifting"),
 }
-# Building one takes longer than a whole comparison, so engines share them.
-GRAMMAR_BACKENDS = {}
+# Building one takes longer than a whole comparison, so engines share them: with drafts, or not.
+GRAMMAR_BACKENDS = {False: {}, True: {}}
 
 
 def engine_for(setup, monkeypatch, **options):
@@ -177,11 +177,7 @@ def engine_for(setup, monkeypatch, **options):
         speculation=Speculation() if setup.drafts else None,
         **options,
     )
-    grammars = engine.core.structured_output_manager
-    grammars.backend = GRAMMAR_BACKENDS.get(bool(setup.drafts))
-    if grammars.backend is None:
-        random_request(engine, "with-a-grammar", seed=3)
-        GRAMMAR_BACKENDS[bool(setup.drafts)] = grammars.backend
+    engine.core.structured_output_manager.backends = GRAMMAR_BACKENDS[bool(setup.drafts)]
     if setup.drafts == "shifting":
         engine.scheduler.dynamic_sd_lookup = ShiftingDrafts(engine.scheduler)
     return engine
