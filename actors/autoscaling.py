@@ -14,15 +14,16 @@ POLICY = {
 
 
 def by_demand(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
-    """Serve's own policy counts open calls, and can see neither the queue nor a prompt's size.
+    """Scales a group to the number of replicas that admission says its load needs.
 
-    Admission gives each worker its part of the replicas that the load needs, and Serve collects it.
+    Serve's default policy counts open calls, so it sees neither the queue nor a prompt's size.
+    Admission divides the number among the group's workers, and each reports its share as `demand`.
     """
     demands = (context.aggregated_metrics or {}).get("demand", {})
     if not demands:
         return context.target_num_replicas, {}
     wanted = math.ceil(sum(demands.values()))
     if len(demands) < context.target_num_replicas:
-        # Some are still starting, or have yet to report: the picture is too partial to shrink on.
+        # Some workers have not reported yet, so the sum may be too low. Do not scale down on it.
         wanted = max(wanted, context.target_num_replicas)
     return wanted, {}

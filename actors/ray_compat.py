@@ -8,9 +8,13 @@ the environment as it is imported, and `paceline serve` sets them from this modu
 import ipaddress
 import logging
 import logging.handlers
+import os
 import re
+import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
+
+import psutil
 
 # Relies on Serve creating every replica's actor in this Ray namespace.
 SERVE_NAMESPACE = "serve"
@@ -28,6 +32,8 @@ REPLICA_ENVIRONMENT = {
 # The switches of the Ray that `paceline serve` starts. Ray ignores a name that it does not know.
 PRIVATE_RAY_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would copy the current folder to its workers, and import from it.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Ray then binds to loopback, and does not look for the machine's outward address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # By default Ray's actors, and so the engines, yield the CPU to every other process.
@@ -48,6 +54,9 @@ PRIVATE_RAY_ENVIRONMENT = {
 
 # Relies on a Ray head asking cloud metadata addresses where it runs only if $HOME lacks this file.
 BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+
+# Relies on Ray keeping its logs here, within the folder that `start_local_ray` gives it.
+LOGS_FOLDER = "session_latest/logs"
 
 
 def name_of(address: str) -> str:
@@ -75,7 +84,10 @@ def _without_actor(_actor: object, function: Callable[..., Any], *arguments: obj
 
 
 def prepare_replica() -> None:
-    """Corrects two of Serve's habits in this process. Each actor's constructor calls it first."""
+    """Adapts the process that Serve has started for a replica. Each constructor calls it first."""
+    # The process runs in the folder where Ray was started. vLLM starts children with `python -m`,
+    # which without this variable would import any `random.py` or `actors.py` that lies there.
+    os.environ["PYTHONSAFEPATH"] = "1"
     _keep_grpc_on_loopback()
     _keep_log_file_open()
 
@@ -113,24 +125,73 @@ def node_resource(address: str) -> str:
     return f"node:{address}"
 
 
+def connect(address: str, **options: Any) -> None:
+    """Calls `ray.init`, and keeps the current folder off the import path of Ray's workers.
+
+    Ray puts that folder first on their path, where a user's `scheduler.py` would hide our package.
+    Here it stays only if this process imports from it too, as under `python -m`.
+
+    Relies on Ray adding the folder to `JobConfig._py_driver_sys_path`, then calling `_serialize`.
+    """
+    import ray
+    from ray.job_config import JobConfig
+
+    class SamePathJobConfig(JobConfig):
+        def _serialize(self) -> bytes:
+            paths: list[str] = self._py_driver_sys_path
+            paths[:] = [path for path in paths if path in sys.path]
+            return super()._serialize()
+
+    # Ray Client adds no folder, and could not send this class to its server.
+    job_config = None if "://" in address else SamePathJobConfig()
+    ray.init(address=address, job_config=job_config, **options)
+
+
 def start_local_ray(address: str, folder: str, **options: Any) -> None:
     """Starts a one-node Ray that listens on `address`, with its sockets and logs in `folder`.
 
     Relies on two private arguments of `ray.init`.
     """
-    import ray
+    connect("local", _node_ip_address=address, _temp_dir=folder, **options)
 
-    ray.init(address="local", _node_ip_address=address, _temp_dir=folder, **options)
+
+def vital_pids() -> list[int]:
+    """The two processes without which the Ray that this process started is dead.
+
+    Relies on their being this process's children, under these names. The raylet exits if one of
+    Ray's agents dies, and Ray restarts Serve's controller, so nothing else need be watched.
+    """
+    children = {child.name(): child.pid for child in psutil.Process().children()}
+    return [children["gcs_server"], children["raylet"]]
+
+
+def deployment_environments(application: str) -> list[dict[str, str]] | None:
+    """The variables that `serve.run` set for each deployment of an application.
+
+    None if there is no such application, or if it came from a config file. Relies on the private
+    client's `get_serve_details`, which returns what the dashboard's REST API documents.
+    """
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    details = client and client.get_serve_details()["applications"].get(application)
+    if not details or details["source"] != "imperative":
+        return None
+    configs = (deployment["deployment_config"] for deployment in details["deployments"].values())
+    options = (config.get("ray_actor_options", {}) for config in configs)
+    return [option.get("runtime_env", {}).get("env_vars", {}) for option in options]
 
 
 def start_deleting(application: str) -> None:
     """Has Serve delete an application, and does not wait for its actors to drain.
 
-    Relies on the private argument `_blocking` of `serve.delete`.
+    Relies on the private argument `_blocking` of `serve.delete`, and on the controller taking one
+    driver's calls in order.
     """
     from ray import serve
 
     serve.delete(application, _blocking=False)
+    serve.status()  # Once this returns, the driver can exit without the deletion being lost.
 
 
 def startup_failure(message: str) -> str | None:

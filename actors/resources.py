@@ -33,7 +33,7 @@ def cpu_cores(cgroups: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
 def _values(
     controller: str, name: str, cgroups: Path, membership: Path
 ) -> Iterator[tuple[Path, str]]:
-    """A setting of this process's cgroup, v1 or v2, and of each above it: the tightest binds."""
+    """Yields a setting from this process's cgroup, v1 or v2, and from each of its ancestors."""
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, path = line.split(":", 2)
         if controllers and controller not in controllers.split(","):

@@ -11,7 +11,7 @@ __all__ = ["build_app"]
 
 def build_app(args: Mapping[str, Any]) -> "Application":
     """The Ray Serve application. `args` holds the keys of docs/configuration.md."""
-    # Here, so that the command line starts without importing Ray.
+    # Imported here, so that the command line starts without importing Ray.
     from cluster.application import application
     from cluster.config import validate
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -97,6 +98,9 @@ def serve(
     ray_address: Annotated[
         str | None, _option("Run on the Ray cluster at this address. Default: start a private Ray.")
     ] = None,
+    name: Annotated[
+        str, typer.Option(help="The Ray Serve application's name, unique in its Ray cluster.")
+    ] = "paceline",
     steady_decode: Annotated[
         bool | None, _option("Schedule steps that only decode on a fast path. Default: on.")
     ] = None,
@@ -132,8 +136,14 @@ def serve(
         "token_major_mrope": token_major_mrope,
     }
     with _one_message(ConfigError, StartupError):
+        # Serve puts the name in the names of actors and of log files.
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
+            raise ConfigError(
+                "--name takes up to 63 letters, digits, dots, dashes and underscores, "
+                "and begins with a letter or a digit."
+            )
         values = read_config(config) if config else {}
-        values |= {name: value for name, value in given.items() if value is not None}
+        values |= {key: value for key, value in given.items() if value is not None}
         settings = validate(values)
         update = {"vllm_args": settings.vllm_args + flags, "port": settings.port or 8000}
         if api_key:
@@ -142,7 +152,7 @@ def serve(
 
         from cluster.launch.launcher import Launch
 
-        Launch(settings, ray_address, verbose).run()
+        Launch(settings, name, ray_address, verbose).run()
 
 
 # Typer's own complaint about an extra word would quote it, and it may be a second API key.

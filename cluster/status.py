@@ -11,11 +11,24 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from actors.gateway.access import configured_keys
+from cluster.config import Config
+
 REFRESH_S = 1.0
 
 
 class UnreachableError(Exception):
     pass
+
+
+def url_of(config: Config) -> str:
+    """Where this machine reaches the gateways of a cluster that it has started."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    return f"http://{f'[{host}]' if ':' in host else host}:{config.port}"
+
+
+def first_key(config: Config) -> str | None:
+    return next((key.reveal() for key in configured_keys(config.api_keys)), None)
 
 
 def fetch(url: str, api_key: str | None, path: str = "/cluster") -> Any:

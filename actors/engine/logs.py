@@ -7,7 +7,7 @@ HIDDEN = "…"
 
 
 class _WithoutText(logging.Filter):
-    """Leaves a line's template, its numbers, and where its exception came from."""
+    """Keeps a log line's format string, its numbers and its traceback, and hides other text."""
 
     def filter(self, record: logging.LogRecord) -> bool:
         if not isinstance(record.msg, str):
@@ -15,7 +15,7 @@ class _WithoutText(logging.Filter):
         if isinstance(record.args, tuple):
             record.args = tuple(a if isinstance(a, int | float) else HIDDEN for a in record.args)
         elif record.args:
-            record.args = (HIDDEN,)  # One mapping, which logging unwraps.
+            record.args = (HIDDEN,)  # `logging` stores a lone dict argument without its tuple.
         if record.exc_info and (error := record.exc_info[1]):
             record.exc_info, record.exc_text = None, without_message(error)
         return True
@@ -26,6 +26,6 @@ def without_message(error: BaseException) -> str:
 
 
 def hide_client_text() -> None:
-    """Call once start-up is over: until then, nothing in a line can be a client's."""
+    """Call this after start-up, whose log lines are useful in full and hold no client's text."""
     for handler in logging.getLogger("vllm").handlers:
         handler.addFilter(_WithoutText())

@@ -1,9 +1,12 @@
 """A gateway's own HTTP port, which spares each token a trip through Serve's proxy."""
 
 import asyncio
+import contextlib
+import hashlib
 import ipaddress
 import logging
 import socket
+from collections.abc import Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -11,7 +14,7 @@ from starlette.types import ASGIApp
 from actors.settings import StartupError
 
 BACKLOG = 4096
-# Longer than clients keep a connection, so that they never send into one that we have just closed.
+# Longer than clients keep an idle connection, so that none sends on one that has just been closed.
 KEEP_ALIVE_S = 75
 
 
@@ -23,7 +26,7 @@ def is_loopback(host: str) -> bool:
 
 
 def bind(host: str, port: int, *, shared: bool) -> socket.socket:
-    """Gateways on one node share the port, and the kernel deals connections out among them."""
+    """Gateways on one node share the port, and the kernel spreads connections among them."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=BACKLOG, reuse_port=shared)
@@ -32,6 +35,26 @@ def bind(host: str, port: int, *, shared: bool) -> socket.socket:
         raise StartupError(
             f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
         ) from error
+
+
+@contextlib.contextmanager
+def reserve_port(host: str, port: int) -> Iterator[None]:
+    """Fails if the port is in use, or if another `paceline serve` is about to use it.
+
+    Gateways bind their port long after the start, and share it. Two clusters that started together
+    would otherwise each get half of the connections.
+    """
+    bind(host, port, shared=False).close()
+    name = hashlib.sha256(f"{host}:{port}".encode()).hexdigest()
+    with socket.socket(socket.AF_UNIX) as reservation:
+        try:
+            # An abstract name has one holder in a network namespace, and is freed when that exits.
+            reservation.bind(f"\0paceline-port-{name}")
+        except OSError:
+            raise StartupError(
+                f"Another `paceline serve` is starting on {host}:{port}. Choose another --port."
+            ) from None
+        yield
 
 
 class Listener:

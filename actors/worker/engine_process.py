@@ -41,7 +41,7 @@ class EngineProcess:
                 pass_fds=[theirs.fileno()],
                 env=_environment(settings),
             )
-        # Not on the command line, where every user of the machine could read a token among them.
+        # The settings may hold a token, and every user of the machine can read a command line.
         assert process.stdin is not None
         process.stdin.write(msgspec.json.encode(settings))
         process.stdin.close()
@@ -61,7 +61,7 @@ class EngineProcess:
     async def stop(self) -> int:
         """Ends the engine whatever its state, and returns its exit status."""
         with contextlib.suppress(TimeoutError):
-            # One that is on its way out gets a moment, so that the status is its own.
+            # An engine that is already exiting gets 0.1 s, so that its own status is reported.
             await asyncio.wait_for(self._process.wait(), 0.1)
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
@@ -72,10 +72,12 @@ class EngineProcess:
 def _environment(settings: EngineSettings) -> dict[str, str]:
     environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     environment |= os.environ
-    # The actor may have found its code through Ray's runtime environment.
+    # The engine, and the ranks that vLLM spawns, import from the same folders as this actor, which
+    # may include one from Ray's runtime environment. Python must not add the current folder.
+    environment["PYTHONSAFEPATH"] = "1"
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     if not settings.gpus:
-        # Ray has set this to suit the actor, which only relays.
+        # Ray has set this for the actor, which needs one thread. The engine needs its cores' worth.
         threads = max(math.floor(cpu_cores() * settings.node_share), 1)
         environment["OMP_NUM_THREADS"] = str(threads)
     return environment

@@ -1,7 +1,8 @@
-"""Has vLLM read its flags while Ray starts, which is sooner than any actor could."""
+"""Has vLLM parse its flags while Ray starts, so that a mistake is reported early."""
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ BAD_FLAG = 2
 
 
 class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
-    """In a child process, so that this one stays small. A launch does not wait for it to pass."""
+    """Runs in a child process, so that this one never imports vLLM. Nothing waits for it."""
 
     def __init__(self, config: Config) -> None:
         flags = [[*config.vllm_args, *group.vllm_args] for group in config.groups.values()]
@@ -25,6 +26,8 @@ class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 text=True,
+                # Without this, `python -m` would import from the current folder first.
+                env=os.environ | {"PYTHONSAFEPATH": "1"},
             )
             assert self._process.stdin is not None
             with self._process.stdin as stdin:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,32 +25,40 @@ ENVIRONMENT = ray_compat.PRIVATE_RAY_ENVIRONMENT | {
 
 
 def private_home(folder: Path) -> Path:
-    """A Ray head asks cloud metadata addresses where it runs, unless its home has this file."""
+    """Makes `folder` a home folder with which a Ray head queries no cloud metadata address."""
     (folder / ray_compat.BOOTSTRAP_FILE).write_text("{}\n")
     return folder
 
 
+def new_ray_folder() -> Path:
+    # Always in /tmp, because Ray keeps sockets here and a socket's path is at most 107 bytes long.
+    return Path(tempfile.mkdtemp(prefix="paceline-", dir="/tmp"))
+
+
 @contextlib.contextmanager
-def private_ray() -> Iterator[None]:
-    """Starts Ray, and ends every process of it on the way out. Enter before importing Ray."""
+def private_ray(folder: Path | None = None) -> Iterator[None]:
+    """Starts Ray, and ends every process of it on the way out. Enter before importing Ray.
+
+    Ray's logs go in `folder`, or else in a temporary one that is removed afterwards.
+    """
     home = str(Path.home())
     os.environ.update(ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32), RAY_AUTH_MODE="token")
     import ray
 
-    # In /tmp, because Ray keeps sockets here and a socket's path cannot be long.
-    with tempfile.TemporaryDirectory(
-        prefix="paceline-", dir="/tmp", ignore_cleanup_errors=True
-    ) as folder:
+    with contextlib.ExitStack() as cleanup:
+        if folder is None:
+            folder = new_ray_folder()
+            cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         try:
-            os.environ["HOME"] = str(private_home(Path(folder)))
-            _start(folder, home)
+            os.environ["HOME"] = str(private_home(folder))
+            _start(str(folder), home)
             os.environ["HOME"] = home
             yield
         finally:
             os.environ["HOME"] = home
             descendants = psutil.Process().children(recursive=True)
             ray.shutdown()
-            # Ray leaves its actors to notice that it has gone, and a busy one takes its time.
+            # Ray's actors exit only once they notice that it has gone, which a busy one may not.
             for process in descendants:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
@@ -63,7 +72,7 @@ def _start(folder: str, home: str) -> None:
             folder,
             include_dashboard=False,
             object_store_memory=OBJECT_STORE_BYTES,
-            # The actors get the real one back, with the user's model cache and token.
+            # The actors get the real home folder back, for the user's model cache and token.
             runtime_env={"env_vars": {"HOME": home}},
         )
     except Exception as error:  # Ray raises a plain Exception when it times out.

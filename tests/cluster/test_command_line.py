@@ -93,6 +93,7 @@ def test_keys_on_the_command_line_replace_all_those_of_the_file(serve, tmp_path)
         ("--api-key --port 9", "needs a key"),
         ("--api-key=", "api_keys.0.key"),
         ("--port --api-key=s3cret", "--port needs a value"),
+        ("--name a#b", "--name takes"),
     ],
 )
 def test_an_unclear_line_is_refused_and_no_key_is_shown(serve, line, cause):

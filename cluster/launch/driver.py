@@ -1,0 +1,168 @@
+"""The child process in which `paceline serve` talks to Ray: its driver, in Ray's words.
+
+Ray's native code ends or blocks a driver whose cluster has died, and relays every actor's output to
+it. So the driver is a process of its own, and its parent stays free to tell the user what happened.
+The driver cleans up and exits when its parent closes their connection, or dies.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from actors import ray_compat
+from actors.settings import StartupError
+from cluster import status
+from cluster.config import Config, ConfigError
+from cluster.launch import events
+from cluster.launch.ownership import OwnedApplication
+from cluster.launch.private_ray import private_ray
+
+# Each status query takes CPU time from the actors, which matters most while they start.
+STARTING_POLL_S = 0.75
+SERVING_POLL_S = 2.0
+
+
+class Driver:
+    def __init__(self, parent: Connection) -> None:
+        self._parent = parent
+        self._plan: events.LaunchPlan = parent.recv()
+        self._application = OwnedApplication(self._plan.name)
+        self._finish_requests = threading.Event()
+
+    def run(self) -> None:
+        with contextlib.ExitStack() as cleanup, contextlib.suppress(KeyboardInterrupt):
+            listener = threading.Thread(target=self._listen_to_parent, daemon=True)
+            listener.start()
+            try:
+                self._connect(cleanup)
+                self._deploy(cleanup)
+                self._send(events.StageBegan("Loading the model and warming up"))
+                self._send(events.Serving(self._await_ready()))
+                while not self._finish_requests.wait(SERVING_POLL_S):
+                    self._check_joined_cluster()
+                self._drain()
+                self._send(events.RequestsFinished())
+            except (StartupError, ConfigError) as error:
+                self._fail(str(error))
+            except Exception as error:
+                self._fail(f"Ray failed: {type(error).__name__}: {error}")
+            # The listener's one interrupt must come before the clean-up, not in the middle of it.
+            listener.join()
+
+    def _listen_to_parent(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while isinstance(self._parent.recv(), events.FinishRequests):
+                self._finish_requests.set()
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def _send(self, event: events.DriverEvent) -> None:
+        with contextlib.suppress(OSError):  # The parent has gone, and the interrupt is on its way.
+            self._parent.send(event)
+
+    def _fail(self, reason: str) -> None:
+        traceback.print_exc()
+        self._send(events.DriverFailed(reason))
+
+    def _connect(self, cleanup: contextlib.ExitStack) -> None:
+        address = self._plan.ray_address
+        if address is None:
+            cleanup.enter_context(private_ray(self._plan.ray_folder))
+            self._send(events.RayStarted(ray_compat.vital_pids()))
+            _check_gpus(self._plan.config)
+            return
+        import ray
+
+        try:
+            ray_compat.connect(address, **self._application.ray_options())
+        except (ConnectionError, ValueError) as error:
+            raise StartupError(f"Cannot join Ray at {address}: {error}") from error
+        cleanup.callback(ray.shutdown)
+
+    def _deploy(self, cleanup: contextlib.ExitStack) -> None:
+        import ray
+        from ray import serve
+
+        from cluster.application import application
+
+        def announce(description: str) -> None:
+            self._send(events.StageBegan(description))
+
+        app = application(self._plan.config, gateway_node=ray.util.get_node_ip_address())
+        with contextlib.ExitStack() as claim:
+            if self._plan.ray_address is not None:
+                claim.enter_context(self._application.claim_name(announce))
+                cleanup.callback(self._application.delete)
+            serve.start(proxy_location="Disabled")
+            # With no route prefix, it cannot take a route from another application.
+            target = serve.RunTarget(app, name=self._plan.name, route_prefix=None)
+            serve.run_many([target], wait_for_applications_running=False)
+
+    def _await_ready(self) -> dict[str, Any]:
+        from ray import serve
+
+        config = self._plan.config
+        url, key = status.url_of(config), status.first_key(config)
+        while True:
+            self._check_joined_cluster()
+            app = serve.status().applications[self._plan.name]
+            for message in (*(part.message for part in app.deployments.values()), app.message):
+                if cause := ray_compat.startup_failure(message):
+                    raise StartupError(cause)
+            if app.status == "RUNNING":
+                expected = sum(
+                    sum(part.replica_states.values())
+                    for name, part in app.deployments.items()
+                    if name != "Admission"
+                )
+                with contextlib.suppress(status.UnreachableError):
+                    status.fetch(url, key, "/health")
+                    cluster: dict[str, Any] = status.fetch(url, key)
+                    if len(cluster["replicas"]) + len(cluster["gateways"]) >= expected:
+                        return cluster
+            time.sleep(STARTING_POLL_S)
+
+    def _check_joined_cluster(self) -> None:
+        """A private Ray needs no such check, because the parent watches its processes."""
+        if self._plan.ray_address is None:
+            return
+        import ray
+
+        here = ray.get_runtime_context().get_node_id()
+        if not any(node["NodeID"] == here and node["Alive"] for node in ray.nodes()):
+            raise StartupError("Ray has stopped on this machine, where the gateways ran.")
+        # Requests are still served while Serve's controller restarts.
+        with contextlib.suppress(ray.exceptions.RayActorError):
+            if not self._application.is_deployed():
+                name = self._plan.name
+                raise StartupError(f"Someone deleted or replaced the application {name!r}.")
+
+    def _drain(self) -> None:
+        """Only the gateways stop, so that workers and admission still serve the open requests."""
+        from ray import serve
+
+        serve.get_deployment_handle("Gateway", self._plan.name).broadcast("drain").results()
+
+
+def _check_gpus(config: Config) -> None:
+    """A private Ray never gains GPUs, so a replica that lacks one would wait for ever."""
+    import ray
+
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    needed = sum(
+        config.devices_per_replica(group) * (group.replicas or config.replicas or 1)
+        for group in config.groups.values()
+    )
+    if needed > gpus and (config.device == "gpu" or (config.device == "auto" and gpus)):
+        raise StartupError(f"These replicas need {needed} GPUs, and this machine has {gpus}.")
+
+
+if __name__ == "__main__":
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    Driver(Connection(descriptor)).run()
