@@ -20,8 +20,14 @@ SLIVER = 0.001
 HEAD_NODE = {ray_compat.HEAD_NODE_RESOURCE: SLIVER}
 
 
-def application(config: Config, gateway_node: str | None = None) -> serve.Application:
-    """Gateways with a port of their own run on the head, or on the node at `gateway_node`."""
+def application(
+    config: Config, gateway_node: str | None = None, variables: dict[str, str] | None = None
+) -> serve.Application:
+    """Gateways with a port of their own run on the head, or on the node at `gateway_node`.
+
+    `variables` are added to every actor's environment.
+    """
+    environment = ray_compat.REPLICA_ENVIRONMENT | (variables or {})
     timeouts = config.timeouts
     admission = serve.deployment(
         AdmissionActor,
@@ -29,9 +35,12 @@ def application(config: Config, gateway_node: str | None = None) -> serve.Applic
         user_config={"gap_ms": config.gap_ms, "ttft_ms": config.ttft_ms},
         max_ongoing_requests=1000,
         # On any other node, admission would keep Ray's autoscaler from removing that node.
-        **_options(config, timeouts.drain_s, resources=HEAD_NODE),
+        **_options(config, environment, timeouts.drain_s, resources=HEAD_NODE),
     ).bind(config.limits.for_queue(), timeouts)
-    workers = [_worker(config, name, group, admission) for name, group in config.groups.items()]
+    workers = [
+        _worker(config, name, group, environment, admission)
+        for name, group in config.groups.items()
+    ]
     node = HEAD_NODE if config.port else {}
     if gateway_node:
         node = {ray_compat.node_resource(gateway_node): SLIVER}
@@ -45,14 +54,18 @@ def application(config: Config, gateway_node: str | None = None) -> serve.Applic
         # The gateway enforces its own limit. Serve's would hide waiting requests from admission.
         max_ongoing_requests=2 * config.limits.open_requests,
         max_surge_percent=100,
-        **_options(config, timeouts.notice_s + timeouts.gateway_drain_s, resources=node),
+        **_options(
+            config, environment, timeouts.notice_s + timeouts.gateway_drain_s, resources=node
+        ),
     ).bind(gateway, timeouts, admission, workers)
 
 
-def _options(config: Config, drain_s: float, **actor_options: Any) -> dict[str, Any]:
-    environment = {"env_vars": ray_compat.REPLICA_ENVIRONMENT}
+def _options(
+    config: Config, environment: dict[str, str], drain_s: float, **actor_options: Any
+) -> dict[str, Any]:
+    runtime_env = {"env_vars": environment}
     return {
-        "ray_actor_options": {"num_cpus": 0, "runtime_env": environment} | actor_options,
+        "ray_actor_options": {"num_cpus": 0, "runtime_env": runtime_env} | actor_options,
         "health_check_period_s": 1,
         "health_check_timeout_s": max(config.timeouts.link_s, 30),
         "graceful_shutdown_wait_loop_s": 0.1,
@@ -62,7 +75,11 @@ def _options(config: Config, drain_s: float, **actor_options: Any) -> dict[str, 
 
 
 def _worker(
-    config: Config, name: str, group: WorkerGroup, admission: serve.Application
+    config: Config,
+    name: str,
+    group: WorkerGroup,
+    environment: dict[str, str],
+    admission: serve.Application,
 ) -> serve.Application:
     cluster_gpus = int(sum(node.get("GPU", 0) for node in _nodes()))
     on_gpu = config.device == "gpu" or (
@@ -98,7 +115,7 @@ def _worker(
         WorkerActor,
         name="Worker" if name == DEFAULT_GROUP else f"Worker-{name}",
         **scale,
-        **_options(config, config.timeouts.drain_s, **placement),
+        **_options(config, environment, config.timeouts.drain_s, **placement),
     ).bind(name, engine, config.timeouts, admission)
 
 

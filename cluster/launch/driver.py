@@ -20,7 +20,7 @@ from actors.settings import StartupError
 from cluster import status
 from cluster.config import Config, ConfigError
 from cluster.launch import events
-from cluster.launch.ownership import OwnedApplication
+from cluster.launch.ownership import NAMESPACE, OwnedApplication
 from cluster.launch.private_ray import private_ray
 
 # Each status query takes CPU time from the actors, which matters most while they start.
@@ -79,7 +79,7 @@ class Driver:
         import ray
 
         try:
-            ray_compat.connect(address, **self._application.ray_options())
+            ray_compat.connect(address, namespace=NAMESPACE)
         except (ConnectionError, ValueError) as error:
             raise StartupError(f"Cannot join Ray at {address}: {error}") from error
         cleanup.callback(ray.shutdown)
@@ -93,7 +93,8 @@ class Driver:
         def announce(description: str) -> None:
             self._send(events.StageBegan(description))
 
-        app = application(self._plan.config, gateway_node=ray.util.get_node_ip_address())
+        node = ray.util.get_node_ip_address()
+        app = application(self._plan.config, node, self._application.variables)
         with contextlib.ExitStack() as claim:
             if self._plan.ray_address is not None:
                 claim.enter_context(self._application.claim_name(announce))

@@ -4,7 +4,6 @@ import contextlib
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from actors import ray_compat
 from actors.settings import StartupError
@@ -23,10 +22,10 @@ class OwnedApplication:
         self._name = name
         self._launch_id = uuid.uuid4().hex
 
-    def ray_options(self) -> dict[str, Any]:
-        """For `ray.init`. Serve adds the driver's variables to each deployment's own."""
-        variables = {OWNER_VARIABLE: self._launch_id}
-        return {"namespace": NAMESPACE, "runtime_env": {"env_vars": variables}}
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment variables that mark a deployment as this launch's."""
+        return {OWNER_VARIABLE: self._launch_id}
 
     @contextlib.contextmanager
     def claim_name(self, announce: Callable[[str], None]) -> Iterator[None]:
