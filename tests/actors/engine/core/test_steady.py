@@ -155,7 +155,7 @@ SETUPS = {
     "mamba": Setup("", "states", 960),
     "mamba-no-caching": Setup(NO_CACHING, "states", 768),
     "mamba-partial-hits": Setup("--prefix-match-unit 16", "checkpoints", 1536),
-    "drafts": Setup(drafts="fixed"),
+    "drafts": Setup(drafts="paced"),
     "sliding-drafts": Setup("", "window", 1280, drafts="shifting"),
     "mamba-drafts": Setup("", "states", 1600, drafts="shifting"),
     "offload": Setup(f"{OFFLOAD} --max-num-inflight-kv-loads 1"),
@@ -179,6 +179,7 @@ def engine_for(setup, monkeypatch, **options):
     )
     engine.core.structured_output_manager.backends = GRAMMAR_BACKENDS[bool(setup.drafts)]
     if setup.drafts == "shifting":
+        engine.scheduler._drafts = None  # Or the pacer would put its own lookup back.
         engine.scheduler.dynamic_sd_lookup = ShiftingDrafts(engine.scheduler)
     return engine
 
