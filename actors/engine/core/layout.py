@@ -4,7 +4,11 @@ from collections import Counter
 from dataclasses import replace
 
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SingleTypeKVCacheManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    CircularBufferManager,
+    MambaManager,
+    SingleTypeKVCacheManager,
+)
 
 from scheduler.kv_layout import UNLIMITED, KVGroups, KVLayout
 
@@ -32,6 +36,8 @@ def releases_blocks(manager: SingleTypeKVCacheManager) -> bool:
 
 def group_of(scheduler: Scheduler, manager: SingleTypeKVCacheManager) -> KVGroups:
     ahead_tokens = scheduler.num_lookahead_tokens
+    if isinstance(manager, CircularBufferManager):
+        return KVGroups(1, block_size=UNLIMITED)  # One block serves a request of any length.
     if not releases_blocks(manager):
         return KVGroups(1, manager.block_size, ahead_tokens=ahead_tokens)
     if isinstance(manager, MambaManager):

@@ -10,7 +10,7 @@ from vllm.v1.request import Request
 from actors.engine.core.layout import group_of, releases_blocks
 from actors.engine.core.offloading import offloader_of
 from scheduler.kv_layout import KVLayout
-from scheduler.reservation import blocks_for, unwritten_tokens
+from scheduler.reservation import unwritten_tokens
 from scheduler.worker.chunks import Decodes, Prefill
 
 
@@ -70,7 +70,7 @@ def _held_blocks(
     missing: int = manager.get_num_blocks_to_allocate(
         request.request_id, tokens, hit, computed, computed, tokens
     )
-    return blocks_for(tokens, manager.block_size) - missing
+    return group_of(scheduler, manager).blocks(0, tokens) - missing
 
 
 def release_passed_blocks(scheduler: Scheduler, request: Request) -> None:

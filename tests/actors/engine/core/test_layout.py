@@ -5,10 +5,12 @@ from collections import defaultdict
 
 import pytest
 from vllm import SamplingParams
+from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
 
 from actors.engine.frontend.prefix_keys import prefix_keys
 from actors.messages import SPAN_TOKENS, Reported, Run, decode, encode
 from benchmarks.harness.engines import ModelledEngine
+from benchmarks.harness.modelled_gpu import kv_cache
 from benchmarks.harness.modelled_gpu.options import Speculation
 from benchmarks.harness.modelled_tokens import answer
 from scheduler.messages import Grant, Placement, Reason, Ticket
@@ -29,8 +31,8 @@ DEVICES = {
 each_device = pytest.mark.parametrize("device", DEVICES)
 
 
-def small_engine(device, kv_tokens=60_000, **options):
-    flags = "--max-num-seqs", "16"
+def small_engine(device, kv_tokens=60_000, flags=(), **options):
+    flags = "--max-num-seqs", "16", *flags
     return ModelledEngine(
         *flags, kv_tokens=kv_tokens, chunk_size=1024, **DEVICES[device], **options
     )
@@ -109,7 +111,24 @@ def test_vllm_cuts_no_chunk_that_was_planned_for_mamba(device):
 @each_device
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
 def test_admission_charges_what_the_worker_claims_and_vllm_then_takes(device, asynchronous):
-    engine, chance = small_engine(device, asynchronous=asynchronous), random.Random(0)
+    check_charges(small_engine(device, asynchronous=asynchronous))
+
+
+def test_mamba_without_prefix_caching_is_charged_one_state_for_each_group():
+    check_charges(small_engine("mamba", flags=["--no-enable-prefix-caching"]))
+
+
+def test_a_ring_buffer_is_charged_one_block_at_any_length(monkeypatch):
+    def with_ring(config, layout, layers=kv_cache.layer_configs):
+        ring = CircularBufferManager.layer_config(kv_cache._attention_spec(config))
+        return layers(config, layout) | {"ring": ring}
+
+    monkeypatch.setattr(kv_cache, "layer_configs", with_ring)
+    check_charges(small_engine("gpt-oss"))
+
+
+def check_charges(engine):
+    chance = random.Random(0)
     reservations = engine.scheduler.pacer.reservations
     reservations.tick, reservations.ratio = lambda: None, 1.0
     for number in range(6):
