@@ -25,6 +25,7 @@ class EngineReady(_Message):
     device: str
     memory_bytes: int | None
     warnings: list[str]
+    dtype: str = "bfloat16"
 
 
 class EngineFailed(_Message):

@@ -108,7 +108,7 @@ class EngineSettings:
     gpus: int
     """How many GPUs Ray reserves for the replica. 0 means that it runs on the CPU."""
     node_share: float
-    """The fraction of its node's cores and memory that a CPU engine may use."""
+    """The fraction of its node's cores and memory that the engine may use."""
     chunk_size: int | None
     steady_decode: bool
     token_major_mrope: bool | None

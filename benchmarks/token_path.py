@@ -1,4 +1,4 @@
-"""CPU for each streamed token, over all of a server's processes, with 256 streams."""
+"""CPU for each streamed token with 256 streams: over all processes, and in a gateway alone."""
 
 import asyncio
 import contextlib
@@ -6,12 +6,15 @@ import random
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+
+import psutil
 
 from benchmarks.harness import servers
 from benchmarks.harness.client import Stream, connect
 from benchmarks.harness.results import Case, Results
 from benchmarks.harness.servers import Server
+from scheduler.gateway.sizing import GATEWAY_TOKENS_PER_S
 
 STREAMS = 256
 ROUNDS = 2
@@ -29,13 +32,31 @@ def _stream(length: int) -> Stream:
 
 
 async def _cpu_us_per_token(side: Side, length: int) -> float:
-    async with connect(side[0].url) as session:
-        before_s = sum(server.cpu_s() for server in side)
+    return await _us_per_token(side[0].url, lambda: sum(server.cpu_s() for server in side), length)
+
+
+async def _us_per_token(url: str, cpu_s: Callable[[], float], length: int) -> float:
+    async with connect(url) as session:
+        before_s = cpu_s()
         streams = await asyncio.gather(*(_stream(length).run(session) for _ in range(STREAMS)))
-        spent_s = sum(server.cpu_s() for server in side) - before_s
+        spent_s = cpu_s() - before_s
     if short := [stream for stream in streams if len(stream.tokens) != length]:
         raise RuntimeError(f"{len(short)} streams fell short: {short[0].error}")
     return 1e6 * spent_s / (STREAMS * length)
+
+
+def one_gateway(server: Server) -> Case:
+    """Tokens for each second of the gateway's own CPU time, beside what the default count assumes.
+
+    A gateway is one event loop, so this is about what it can stream with a core to itself.
+    """
+    (gateway,) = (psutil.Process(entry["pid"]) for entry in server.cluster()["gateways"])
+    _, *warm_us = (
+        asyncio.run(_us_per_token(server.url, lambda: sum(gateway.cpu_times()[:2]), 300))
+        for _ in range(ROUNDS + 1)
+    )
+    tokens_per_s = 1e6 / statistics.median(warm_us)
+    return Case(tokens_per_s, GATEWAY_TOKENS_PER_S, "tokens/s", "modelled GPU", True)
 
 
 async def _idle_first_token_ms(server: Server) -> float:
@@ -82,7 +103,8 @@ def _alternate(ours: Side, theirs: Side, their_length: int) -> Case:
 def run() -> Results:
     flags = servers.modelled_flags(slowdown=SLOWDOWN, host_ms=0)
     cases = {}
-    with servers.paceline(*flags) as ours:
+    with servers.paceline(*flags, "--gateways", "1") as ours:
+        cases["one-gateway"] = one_gateway(ours)
         took_ms, gap_ms = asyncio.run(_worst_gap_while_tokenizing(ours))
         with _handle_streaming() as handles:
             cases["ray-handle"] = _alternate([ours], [handles], their_length=60)

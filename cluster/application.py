@@ -11,6 +11,7 @@ from actors.admission.actor import AdmissionActor
 from actors.gateway.actor import GatewayActor
 from actors.worker.actor import WorkerActor
 from cluster.config import DEFAULT_GROUP, Config, ConfigError, WorkerGroup
+from scheduler.gateway.sizing import gateways_for
 from scheduler.targets import Targets
 
 # Serve kills a stopping actor this long after its drain time, so that it can hand its streams over.
@@ -50,7 +51,7 @@ def application(
     return serve.deployment(
         serve.ingress()(GatewayActor),
         name="Gateway",
-        num_replicas=config.gateways,
+        num_replicas=config.gateways or _default_gateways(config, node),
         # The gateway enforces its own limit. Serve's would hide waiting requests from admission.
         max_ongoing_requests=2 * config.limits.open_requests,
         max_surge_percent=100,
@@ -81,18 +82,14 @@ def _worker(
     environment: dict[str, str],
     admission: serve.Application,
 ) -> serve.Application:
-    cluster_gpus = int(sum(node.get("GPU", 0) for node in _nodes()))
-    on_gpu = config.device == "gpu" or (
-        config.device == "auto" and bool(cluster_gpus or group.accelerator_type)
-    )
+    on_gpu = _on_gpu(config, group)
     devices = config.devices_per_replica(group)
     if not on_gpu and devices > 1:
         raise ConfigError(f"A replica of {devices} devices needs GPUs, and there are none.")
-    replicas = group.replicas or config.replicas or (cluster_gpus // devices if on_gpu else 0) or 1
+    replicas = _most_replicas(config, group)
 
     scale: dict[str, Any] = {"num_replicas": replicas}
     if group.autoscaling is not None:
-        replicas = group.autoscaling.max_replicas
         scale = {"autoscaling_config": group.autoscaling.model_dump() | autoscaling.POLICY}
     engine = settings.EngineSettings(
         model=config.model,
@@ -119,13 +116,36 @@ def _worker(
     ).bind(name, engine, config.timeouts, admission)
 
 
+def _default_gateways(config: Config, node_resources: dict[str, float]) -> int:
+    groups = [group for group in config.groups.values() if _on_gpu(config, group)]
+    cores = [node.get("CPU", 0) for node in _nodes() if node.keys() >= node_resources.keys()]
+    return gateways_for(sum(_most_replicas(config, group) for group in groups), sum(cores))
+
+
+def _on_gpu(config: Config, group: WorkerGroup) -> bool:
+    if config.device == "auto":
+        return bool(_cluster_gpus() or group.accelerator_type)
+    return config.device == "gpu"
+
+
+def _most_replicas(config: Config, group: WorkerGroup) -> int:
+    if group.autoscaling is not None:
+        return group.autoscaling.max_replicas
+    fit = _cluster_gpus() // config.devices_per_replica(group) if _on_gpu(config, group) else 0
+    return group.replicas or config.replicas or fit or 1
+
+
+def _cluster_gpus() -> int:
+    return int(sum(node.get("GPU", 0) for node in _nodes()))
+
+
 def _nodes() -> list[dict[str, float]]:
     """Each live node's resources. `serve build` has no cluster to ask."""
     return [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
 
 
 def _node_share(group: WorkerGroup, replicas: int) -> float:
-    """The fraction of a node's cores and memory that one CPU replica of this group may use."""
+    """The fraction of a node's cores and memory that one replica of this group may use."""
     nodes = [node for node in _nodes() if node.keys() >= group.resources.keys()]
     if group.cpus is not None:
         return min(group.cpus / (max([n.get("CPU", 0) for n in nodes], default=0) or group.cpus), 1)

@@ -68,7 +68,10 @@ def serve(
         int | None,
         _option("How many replicas. Default: as many as fit on the GPUs, or one on CPU."),
     ] = None,
-    gateways: Annotated[int | None, _option("How many HTTP server processes. Default: 1.")] = None,
+    gateways: Annotated[
+        int | None,
+        _option("How many HTTP server processes. Default: set by the GPU replicas and the cores."),
+    ] = None,
     host: Annotated[str | None, _option("The address to listen on. Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, _option("The port to listen on. Default: 8000.")] = None,
     gap_ms: Annotated[

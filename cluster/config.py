@@ -84,8 +84,8 @@ class Config(Section):
     """What the workers run on. `auto` takes GPUs if Ray has any."""
     replicas: PositiveInt | None = None
     """The number of replicas. The default is as many as fit on the GPUs, or one on CPU."""
-    gateways: PositiveInt = 1
-    """The number of gateways, which are the processes that serve the HTTP API."""
+    gateways: PositiveInt | None = None
+    """The number of gateways, which serve the HTTP API. Default: follows GPU replicas and cores."""
     host: str = Field(default="127.0.0.1", min_length=1)
     """The address that the gateways listen on, if `port` is set."""
     port: int | None = Field(default=None, ge=1, le=65535)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, create_model
 
 from actors.settings import ApiKey
 from cluster.config import Config, GroupName, WorkerGroup
@@ -129,6 +129,8 @@ def schema() -> dict[str, Any]:
         {"host", "port"},
         # With `auto`, the choice would depend on which pods happened to be up first.
         device=Literal["gpu", "cpu"],
+        # The chart makes a pod for each gateway, so it must know their number.
+        gateways=PositiveInt,
         vllm_args=Flags,
         api_keys=list[key],  # type: ignore[valid-type]
         groups=dict[GroupName, group],  # type: ignore[valid-type]

@@ -110,7 +110,7 @@ class GatewayActor:
             self._core.accept(message.payload)
         self._streams.receive(link, message)
         if isinstance(message, Roster) and (workers := self._streams.peers.workers.values()):
-            self._api.limit_length(min(worker.engine.max_model_len for worker in workers))
+            self._api.follow([worker.engine for worker in workers])
 
     def lost(self, link: Link) -> None:
         self._streams.lost(link)

@@ -37,8 +37,9 @@ from actors.messages import (
 from actors.ray_compat import name_of, prepare_replica
 from actors.replica import node_address, own_address
 from actors.settings import EngineSettings, StartupError, Timeouts
+from actors.worker.compilers import CompilerMeter
 from actors.worker.engine_process import EngineProcess
-from actors.worker.watchdog import Watchdog
+from actors.worker.watchdog import QUIET_S, Watchdog
 from scheduler.worker.quarantine import Quarantine
 
 logger = logging.getLogger("ray.serve")
@@ -155,7 +156,10 @@ class WorkerActor:
         await self._stop(_describe_exit(await self._engine.stop()), crashed=True)
 
     async def _watch(self) -> None:
-        while not self._watchdog.stalled(WATCH_S):  # noqa: ASYNC110
+        compilers = await asyncio.to_thread(CompilerMeter, self._joined.engine.pid)
+        while not self._watchdog.stalled(WATCH_S):
+            if self._watchdog.silent_s >= QUIET_S and await asyncio.to_thread(compilers.advanced):
+                self._watchdog.excuse()
             await asyncio.sleep(WATCH_S)
         reason = f"The engine made no progress for {self._watchdog.silent_s:.0f} s."
         await self._stop(reason, crashed=True)

@@ -14,6 +14,7 @@ from actors.links.frames import framed, read_frame
 from actors.messages import Message, decode, encode
 from actors.resources import cpu_cores
 from actors.settings import EngineSettings
+from actors.worker.watchdog import COMPILE_LIMIT_S
 
 
 def frame(messages: Sequence[Message]) -> bytes:
@@ -71,13 +72,17 @@ class EngineProcess:
 
 def _environment(settings: EngineSettings) -> dict[str, str]:
     environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    # vLLM would otherwise give up on a rank after 300 s, even one that is compiling a kernel.
+    environment["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = str(COMPILE_LIMIT_S)
     environment |= os.environ
     # The engine, and the ranks that vLLM spawns, import from the same folders as this actor, which
     # may include one from Ray's runtime environment. Python must not add the current folder.
     environment["PYTHONSAFEPATH"] = "1"
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-    if not settings.gpus:
-        # Ray has set this for the actor, which needs one thread. The engine needs its cores' worth.
-        threads = max(math.floor(cpu_cores() * settings.node_share), 1)
-        environment["OMP_NUM_THREADS"] = str(threads)
+    # Ray has set this for the actor, which needs one thread. Each rank needs its share of cores.
+    threads = math.floor(cpu_cores() * settings.node_share / max(settings.gpus, 1))
+    environment["OMP_NUM_THREADS"] = str(max(threads, 1))
+    if settings.gpus:
+        # With this mark, vLLM drops to one thread once the weights have loaded.
+        environment["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] = "1"
     return environment

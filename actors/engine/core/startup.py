@@ -6,7 +6,7 @@ from argparse import Namespace
 from dataclasses import dataclass
 
 from vllm import SamplingParams
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
@@ -16,7 +16,7 @@ from vllm.v1.request import Request
 
 from actors.engine import arguments as vllm_arguments
 from actors.engine import mrope
-from actors.engine.core import connectors, device, fatal
+from actors.engine.core import connectors, device, fatal, numa
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
 from actors.messages import EngineReady
@@ -39,6 +39,7 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
     chunk_size = settings.chunk_size or chunk_size_for(probed.memory_bytes)
     config = configure(arguments, chunk_size)
     mrope.configure(config, settings.token_major_mrope)
+    numa.bind(config)
     with connectors.starting_apart(config):
         core = EngineCore(
             config,
@@ -58,12 +59,42 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
         device=probed.name,
         memory_bytes=probed.memory_bytes,
         warnings=[probed.warning] if probed.warning and not settings.chunk_size else [],
+        dtype=str(config.model_config.dtype).removeprefix("torch."),
     )
     return StartedEngine(core, core.scheduler, ready)
 
 
+class _PacedEngineArgs(AsyncEngineArgs):
+    """Sizes a step's token budget to hold a chunk beside every stream's decode and drafts.
+
+    Relies on `create_engine_config` calling these two methods, in this order.
+    """
+
+    chunk_size = 0
+    _drafts = 0
+
+    def create_speculative_config(self, **targets: object) -> SpeculativeConfig | None:
+        config = super().create_speculative_config(**targets)
+        self._drafts = config.num_speculative_tokens if config else 0
+        return config
+
+    def _set_default_max_num_seqs_and_batched_tokens_args(
+        self, usage: UsageContext, model: ModelConfig, parallel: ParallelConfig
+    ) -> None:
+        given: int | None = self.max_num_batched_tokens  # type: ignore[has-type]
+        super()._set_default_max_num_seqs_and_batched_tokens_args(usage, model, parallel)
+        if given is not None:
+            return
+        prefill = self.chunk_size
+        if model.is_multimodal_model and (model.is_mm_prefix_lm or self.disable_chunked_mm_input):
+            # A media item must fit in one step, and vLLM's own default is large enough for that.
+            prefill = max(prefill, self.max_num_batched_tokens)  # type: ignore[has-type]
+        self.max_num_batched_tokens = prefill + self.max_num_seqs * (1 + self._drafts)
+
+
 def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
-    engine_args = AsyncEngineArgs.from_cli_args(arguments)
+    engine_args = _PacedEngineArgs.from_cli_args(arguments)
+    engine_args.chunk_size = chunk_size
     engine_args.enable_chunked_prefill = True
     # Paceline orders the queue itself, by priority among other things.
     engine_args.scheduling_policy = "fcfs"
@@ -74,11 +105,6 @@ def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
     devices = vllm_arguments.gpus_needed(arguments)
     if engine_args.distributed_executor_backend is None and devices > 1:
         engine_args.distributed_executor_backend = "mp"
-    if engine_args.max_num_seqs is None:
-        _, default_sequences = engine_args.get_batch_defaults(devices)
-        engine_args.max_num_seqs = default_sequences[UsageContext.OPENAI_API_SERVER]
-    if engine_args.max_num_batched_tokens is None:
-        engine_args.max_num_batched_tokens = chunk_size + engine_args.max_num_seqs
 
     config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     model = config.model_config

@@ -6,10 +6,9 @@ import traceback
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
+import torch
 from prometheus_client.metrics_core import Metric
 from starlette.types import ASGIApp, Receive, Scope, Send
-from vllm.config import VllmConfig
-from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import init_parser_plugin
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
@@ -17,9 +16,11 @@ from vllm.entrypoints.launchers.app import build_app
 from actors.engine import arguments as vllm_arguments
 from actors.engine.fingerprint import fingerprint
 from actors.engine.frontend.client import TASKS, ClusterLLM, RemoteCore, StreamOwner
+from actors.engine.frontend.config import gateway_config
 from actors.engine.frontend.media import restrict_fetching
 from actors.engine.logs import hide_client_text, without_message
 from actors.engine.stats import vllm_metrics
+from actors.messages import EngineReady
 
 logger = logging.getLogger("ray.serve")
 
@@ -30,7 +31,7 @@ class ApiServer:
     def __init__(self, model: str, flags: Sequence[str]) -> None:
         self._arguments = vllm_arguments.parse(model, flags)
         init_parser_plugin(self._arguments)
-        self._config = _configure(AsyncEngineArgs.from_cli_args(self._arguments))
+        self._config = gateway_config(self._arguments)
         self._thread_failed = False
         self._configured_length = self._config.model_config.max_model_len
         self.model = fingerprint(self._arguments)
@@ -79,27 +80,13 @@ class ApiServer:
 
         threading.excepthook = hook
 
-    def limit_length(self, max_model_len: int) -> None:
-        """Workers fit `--max-model-len auto` to their memory, which a gateway cannot know."""
-        self._config.model_config.max_model_len = min(self._configured_length, max_model_len)
+    def follow(self, engines: Sequence[EngineReady]) -> None:
+        """Takes from the workers what depends on their devices, which a gateway cannot see."""
+        model = self._config.model_config
+        model.max_model_len = min(self._configured_length, *(e.max_model_len for e in engines))
+        # Workers that differ get media in float32, which loses nothing for any of them.
+        dtype, *others = {engine.dtype for engine in engines}
+        model.dtype = torch.float32 if others else getattr(torch, dtype)
 
     def collect(self) -> Iterator[Metric]:
         return vllm_metrics(engine=False)
-
-
-def _configure(engine_args: AsyncEngineArgs) -> VllmConfig:
-    model_config = engine_args.create_model_config()
-    # vLLM would check the quantization against this node's device. Only the worker's matters.
-    model_config.quantization = None
-    config = VllmConfig(
-        model_config=model_config,
-        logging_config=engine_args.create_logging_config(),
-        structured_outputs_config=engine_args.create_structured_outputs_config(),
-        reasoning_config=engine_args.reasoning_config,
-    )
-    config.observability_config = engine_args.create_observability_config()
-    config.scheduler_config.stream_interval = engine_args.stream_interval or 1
-    # Any worker may get a request, so each must carry its media in full. Relies on vLLM doing that
-    # when `_api_process_count` is over 1. At 1, it omits the media that it has sent before.
-    config.parallel_config._api_process_count = 2
-    return config

@@ -101,6 +101,7 @@ def local_server(
         api, engine = ApiServer(model, flags), start_engine(settings)
         line = DirectLine(engine)
         listener = Listener(http_app(await api.start(line.core, line)), "127.0.0.1", port, 1)
+        api.follow([engine.ready])
         stepping = asyncio.create_task(line.run_engine())
         try:
             yield LocalServer(f"http://127.0.0.1:{port}", api, line, engine.scheduler.tally, portal)

@@ -1,0 +1,89 @@
+"""`python -m tests.actors.engine.cuda.describe FOLDER` writes the GPU side's configs as JSON.
+
+It needs a process of its own, because vLLM chooses its platform once.
+"""
+
+import dataclasses
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from tests.actors.engine.cuda.machine import Machine
+from tests.actors.engine.cuda.models import DEPLOYMENTS
+
+
+def flatten(value, path=""):
+    """Every setting in a config, as text, by its dotted path."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = dataclasses.fields(value)
+        parts = (
+            vars(value)
+            if hasattr(value, "__dict__")
+            else {f.name: getattr(value, f.name) for f in fields}
+        )
+    elif hasattr(value, "to_diff_dict"):  # A config of transformers'.
+        parts = value.to_dict()
+    elif isinstance(value, dict) and value:
+        parts = value
+    else:
+        plain = type(value).__repr__ is not object.__repr__
+        text = repr(sorted(value)) if isinstance(value, set) else repr(value)
+        return {path: text if plain else type(value).__name__}
+    return {
+        leaf: text
+        for name, part in parts.items()
+        # A speculative config refers back to the configs beside it.
+        if name not in ("target_model_config", "target_parallel_config")
+        for leaf, text in flatten(part, f"{path}.{name}".lstrip(".")).items()
+    }
+
+
+def stock_config(model, flags):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.usage.usage_lib import UsageContext
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parsed = make_arg_parser(FlexibleArgumentParser()).parse_args(flags)
+    parsed.model = model
+    engine_args = AsyncEngineArgs.from_cli_args(parsed)
+    return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def describe(machine, model, deployment):
+    from actors.engine import arguments
+    from actors.engine.core import startup
+    from actors.engine.frontend.config import gateway_config
+    from actors.vllm_flags import gpus_per_replica
+    from scheduler.worker.sizing import chunk_size_for
+
+    flags = deployment.flags
+    machine.insert(deployment.card)
+    # Ray shows a worker only the GPUs that it reserved.
+    reserved = range(4, 4 + gpus_per_replica(flags))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, reserved))
+    worker = startup.configure(arguments.parse(model, flags), chunk_size_for(machine.memory_bytes))
+    configs = {"worker": flatten(worker), "stock": flatten(stock_config(model, flags))}
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return configs | {"gateway": flatten(gateway_config(arguments.parse(model, flags)))}
+
+
+def main(root):
+    machine = Machine()
+    from vllm.model_executor.models import registry
+
+    # As in ../conftest.py. A child process would also find no GPU.
+    registry._run_in_subprocess = lambda inspect: inspect()
+    described = {}
+    for name, deployment in DEPLOYMENTS.items():
+        try:
+            described[name] = describe(machine, str(root / name), deployment)
+        except Exception:
+            described[name] = {"error": traceback.format_exc()}
+    (root / "configs.json").write_text(json.dumps(described))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
