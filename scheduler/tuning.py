@@ -100,6 +100,9 @@ class Tuning:
     aged_share: float = 0.01
     """Requests that have used half their wait get this share of the cluster's time, whatever their
     priority. It prevents starvation, and is taken from requests that could be on time."""
+    short_queue_aged_share: float = 0.1
+    """They get this share while the whole queue is no longer than `max_held_waiters`. That is a
+    busy cluster and not an overloaded one, so it should refuse nobody."""
 
     # Placement. Benchmarks: `placement`, `goodput`. Costs are in deadlines missed.
 
@@ -111,10 +114,23 @@ class Tuning:
     nothing while it has slack, and one whole miss at its deadline."""
     broken_deadline_cost: float = 2.0
     """The cost of making another prompt late, which also wastes the work already done on it."""
-    step_cost: float = 0.01
+    slack_cost: float = 2.0
+    most_slack_seconds: float = 10.0
+    """Overtaking a prompt also costs this, times the share of its slack that is taken, for each
+    second that it still needs, up to the most. Without it, short prompts wear a long one's slack
+    away one by one; with more, they crowd onto the other replicas."""
+    step_cost: float = 0.03
     """The cost of each step that a prompt fills. It favours cached prefixes and fast devices."""
     stream_cost: float = 0.0003
     """The cost of each request already on a replica. It spreads streams when all else is equal."""
+    pressure_cost: float = 0.1
+    """The cost of filling a replica, times the fourth power of how full it would be. It keeps room
+    on the fast replicas of a mixed fleet for the long prompts that only they can serve in time."""
+    clearing_cost: float = 0.5
+    """The cost of using a replica that is being cleared for a prompt that fits nowhere yet."""
+    clear_above_share: float = 0.03
+    """A replica is cleared only for a prompt of at least this share of its KV cache. Room for a
+    smaller one comes up by itself."""
     rival_share: float = 0.8
     """One tenant may push another tenant's prompt only this far towards its deadline."""
     decode_share_of_gap: float = 0.8

@@ -96,9 +96,31 @@ class Dispatcher:
         best = self._best_offer(waiter, pool, matches, now_ms)
         if best and (ticket.resumed or self._goes_now(waiter, best, pool)):
             return self._place(waiter, best, now_ms)
+        if best is None or (best.late and not waiter.late):
+            self._clear_a_replica(waiter, pool, matches, now_ms)
         self._queue.set_aside(waiter)
         self._held[waiter] = best
         return None
+
+    def _clear_a_replica(
+        self, waiter: Waiter, pool: Pool, matches: list[Match], now_ms: float
+    ) -> None:
+        """Smaller requests would otherwise take each block as it comes free."""
+        ticket = waiter.ticket
+        if (
+            waiter.clearing in pool.replicas
+            or ticket.prompt_tokens < TUNING.clear_above_share * pool.least_kv_tokens
+        ):
+            return
+        candidates = []
+        for replica in pool.replicas:
+            if replica.cleared_for is None and ticket.prompt_tokens < replica.kv_tokens:
+                cached = self._fleet.cached_tokens(ticket, matches, replica.bit)
+                if offer := placement.offer(waiter, replica, cached, now_ms, insist=True):
+                    missing_blocks = offer.blocks - replica.forecast(now_ms).free_blocks
+                    candidates.append((offer.late, missing_blocks, offer))
+        if candidates:
+            waiter.clear(min(candidates)[-1].replica)
 
     def _goes_now(self, waiter: Waiter, offer: Offer, pool: Pool) -> bool:
         if not offer.ready or self._jumps_a_turn(waiter, offer):
@@ -174,8 +196,9 @@ class Dispatcher:
                 matches = self._fleet.prefixes.matches(ticket.prefix_keys)
                 if offer := self._best_offer(oldest, pool, matches, now_ms, insist=True):
                     cost_ms = offer.work_ms + _decoding_ms(ticket, offer.replica.report)
-                    share = TUNING.aged_share * len(pool.replicas)
-                    self._next_ageing_ms = now_ms + cost_ms / share
+                    short = len(self._queue) <= TUNING.max_held_waiters
+                    share = TUNING.short_queue_aged_share if short else TUNING.aged_share
+                    self._next_ageing_ms = now_ms + cost_ms / (share * len(pool.replicas))
                     yield self._place(oldest, offer, now_ms)
             return
 

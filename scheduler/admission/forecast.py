@@ -118,6 +118,11 @@ class ReplicaForecast:
             elif (left_ms := other_due_ms - now_ms) > 0:
                 before, after = done_in_ms / left_ms, (done_in_ms + takes_ms) / left_ms
                 harm += after**power - before**power if after < 1 else TUNING.broken_deadline_cost
+                if after < 1:
+                    # A long prompt is overtaken hundreds of times. Each must pay for its part of
+                    # the slack, or the last would find none left.
+                    seconds = min(done_in_ms / 1000, TUNING.most_slack_seconds)
+                    harm += TUNING.slack_cost * seconds * (after - before) / (1 - before)
                 tightest = max(tightest, after)
         return Effect(starts_in_ms, harm, tightest)
 

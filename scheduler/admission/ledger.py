@@ -20,6 +20,8 @@ class Replica:
         """The one bit that stands for this replica in the prefix index."""
         self.charges: dict[str, Charge] = {}
         self.wants_snapshot = False
+        self.cleared_for: str | None = None
+        """The ticket of a waiting prompt that needs more blocks than any replica has free."""
         self.granted: Grant | None = None
         self.renew_at_ms = -math.inf
         self._claims: dict[tuple[str, int], float] = {}

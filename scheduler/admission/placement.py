@@ -69,7 +69,9 @@ def offer(
     late, cost, starts_in_ms, tightest = _timing(waiter, replica, forecast, work_ms, now_ms)
     if late and fullness > TUNING.room_for_the_late and not ticket.resumed:
         return None
-    cost += forecast.requests * TUNING.stream_cost
+    cost += forecast.requests * TUNING.stream_cost + fullness**4 * TUNING.pressure_cost
+    if replica.cleared_for not in (None, ticket.id):
+        cost += TUNING.clearing_cost
     ready = starts_in_ms <= TUNING.horizon_steps * forecast.step_ms and (
         tightest <= TUNING.rival_share or _may_squeeze(ticket, replica, work_ms, tightest, now_ms)
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from sortedcontainers import SortedList
 
+from scheduler.admission.ledger import Replica
 from scheduler.messages import Ticket
 
 
@@ -23,8 +24,17 @@ class Waiter:
     margin_ms: float = 0.0
     late: bool = False
     """It cannot meet its deadline any more, and so yields to those that can."""
+    clearing: Replica | None = None
+    """The replica that other requests are steered away from, until this one fits."""
     rank: tuple[bool, int, bool, float, int, "Waiter"] | None = None
     """Its entry in its tenant's line, while it is lined up."""
+
+    def clear(self, replica: Replica | None) -> None:
+        if self.clearing is not None:
+            self.clearing.cleared_for = None
+        if replica is not None:
+            replica.cleared_for = self.ticket.id
+        self.clearing = replica
 
 
 @dataclass(slots=True, eq=False)
@@ -91,6 +101,7 @@ class Queue:
             self._level_tokens = max(self._level_tokens, tenant.served_tokens)
             tenant.served_tokens += served_tokens
         self.set_aside(waiter)
+        waiter.clear(None)
         del self._waiters[ticket.id]
         self.tokens -= ticket.prompt_tokens
         tenant.waiters -= 1

@@ -326,3 +326,37 @@ def test_a_grant_is_sent_when_it_changes_and_again_before_it_lapses():
     loaded = replace(streams, sequence=2, backlog_tokens=50_000, backlog=[(9000, 2500)])
     admission.report("a", loaded, 1010)
     assert [renewed(1050), renewed(1100)] == [["a"], []]
+
+
+def test_a_short_prompt_avoids_a_replica_whose_long_prompt_has_little_slack():
+    def chosen(due_in_ms):
+        long = report(running=1, backlog_tokens=90_000, backlog=[(due_in_ms, 8000)])
+        admission = admission_over(long=long, busy=report(running=200, decodes=200))
+        admission.submit(ticket(1), 0)
+        return placed(admission.decide(0))["1"]
+
+    assert (chosen(60_000), chosen(14_000)) == ("long", "busy")
+
+
+def test_a_replica_is_cleared_for_a_prompt_that_fits_nowhere_until_it_leaves_the_queue():
+    def chosen(name, now_ms):
+        admission.submit(ticket(name, 100), now_ms)
+        return placed(admission.decide(now_ms))[name]
+
+    admission = admission_over(
+        roomier=report(running=5, decodes=5, free_blocks=5000),
+        fuller=report(running=5, decodes=5, free_blocks=3000),
+    )
+    admission.submit(ticket("large", 100_000), 0)
+    assert admission.decide(0) == []
+    assert chosen("meanwhile", 20) == "fuller"
+    admission.cancel("large")
+    assert chosen("afterwards", 40) == "roomier"
+
+
+@pytest.mark.parametrize(("queued", "forced_in"), [(3, 3), (40, 1)])
+def test_aged_requests_are_all_forced_in_unless_the_queue_shows_overload(queued, forced_in):
+    admission = admission_over(limits=QueueLimits(wait_ms=10_000), a=no_room())
+    submit_all(admission, [ticket(n, 4000) for n in range(queued)])
+    decisions = [d for now_ms in range(5000, 9900, 100) for d in admission.decide(now_ms)]
+    assert len(placed(decisions)) == forced_in
