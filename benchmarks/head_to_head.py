@@ -14,18 +14,15 @@ import torch
 from actors.engine.cpu.platform import PortableCpuPlatform
 from benchmarks.harness import servers
 from benchmarks.harness.arena import Arena
+from benchmarks.harness.modelled_gpu.presets import preset
 from benchmarks.harness.results import Results
 from benchmarks.harness.workloads import scaled_blend
-from cluster.planning.profiles import H100
 from scheduler.targets import Targets
 
 # Two cores cannot feed two H100s and a load generator, so the clock is slowed for both sides.
 SLOWDOWN = 3
 # Targets that suit an H100 suit a core when multiplied by this over the core's GFLOPS.
 H100_IN_CORE_GFLOPS = 1200
-# Any slower a clock would make the contest too long, so a slower core gets smaller requests.
-MOST_CPU_SLOWDOWN = 7
-SLOW_CORE_GFLOPS = 120
 
 
 def _core_gflops() -> float:
@@ -39,31 +36,31 @@ def _core_gflops() -> float:
 
 
 def cpu() -> Arena:
-    """Scaled so that the mean prompt fills about one step of one core, as it does an H100's."""
+    """One rule scales it to any core: the requests are fixed, and the targets follow its speed."""
     gflops = _core_gflops()
-    slowdown = min(math.ceil(H100_IN_CORE_GFLOPS / gflops), MOST_CPU_SLOWDOWN)
-    shrink = 32 if gflops < SLOW_CORE_GFLOPS else 16
+    slowdown = math.ceil(H100_IN_CORE_GFLOPS / gflops)
     return Arena(
         "cpu",
         "measured",
-        scaled_blend(requests=200, shrink_prompts=shrink, shrink_outputs=shrink // 2, longest=8192),
+        scaled_blend(requests=200, shrink_prompts=16, shrink_outputs=8, longest=8192),
         Targets(gap_ms=50 * slowdown, ttft_ms=500 * slowdown),
         flags=["--max-model-len", "8192", "--kv-cache-memory-bytes", str(2**30)],
         budgets=(24, 32, 48, 64, 96, 128, 192),
-        notes=[f"cpu: at {gflops:.0f} GFLOPS a core, targets are x{slowdown}, prompts /{shrink}."],
+        notes=[f"cpu: at {gflops:.0f} GFLOPS a core, the targets are {slowdown} times an H100's."],
     )
 
 
 def gpu() -> Arena:
+    dense = preset("dense")
     return Arena(
         "gpu",
         "modelled GPU",
         scaled_blend(requests=300, shrink_prompts=1, shrink_outputs=4, longest=131_072),
         Targets(gap_ms=50 * SLOWDOWN, ttft_ms=500 * SLOWDOWN),
-        flags=servers.modelled_flags(slowdown=SLOWDOWN, noise=0.03),
+        flags=servers.modelled_flags(slowdown=SLOWDOWN, **dense),
         budgets=(384, 512, 768, 1024, 1280, 1536, 2048),
         default_budget=8192,
-        profile=servers.slowed(H100, SLOWDOWN),
+        profile=servers.slowed(dense["profile"], SLOWDOWN),
     )
 
 

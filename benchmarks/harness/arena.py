@@ -1,6 +1,7 @@
 """One contest between Paceline and a peer, both really running, on equal terms."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +13,10 @@ from benchmarks.harness.replay import Replay, replay
 from benchmarks.harness.results import Case, Kind, Results
 from benchmarks.harness.search import Bracket, bracket
 from cluster.config import DEFAULT_MODEL
+from scheduler.simulation.capacity import SUSTAINED_S, Scenario
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.stock import StockSettings
-from scheduler.simulation.scoring import GOOD_SHARE
 from scheduler.simulation.workload import Profile, Workload
 from scheduler.targets import Targets
 
@@ -83,10 +84,7 @@ class Arena:
             forecast = Forecast.of(server.cluster(), self.workload, self.profile)
             judge = Judge(self.targets, forecast.profile.step_time)
             predicted_rps = forecast.capacity_rps(Paceline())
-            if self.profile is None:
-                # So little has been learned of the device yet that this is the likelier figure.
-                predicted_rps = min(predicted_rps, forecast.scenario.limit_rps)
-            ours, ours_run = self._capacity("Paceline", server.url, judge, predicted_rps)
+            ours, ours_run = self._capacity("Paceline", server.url, judge, forecast, predicted_rps)
             if self.profile is None:
                 # The peer is tuned with all that those runs have shown of the device.
                 forecast = Forecast.of(server.cluster(), self.workload)
@@ -94,29 +92,30 @@ class Arena:
         for peer, predicted_rps in forecast.best_peers(routers, self.budgets)[: self.finalists]:
             with start_peer(peer) as url:
                 self._warm_up(url)
-                theirs, _ = self._capacity(str(peer), url, judge, predicted_rps)
+                theirs, _ = self._capacity(str(peer), url, judge, forecast, predicted_rps)
             # If it sustained no rate, its capacity is somewhere below, and it gets the doubt.
             peer_rps = max(peer_rps, theirs.good_rps or theirs.bad_rps)
         case = Case(ours.good_rps, peer_rps, "requests/s", self.kind, True)
         return Goodput(case, judge, forecast, ours_run)
 
     def _capacity(
-        self, who: str, url: str, judge: Judge, predicted_rps: float
+        self, who: str, url: str, judge: Judge, forecast: Forecast, predicted_rps: float
     ) -> tuple[Bracket, Replay]:
         runs: dict[float, Replay] = {}
 
         def sustains(rate_rps: float) -> bool:
             for _ in range(2):
-                run = runs[rate_rps] = self._replay(url, rate_rps)
+                run = runs[rate_rps] = replay(url, self.model, self._lasting(rate_rps))
                 self._progress(f"{who} at {rate_rps:.2f}/s: {run.summary(judge)}")
-                if (good := run.attainment(judge) >= GOOD_SHARE) or not run.disturbed:
+                if (good := run.sustained(judge)) or not run.disturbed:
                     break
             return good
 
-        found = bracket(sustains, predicted_rps or self.workload.rate_rps)
+        limit_rps = Scenario(self.workload, forecast.scenario.fleet, self.targets).limit_rps
+        found = bracket(sustains, predicted_rps or limit_rps / 4, limit_rps)
         self._note(
             f"{who} sustains {found.good_rps:.2f}/s and not {found.bad_rps:.2f}; "
-            f"the simulator says {predicted_rps:.2f}"
+            f"the simulator says {predicted_rps:.2f}, and the limit is {limit_rps:.2f}"
         )
         return found, runs[found.good_rps or found.bad_rps]
 
@@ -145,6 +144,11 @@ class Arena:
         first = self.workload.requests[:WARM_UP_REQUESTS]
         brief = [request._replace(output_tokens=WARM_UP_TOKENS) for request in first]
         replay(url, self.model, Workload(brief, self.workload.span_tokens).at_rate(WARM_UP_RPS))
+
+    def _lasting(self, rate_rps: float) -> Workload:
+        """The workload at this rate, repeated with fresh prefixes until the load counts."""
+        once = self.workload.at_rate(rate_rps)
+        return once.repeated(math.ceil(1000 * SUSTAINED_S / once.duration_ms))
 
     def _replay(self, url: str, rate_rps: float) -> Replay:
         return replay(url, self.model, self.workload.at_rate(rate_rps))

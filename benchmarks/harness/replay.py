@@ -14,6 +14,7 @@ from vllm.benchmarks import serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from benchmarks.harness.judge import Judge
+from scheduler.simulation.scoring import enough_are_good, longest_from
 from scheduler.simulation.workload import Workload
 
 # The generator makes a span's tokens from its id. No id is used twice, so every run starts cold.
@@ -37,6 +38,15 @@ class Replay:
 
     def attainment(self, judge: Judge) -> float:
         return sum(judge.verdict(*request) == "good" for request in self.served) / self.requests
+
+    def sustained(self, judge: Judge) -> bool:
+        """By the simulator's rule: all are served, and enough are good, of the longest too."""
+        if len(self.served) < self.requests:
+            return False
+        least = longest_from(prompt_tokens for prompt_tokens, _, _ in self.served)
+        bad = [(request[0], judge.verdict(*request) != "good") for request in self.served]
+        longest = [is_bad for prompt_tokens, is_bad in bad if prompt_tokens >= least]
+        return enough_are_good(len(bad), sum(b for _, b in bad), len(longest), sum(longest))
 
     def summary(self, judge: Judge) -> str:
         verdicts = Counter(judge.verdict(*request) for request in self.served)

@@ -1,4 +1,4 @@
-"""Finds a running server's capacity in few tries, since each takes a minute."""
+"""Finds a running server's capacity in few tries, since each takes over two minutes."""
 
 import math
 from collections.abc import Callable
@@ -15,16 +15,21 @@ class Bracket(NamedTuple):
     """The lowest that was not."""
 
 
-def bracket(sustains: Callable[[float], bool], guess_rps: float) -> Bracket:
-    """Rates a stride apart on either side of the capacity, or the nearest that the tries reach."""
+def bracket(
+    sustains: Callable[[float], bool], guess_rps: float, limit_rps: float = math.inf
+) -> Bracket:
+    """Rates a stride apart on either side of the capacity, or the nearest that the tries reach.
+
+    No rate above `limit_rps` is tried, since none could be kept up.
+    """
     found, rate_rps = Bracket(), guess_rps
     for tries in range(1, MOST_TRIES + 1):
-        if sustains(rate_rps):
+        if sustains(rate_rps := min(rate_rps, limit_rps)):
             found = found._replace(good_rps=rate_rps)
         else:
             found = found._replace(bad_rps=rate_rps)
         good_rps, bad_rps = found
-        if bad_rps <= good_rps * STRIDE * 1.01:
+        if bad_rps <= good_rps * STRIDE * 1.01 or good_rps == limit_rps:
             break
         if good_rps and bad_rps < math.inf:
             rate_rps = math.sqrt(good_rps * bad_rps)

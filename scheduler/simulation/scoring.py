@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -79,8 +79,7 @@ class Score:
         self._give_up_below = give_up_below
         self._must_sustain = must_sustain
         self._latest_due_first = sorted(self.jobs, key=attrgetter("deadline_ms"), reverse=True)
-        lengths = sorted([request.prompt_tokens for request in workload.requests])
-        self._longest_from = lengths[-math.ceil(len(lengths) / 100)]
+        self._longest_from = longest_from([request.prompt_tokens for request in workload.requests])
         self.longest = [j for j in self.jobs if j.request.prompt_tokens >= self._longest_from]
         """The longest hundredth of the prompts, and any that tie with the shortest of those."""
         self._longest_spoilt = 0
@@ -145,11 +144,20 @@ class Score:
         self.decided |= self._must_sustain and not self._may_be_sustained()
 
     def _may_be_sustained(self) -> bool:
-        return (
-            not self.refused
-            and len(self.jobs) - self.spoilt >= GOOD_SHARE * len(self.jobs)
-            and len(self.longest) - self._longest_spoilt >= LONGEST_GOOD_SHARE * len(self.longest)
+        return not self.refused and enough_are_good(
+            len(self.jobs), self.spoilt, len(self.longest), self._longest_spoilt
         )
+
+
+def longest_from(prompt_lengths: Iterable[int]) -> int:
+    """The length at which the longest hundredth of these prompts begins."""
+    lengths = sorted(prompt_lengths)
+    return lengths[-math.ceil(len(lengths) / 100)]
+
+
+def enough_are_good(requests: int, bad: int, longest: int, longest_bad: int) -> bool:
+    overall = requests - bad >= GOOD_SHARE * requests
+    return overall and longest - longest_bad >= LONGEST_GOOD_SHARE * longest
 
 
 def good_share(jobs: Sequence[Job]) -> float:

@@ -47,3 +47,7 @@ def test_a_jittery_host_gets_the_peer_a_smaller_budget():
         return peer.stock["learned"].max_num_batched_tokens
 
     assert (budget(0), budget(300)) == (1536, 768)
+
+
+def test_no_rate_above_the_steady_state_limit_counts():
+    assert bracket(lambda _: True, 9, limit_rps=10).good_rps == 10
