@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 
 from benchmarks.harness import servers
-from benchmarks.harness.client import Stream, connect
+from benchmarks.harness.client import ClientStream, connect
 from benchmarks.harness.results import Case, Results
 
 QUIET_TOKENS = 60
@@ -19,11 +19,11 @@ LONG_TOKENS, SHORT_TOKENS = 3000, 20
 
 
 @dataclass(frozen=True)
-class Trial:
+class Observation:
     ready_s: float
-    stream: Stream
-    long: Stream
-    short: Stream
+    stream: ClientStream
+    long: ClientStream
+    short: ClientStream
 
     @property
     def quiet_gap_s(self) -> float:
@@ -34,9 +34,9 @@ class Trial:
         return max(self.stream.gaps_s[QUIET_TOKENS - 1 :])
 
 
-async def _trial(url: str, ready_s: float) -> Trial:
+async def _trial(url: str, ready_s: float) -> Observation:
     stream, long, short, warm_up = (
-        Stream(random.choices(range(1000, 40_000), k=prompt_tokens), length)
+        ClientStream(random.choices(range(1000, 40_000), k=prompt_tokens), length)
         for prompt_tokens, length in ((20, 4000), (LONG_TOKENS, 1), (SHORT_TOKENS, 1), (20, 5))
     )
 
@@ -53,10 +53,10 @@ async def _trial(url: str, ready_s: float) -> Trial:
         await asyncio.gather(short.run(session), prefilling)
         await tokens(len(stream.tokens) + QUIET_TOKENS)
         streaming.cancel()
-    return Trial(ready_s, stream, long, short)
+    return Observation(ready_s, stream, long, short)
 
 
-def _trials() -> tuple[Trial, Trial]:
+def _trials() -> tuple[Observation, Observation]:
     started_s = time.monotonic()
     with servers.paceline() as server:
         ours = asyncio.run(_trial(server.url, time.monotonic() - started_s))
@@ -65,7 +65,7 @@ def _trials() -> tuple[Trial, Trial]:
         return ours, asyncio.run(_trial(server.url, time.monotonic() - started_s))
 
 
-def _results(ours: Trial, stock: Trial) -> Results:
+def _results(ours: Observation, stock: Observation) -> Results:
     figures = {
         "quiet-gap": (ours.quiet_gap_s, stock.quiet_gap_s),
         "worst-gap": (ours.worst_gap_s, stock.worst_gap_s),
@@ -80,7 +80,7 @@ def run() -> Results:
     return _results(*_trials())
 
 
-def _draw(ours: Trial, stock: Trial, path: str) -> None:
+def _draw(ours: Observation, stock: Observation, path: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 3), layout="constrained")

@@ -11,7 +11,7 @@ import aiohttp
 import psutil
 
 from benchmarks.harness import servers
-from benchmarks.harness.client import Stream, connect
+from benchmarks.harness.client import ClientStream, connect
 from benchmarks.harness.judge import Judge
 from benchmarks.harness.modelled_tokens import answer
 from benchmarks.harness.results import Case, Results
@@ -33,14 +33,14 @@ JUDGE = Judge(TARGETS, PROFILE.step_time)
 
 
 @dataclass
-class Score:
+class SoakScore:
     ends: Counter[str] = field(default_factory=Counter)
     good: Counter[int] = field(default_factory=Counter)
     longest_gap_s: float = 0.0
 
     async def request(self, session: aiohttp.ClientSession, load: int) -> None:
         prompt_tokens, length = _sizes(random.Random())
-        stream = Stream(random.choices(range(1000, 40_000), k=prompt_tokens), length)
+        stream = ClientStream(random.choices(range(1000, 40_000), k=prompt_tokens), length)
         await stream.run(session)
         if stream.status == 429:
             self.ends["refused"] += 1
@@ -93,8 +93,8 @@ async def _kill(server: servers.Server, kills: Counter[str]) -> None:
             kills[kind] += 1
 
 
-async def _soak(server: servers.Server, capacity_rps: float, kills: Counter[str]) -> Score:
-    score, loop = Score(), asyncio.get_running_loop()
+async def _soak(server: servers.Server, capacity_rps: float, kills: Counter[str]) -> SoakScore:
+    score, loop = SoakScore(), asyncio.get_running_loop()
     killer = asyncio.create_task(_kill(server, kills))
     async with connect(server.url) as session, asyncio.TaskGroup() as requests:
         due_s = loop.time()

@@ -21,7 +21,7 @@ KV_TOKENS = 1_600_000
 CHAT_REQUESTS = 1000
 # Near what one replica sustains.
 CHAT_RPS = 14
-# The options of each case's `Batch`. Prompts are long enough that windows slide and states move on.
+# The options of each case's `DecodeBatch`. Prompts are long enough that windows slide and states move on.
 FEATURES: dict[str, dict[str, Any]] = {
     "sliding": {"layout": "gemma", "prompt_tokens": (1100, 1400), "kv_tokens": 2 * KV_TOKENS},
     "mamba": {"layout": "mamba", "prompt_tokens": (100, 884), "kv_tokens": 2 * KV_TOKENS},
@@ -46,7 +46,7 @@ class Stopwatch:
         return timed
 
 
-class Batch:
+class DecodeBatch:
     """An engine in which `size` requests of staggered lengths are decoding."""
 
     def __init__(
@@ -89,7 +89,7 @@ class Batch:
         return schedule_us, schedule_us + 1e6 * self._update.total_s / STEPS_PER_ROUND
 
 
-def _alternate(*batches: Batch) -> list[tuple[float, float]]:
+def _alternate(*batches: DecodeBatch) -> list[tuple[float, float]]:
     rounds = [[batch.measure() for batch in batches] for _ in range(ROUNDS)]
     return [
         (statistics.mean(r[0] for r in own), statistics.mean(r[1] for r in own))
@@ -119,7 +119,7 @@ def _chat_hit_rate() -> float:
 
 def _tokens_per_s(size: int, asynchronous: bool) -> list[float]:
     """With the path on and off, and the device taking its real time."""
-    batches = [Batch(size, steady=on, asynchronous=asynchronous) for on in (True, False)]
+    batches = [DecodeBatch(size, steady=on, asynchronous=asynchronous) for on in (True, False)]
     elapsed_s = [0.0, 0.0]
     for _ in range(2):
         for index, batch in enumerate(batches):
@@ -134,7 +134,7 @@ def run() -> Results:
     cases, notes = {}, []
     for size in (64, 256, 1024):
         ours, stock, full = _alternate(
-            Batch(size), Batch(size, paced=False), Batch(size, steady=False)
+            DecodeBatch(size), DecodeBatch(size, paced=False), DecodeBatch(size, steady=False)
         )
         cases[f"schedule-{size}"] = _case(ours[0], stock[0])
         if size == 256:
@@ -142,7 +142,9 @@ def run() -> Results:
             notes.append(f"A step of 256 that falls back takes {full[0] / stock[0]:.2f} × vLLM's.")
     cases["step-256"] = step
     for name, options in FEATURES.items():
-        ours, stock = _alternate(Batch(256, **options), Batch(256, paced=False, **options))
+        ours, stock = _alternate(
+            DecodeBatch(256, **options), DecodeBatch(256, paced=False, **options)
+        )
         cases[f"{name}-256"] = _case(ours[0], stock[0])
         notes.append(f"With its update, a {name} step is {stock[1] / ours[1]:.1f} × as fast.")
     notes.append(

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import psutil
 
 from benchmarks.harness import servers
-from benchmarks.harness.client import Stream, connect
+from benchmarks.harness.client import ClientStream, connect
 from benchmarks.harness.results import Case, Results
 from benchmarks.harness.servers import Server
 from scheduler.gateway.sizing import GATEWAY_TOKENS_PER_S
@@ -27,8 +27,8 @@ Side = Sequence[Server]
 """A server's processes, the one that clients call first."""
 
 
-def _stream(length: int) -> Stream:
-    return Stream(random.choices(range(1000, 40_000), k=32), length)
+def _stream(length: int) -> ClientStream:
+    return ClientStream(random.choices(range(1000, 40_000), k=32), length)
 
 
 async def _cpu_us_per_token(side: Side, length: int) -> float:

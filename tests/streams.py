@@ -3,13 +3,13 @@
 import asyncio
 import random
 
-from benchmarks.harness.client import Stream
+from benchmarks.harness.client import ClientStream
 from benchmarks.harness.modelled_tokens import answer
 
 
 def fresh(prompt_tokens, length):
     """A stream whose prompt no replica has seen."""
-    return Stream(random.choices(range(1000, 40_000), k=prompt_tokens), length)
+    return ClientStream(random.choices(range(1000, 40_000), k=prompt_tokens), length)
 
 
 def start(streams, session, **options):

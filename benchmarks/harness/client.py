@@ -21,7 +21,7 @@ def connect(url: str, api_key: str | None = None) -> aiohttp.ClientSession:
 
 
 @dataclass
-class Stream:
+class ClientStream:
     prompt: Sequence[int]
     length: int
     status: int | None = None
@@ -40,7 +40,7 @@ class Stream:
     def gaps_s(self) -> list[float]:
         return [later - earlier for earlier, later in pairwise(self.times_s)]
 
-    async def run(self, session: aiohttp.ClientSession, **options: Any) -> "Stream":
+    async def run(self, session: aiohttp.ClientSession, **options: Any) -> "ClientStream":
         body = {
             "prompt": self.prompt,
             "max_tokens": self.length,

@@ -20,7 +20,7 @@ WIDTH = 80
 
 
 @dataclass(frozen=True)
-class Answer:
+class PlanAnswer:
     """All that the planner has to say."""
 
     model: str
@@ -51,7 +51,7 @@ def progress() -> Iterator[Callable[[Trial], None]]:
         )
 
 
-def print_json(answer: Answer) -> None:
+def print_json(answer: PlanAnswer) -> None:
     """The first result's fields are also at the top level."""
     results = [_figures(answer, outcome) for outcome in answer.outcomes]
     scenario = answer.outcomes[0].scenario
@@ -68,7 +68,7 @@ def print_json(answer: Answer) -> None:
     print(json.dumps({**about, **results[0], "results": results}))
 
 
-def print_table(answer: Answer) -> None:
+def print_table(answer: PlanAnswer) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("policy", no_wrap=True)
     load = "capacity\nreq/s" if answer.outcomes[0].capacity_rps is not None else "req/s"
@@ -102,7 +102,7 @@ def _print_wrapped(paragraphs: Sequence[str]) -> None:
         print(textwrap.fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False))
 
 
-def _figures(answer: Answer, outcome: Outcome) -> dict[str, Any]:
+def _figures(answer: PlanAnswer, outcome: Outcome) -> dict[str, Any]:
     summary, replicas = outcome.summary, len(outcome.scenario.fleet)
     capacity = {} if outcome.capacity_rps is None else {"capacity_rps": outcome.capacity_rps}
     size = answer.tensor_parallel_size
@@ -125,7 +125,7 @@ def _figures(answer: Answer, outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _notes(answer: Answer) -> list[str]:
+def _notes(answer: PlanAnswer) -> list[str]:
     first = answer.outcomes[0]
     scenario, summary = first.scenario, first.summary
     notes = [*answer.notes, *(f"Step times of {d.name}: {d.source}." for d in answer.devices)]

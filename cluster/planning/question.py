@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.planning import estimator, output, planner, plot
-from cluster.planning.output import Answer
+from cluster.planning.output import PlanAnswer
 from cluster.planning.planner import Outcome
 from cluster.planning.pool import SimulationPool
 from cluster.planning.profiles import BUILT_IN, fleet_groups, load_profile
@@ -57,7 +57,7 @@ class Question:
             outcomes = self._outcomes(scenario, pool, notes)
             lines = pool.each(planner.across_rates, outcomes) if self.plot_path else []
         size = None if self.model is None else self.tensor_parallel_size or 1
-        answer = Answer(self._model_name(devices), size, devices, outcomes, self.size, notes)
+        answer = PlanAnswer(self._model_name(devices), size, devices, outcomes, self.size, notes)
         (output.print_json if as_json else output.print_table)(answer)
         if self.plot_path is not None:
             plot.draw(answer.title, outcomes, lines, self.plot_path)

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from benchmarks.harness.client import Stream, connect
+from benchmarks.harness.client import ClientStream, connect
 from tests.cluster.modelled.setup import KEYS
 from tests.streams import assert_whole, fresh, start, until
 
@@ -39,8 +39,8 @@ def test_a_next_turn_goes_where_its_prefix_is_unless_it_is_salted(server):
     assert asyncio.run(computed(firsts)) == 8 * 2048
     for first in firsts:
         turn = [*first.prompt, *first.tokens, *fresh(95, 0).prompt]
-        assert asyncio.run(computed([Stream(turn, 2)])) == 100
-    assert asyncio.run(computed([Stream(turn, 2)], cache_salt="mine")) == 2148
+        assert asyncio.run(computed([ClientStream(turn, 2)])) == 100
+    assert asyncio.run(computed([ClientStream(turn, 2)], cache_salt="mine")) == 2148
 
 
 def test_a_flooding_tenant_gets_429_and_another_tenant_goes_ahead_of_its_queue(server):

@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from benchmarks.harness.client import Stream, connect
+from benchmarks.harness.client import ClientStream, connect
 from cluster.config import DEFAULT_MODEL
 from tests.cluster.modelled.setup import FATAL, HANGING
 from tests.streams import assert_whole, fresh, start, until
@@ -71,7 +71,7 @@ def test_two_workers_go_silent_3_s_apart_and_all_streams_end_on_the_others(serve
 def test_a_hung_engine_is_replaced_and_its_streams_move(server):
     async def disturb(session, _streams):
         # Its client leaves, or it would go on to hang the next engine too.
-        hanging = start([Stream([HANGING] * 8, 1)], session)
+        hanging = start([ClientStream([HANGING] * 8, 1)], session)
         await asyncio.sleep(2)
         hanging.cancel()
 
