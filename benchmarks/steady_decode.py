@@ -21,7 +21,7 @@ KV_TOKENS = 1_600_000
 CHAT_REQUESTS = 1000
 # Near what one replica sustains.
 CHAT_RPS = 14
-# The options of each case's `DecodeBatch`. Prompts are long enough that windows slide and states move on.
+# Each case's options. Prompts are long enough that windows slide and states move on.
 FEATURES: dict[str, dict[str, Any]] = {
     "sliding": {"layout": "gemma", "prompt_tokens": (1100, 1400), "kv_tokens": 2 * KV_TOKENS},
     "mamba": {"layout": "mamba", "prompt_tokens": (100, 884), "kv_tokens": 2 * KV_TOKENS},

@@ -28,6 +28,9 @@ class Tuning:
 
     calibration_ms: float = 2500.0
     """The device time that start-up may spend on synthetic prompts. More delays a new replica."""
+    extrapolation: int = 2
+    """Beside streams, a step's prefill is at most this many times the largest yet timed. A slow
+    device calibrates only on small chunks, so its first long prompt ramps up over a few steps."""
     fit_half_life_steps: int = 200
     """A step's weight in the fit halves in this many steps. Fewer would follow noise; more would
     be slow to follow a device that throttles."""

@@ -23,6 +23,8 @@ PER_STEP = np.zeros(UNKNOWNS)
 PER_STEP[PREFILL] = PER_STEP[DECODE] = 1
 PER_STEP[DRAFT] = 0.1
 PER_TOKEN = np.array([*KNOT_TOKENS, *KNOT_TOKENS, 0.2, 1 / 400, 1 / 8000, 1, 0])
+PER_STREAM = np.zeros(UNKNOWNS)
+PER_STREAM[DECODE], PER_STREAM[STREAM] = KNOT_TOKENS, 1
 FIRST_GUESS = 10.0 * PER_STEP + 0.05 * PER_TOKEN
 # No unknown falls below this share of its prior.
 FLOOR = 0.02
@@ -58,10 +60,10 @@ def features(shapes: Floats) -> Floats:
 
 
 def rough_fit(rows: Floats, weights: Floats) -> Floats:
-    """Fits two numbers only: the cost of a step, and of its work in typical proportions."""
-    parts = np.array([10.0 * PER_STEP, 0.05 * PER_TOKEN]).T
-    penalty = TUNING.fit_prior_weight / 1000 * np.eye(2)
-    return parts @ _robust_solve(rows @ parts, weights, np.ones(2), penalty)
+    """Fits three numbers only: the cost of a step, of a token, and of a stream beyond its token."""
+    parts = np.array([10.0 * PER_STEP, 0.05 * PER_TOKEN, 0.05 * PER_STREAM]).T
+    penalty = TUNING.fit_prior_weight / 1000 * np.eye(3)
+    return parts @ _robust_solve(rows @ parts, weights, np.ones(3), penalty)
 
 
 def fit(rows: Floats, weights: Floats, prior: Floats) -> Floats:

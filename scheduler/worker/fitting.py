@@ -83,6 +83,7 @@ class StepTimer:
         self._prior = curve_fit.FIRST_GUESS
         self._unknowns = self._prior
         self._calibrated = False
+        self._most_timed_tokens = 0
         self._staleness = 0.0
         self._surprises: list[float] = []
         """Time over prediction, for the latest run of steps that all missed on one side."""
@@ -93,6 +94,10 @@ class StepTimer:
         """The prefill that fits the default gap on an idle device."""
         gap_ms = Targets().gap_for(self.step_time)
         return max(self.step_time.tokens_on_curve(gap_ms - self.step_time.base_ms, 0, 0), 16)
+
+    def trusted(self, tokens: int) -> int:
+        """As many of these prefill tokens as can be priced from the steps timed so far."""
+        return min(tokens, TUNING.extrapolation * self._most_timed_tokens or tokens)
 
     def begin_calibration(self) -> None:
         self.calibrating, self.total_ms, self._history = True, 0.0, _History()
@@ -106,6 +111,8 @@ class StepTimer:
         if not 0 < elapsed_ms < math.inf:
             return
         novel = self._history.add(shape, elapsed_ms)
+        if shape.prefill_tokens > self._most_timed_tokens:
+            self._most_timed_tokens = shape.prefill_tokens
         predicted_ms = self.step_time.step_ms(shape)
         overrun = elapsed_ms / predicted_ms - 1
         if self.calibrating:

@@ -146,7 +146,9 @@ class Pacer:
         limit_ms = step_limit_ms(gap_ms, decode_ms)
         if self.grant is not None and now_ms < self._grant_ends_ms:
             tokens, limit_ms = min(tokens, self.grant.tokens), min(limit_ms, self.grant.step_ms)
-        if not decodes.requests:
+        if decodes.requests:
+            tokens = self.timer.trusted(tokens)
+        else:
             limit_ms = max(idle_step_ms(self.targets, gap_ms), 2 * decode_ms)
         return tokens, limit_ms * headroom(self.timer.error) - self._beside_prefill_ms(decodes)
 

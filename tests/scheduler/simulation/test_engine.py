@@ -40,8 +40,9 @@ def test_the_pacer_is_told_noisy_step_times_two_steps_late():
         engine.begin_step(0)
         took_ms.append(engine.step_ends_ms)
         engine.end_step()
-    (largest_calibration_step, _), _, *own = told
-    assert largest_calibration_step.prefill_tokens >= 4096
+    # The first two are calibration's last steps. It ends on decodes, so that no chunk goes untimed.
+    left_over, own = told[:2], told[2:]
+    assert [shape.prefill_tokens for shape, _ in left_over] == [0, 0]
     assert [ms for _, ms in own] == took_ms[:-2]
     noise = [ms / H100.step_time.step_ms(shape) for shape, ms in own]
     assert np.std(noise) == pytest.approx(0.03, rel=0.15)

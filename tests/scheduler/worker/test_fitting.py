@@ -203,3 +203,21 @@ def test_the_margin_follows_the_prefill_steps_however_many_exact_decode_steps_th
         run(timer, H100.step_time, [StepShape(0, 8, 800)] * 20, rng, noise=0)
         run(timer, H100.step_time, [StepShape(1700, 8, 800, 1.5e6)], rng, noise=0.06)
     assert timer.error == pytest.approx(0.06, rel=0.25)
+
+
+def test_a_slow_device_ramps_up_to_chunks_that_calibration_had_no_time_for():
+    rng, pacer = random.Random(11), Pacer(Targets(gap_ms=5000), CPU.chunk_size, CPU.block_size)
+    pacer.timer = calibrated(CPU, rng)[0]
+    pacer.timer.targets = Targets(gap_ms=5000)
+    decodes, prompt, sizes = Decodes(1, 100), Prefill("long", 9000, 0, 1, due_ms=1e9), []
+    for _ in range(6):
+        chunks = pacer.plan(decodes, Room(10**6, 10, 10**6), [prompt], 0)
+        run(pacer.timer, CPU.step_time, [step_shape(decodes, chunks)], rng)
+        sizes.append(chunks[0].tokens)
+    assert sizes[0] < 150 and sizes[1] == 2 * sizes[0] and sizes[-1] > 1000
+
+
+def test_streams_that_cost_far_more_than_prefill_tokens_are_priced_beside_a_chunk():
+    device = replace(H100, step_time=replace(H100.step_time, decode_ms=0.4))
+    learned, shape = calibrated(device, random.Random(12))[0].step_time, StepShape(200, 70, 7000)
+    assert learned.step_ms(shape) == pytest.approx(device.step_time.step_ms(shape), rel=0.08)
