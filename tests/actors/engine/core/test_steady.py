@@ -212,7 +212,10 @@ def test_every_step_and_block_is_as_vllm_would_have_it(name, asynchronous, monke
             engine.scheduler.set_pause_state(pause if 0.1 < event < 0.16 else PauseState.UNPAUSED)
         # Leaving no block free forces preemptions, and empties the prefix cache.
         has_run_out = tally.preemptions >= 3 and tally.fallbacks[Fallback.NO_FREE_BLOCKS]
-        shortage = turn > 100 and len(fast.scheduler.running) > 1 and not has_run_out
+        # Only a stream's growth preempts. Half-done prompts would wait for these blocks for ever.
+        running = fast.scheduler.running
+        has_streams = any(not request.is_prefill_chunk for request in running)
+        shortage = turn > 100 and len(running) > 1 and has_streams and not has_run_out
         for pool, blocks in zip(pools, withheld, strict=True):
             if shortage:
                 blocks += pool.get_new_blocks(pool.get_num_free_blocks())
