@@ -26,3 +26,11 @@ def _inspect_models_in_this_process():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _read_the_environment_afresh():
+    """An engine freezes vLLM's view of the environment, which would hide later modules' changes."""
+    from vllm import envs
+
+    envs.disable_envs_cache()
