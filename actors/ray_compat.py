@@ -155,6 +155,19 @@ def start_local_ray(address: str, folder: str, **options: Any) -> None:
     connect("local", _node_ip_address=address, _temp_dir=folder, **options)
 
 
+def own_raylet_pids() -> list[int]:
+    """The raylet of the node that this driver has joined, if this process can see it.
+
+    Relies on Ray giving that program its node's id as `--node_id`.
+    """
+    import psutil
+    import ray
+
+    flag = f"--node_id={ray.get_runtime_context().get_node_id()}"
+    processes = psutil.process_iter(["name", "cmdline"], ad_value=())
+    return [p.pid for p in processes if p.info["name"] == "raylet" and flag in p.info["cmdline"]]
+
+
 def vital_pids() -> list[int]:
     """The two processes without which the Ray that this process started is dead.
 

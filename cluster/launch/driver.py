@@ -83,6 +83,7 @@ class Driver:
         except (ConnectionError, ValueError) as error:
             raise StartupError(f"Cannot join Ray at {address}: {error}") from error
         cleanup.callback(ray.shutdown)
+        self._send(events.RayStarted(ray_compat.own_raylet_pids()))
 
     def _deploy(self, cleanup: contextlib.ExitStack) -> None:
         import ray

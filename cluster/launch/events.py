@@ -28,7 +28,7 @@ class FinishRequests:
 @dataclass(frozen=True)
 class RayStarted:
     vital_pids: list[int]
-    """The processes without which the private Ray is dead."""
+    """The processes without which Ray is dead on this machine."""
 
 
 @dataclass(frozen=True)

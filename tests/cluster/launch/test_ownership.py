@@ -107,9 +107,7 @@ def test_another_application_is_left_alone_even_when_it_replaces_ours(launch, ap
     wait_for(lambda: applications() == {"theirs": THEIRS, "ours": THEIRS})
 
 
-def test_the_death_of_a_joined_ray_ends_the_command(head, launch, monkeypatch):
-    # Ray's driver waits this long for a head to come back: 60 s by default.
-    monkeypatch.setenv("RAY_gcs_rpc_server_reconnect_timeout_s", "3")
+def test_the_death_of_a_joined_ray_ends_the_command(head, launch):
     server = launch()
     assert "Loading" in settled(server)
     for process in psutil.Process(head.process.pid).children(recursive=True):
@@ -117,4 +115,4 @@ def test_the_death_of_a_joined_ray_ends_the_command(head, launch, monkeypatch):
             process.kill()
     assert server.process.wait(120) == 1
     output = server.log.read_text()
-    assert output.count("Error: Ray") == 1 and "More is in /" in output
+    assert output.count("Error: Ray stopped unexpectedly") == 1 and "More is in /" in output
