@@ -48,18 +48,27 @@ class Round(NamedTuple):
 def rounds(
     timer: StepTimer, chunk_size: int, longest_prompt: int, max_sequences: int
 ) -> Iterator[Round]:
-    """Run each round through `timer.observe` before asking for the next.
+    """Run each round through `timer.observe` before asking for the next."""
+    # The first steps pay for lazy initialisation, and say nothing of the later ones.
+    yield Round(1, 8, 8)
+    timer.begin_calibration()
+    for round_ in _timed_rounds(timer, chunk_size, longest_prompt, max_sequences):
+        yield round_
+        timer.fit()
+    timer.end_calibration()
 
-    Each kind of round grows until it has used its share of the time. So a GPU is measured on long
-    prompts and large batches, and a CPU is done just as soon.
+
+def _timed_rounds(
+    timer: StepTimer, chunk_size: int, longest_prompt: int, max_sequences: int
+) -> Iterator[Round]:
+    """Each kind of round grows until it has used its share of the time.
+
+    So a GPU is measured on long prompts and large batches, and a CPU is done just as soon.
     """
 
     def affordable(round_: Round, share: float) -> bool:
         return timer.total_ms + round_.cost_ms(timer.step_time) <= share * TUNING.calibration_ms
 
-    # The first steps pay for lazy initialisation, and say nothing of the later ones.
-    yield Round(1, 8, 8)
-    timer.begin_calibration()
     yield Round(min(2, max_sequences), 8, 8)
 
     # The cost of a step's tokens, from small chunks to the largest.
@@ -96,4 +105,3 @@ def rounds(
         prompts = prompts * 3 // 4
     if prompts > 2 and tokens + prompts <= longest_prompt:
         yield Round(prompts, tokens, full, prompts)
-    timer.end_calibration()

@@ -118,7 +118,10 @@ class StepTimer:
         if self.calibrating:
             # A kernel that compiles on first use must not take the time of the rounds to come.
             self.total_ms += min(elapsed_ms, 4 * predicted_ms)
-        elif self._calibrated:
+            if self._history.steps == 1:
+                self.fit()
+            return
+        if self._calibrated:
             # No margin could cover a stall, so it is no reason to shrink the chunks.
             if shape.prefill_tokens and overrun < TUNING.max_margin:
                 self._track_error(overrun, predicted_ms)
@@ -129,9 +132,9 @@ class StepTimer:
         if abs(overrun) > TUNING.surprise:
             # Slow steps can afford a fit after each surprise; fast ones pay for one every few.
             self._staleness += elapsed_ms / 100
-        if novel or self.calibrating or self._staleness >= 1:
+        if novel or self._staleness >= 1:
             self._staleness = 0.0
-            self._fit()
+            self.fit()
 
     def _track_error(self, overrun: float, predicted_ms: float) -> None:
         """Only overruns can break the gap, and only in steps that come near it."""
@@ -155,7 +158,10 @@ class StepTimer:
             self._staleness = 1.0
             run.clear()
 
-    def _fit(self) -> None:
+    def fit(self) -> None:
+        """`observe` calls this when it is due, except during calibration."""
+        if not self._history.steps:
+            return
         rows, weights = self._history.weighted_rows()
         if not self._calibrated:
             self._prior = curve_fit.rough_fit(rows, weights)
