@@ -24,7 +24,8 @@ test: setup tools
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 check: lint
-	$(BIN)/pytest -m "not engine" --ignore tests/actors/engine --ignore tests/benchmarks/modelled_gpu
+	$(BIN)/pytest --numprocesses 2 -m "not engine" \
+		--ignore tests/actors/engine --ignore tests/benchmarks/modelled_gpu
 
 lint: setup
 	$(BIN)/ruff check .
