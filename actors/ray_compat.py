@@ -75,6 +75,9 @@ def remote_caller(address: str) -> Callable[..., Awaitable[Any]]:
     """
     import ray
 
+    if not ray.is_initialized():
+        # Ray would start a cluster of its own to look in.
+        raise ConnectionError("This process is not connected to Ray.")
     method = ray.get_actor(address, SERVE_NAMESPACE).__ray_call__.options(enable_task_events=False)
     return lambda function, *arguments: method.remote(_without_actor, function, *arguments)
 

@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 
@@ -8,6 +9,10 @@ from cluster.launch.download import fetch_model
 from cluster.launch.private_ray import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)
+# A stray call must not start a Ray in this process, with none of the private Ray's precautions.
+with pytest.MonkeyPatch.context() as patch:
+    patch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
+    importlib.import_module("ray")
 
 ENGINE_TESTS = Path(__file__).parent / "actors" / "engine"
 

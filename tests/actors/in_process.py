@@ -23,7 +23,7 @@ from scheduler.admission.bounds import QueueLimits
 from tests.scheduler.support import report
 
 HARMFUL = b"harmful"
-TIMEOUTS = SimpleNamespace(link_s=1, stall_s=60, drain_s=0.6)
+TIMEOUTS = SimpleNamespace(link_s=30, stall_s=60, drain_s=0.6)
 
 
 def in_a_loop(test):

@@ -1,6 +1,8 @@
 import asyncio
 import uuid
 
+import ray
+
 from actors.background import Background
 from actors.links import link as links
 from actors.links.link import Endpoint
@@ -9,9 +11,10 @@ from tests.actors.in_process import in_a_loop, until
 
 
 class Recorder:
-    def __init__(self):
+    def __init__(self, timeout_s=30):
         self.received, self.closed = [], []
-        self.endpoint = Endpoint(self, uuid.uuid4().hex, 0.5, Background())
+        self.background = Background()  # It holds the task that listens.
+        self.endpoint = Endpoint(self, uuid.uuid4().hex, timeout_s, self.background)
 
     def receive(self, link, message):
         if message.id == "bad":
@@ -26,8 +29,8 @@ class Recorder:
         return topic.encode()
 
 
-def linked(**options):
-    near, far = Recorder(), Recorder()
+def linked(timeout_s=30, **options):
+    near, far = Recorder(timeout_s), Recorder(timeout_s)
     return near, far, near.endpoint.connect(far.endpoint.address, **options)
 
 
@@ -72,7 +75,7 @@ async def test_a_link_to_a_silent_peer_closes_and_was_never_answered(monkeypatch
 
     monkeypatch.setattr(links.transports, "by_socket", silent)
     answered = []
-    near, _, link = linked(answered=answered.append)
+    near, _, link = linked(0.1, answered=answered.append)
     await link.settled.wait()
     assert (len(near.closed), answered) == (1, [])
 
@@ -85,3 +88,10 @@ async def test_a_link_closes_rather_than_hold_more_than_its_bound(monkeypatch):
         link.send(Abort("flood"))
     await until(link.closed.is_set)
     assert len(near.closed) == 1
+
+
+@in_a_loop
+async def test_a_link_to_nobody_closes_and_starts_no_ray():
+    near = Recorder()
+    await near.endpoint.connect("nobody").closed.wait()
+    assert near.closed == ["nobody"] and not ray.is_initialized()

@@ -100,12 +100,18 @@ def wait_for_the_whole_fleet(failover, stream, now_ms):
             "as soon as",
         ),
         (Failover, "_set_cut_off", lambda *_: None, only("block_link"), "out of reach"),
-        (Stream, "suspect", False, only(harmful_share=0.02), "is given up"),
         (Stream, "suspect", True, only("kill_worker"), "fails only"),
     ],
-    ids=["grants", "charges", "prefixes", "repeat", "loss", "freeze", "cut", "mercy", "blame"],
+    ids=["grants", "charges", "prefixes", "repeat", "loss", "freeze", "cut", "blame"],
 )
 def test_the_checker_catches_a_planted_bug(monkeypatch, owner, name, bug, faults, invariant):
     monkeypatch.setattr(owner, name, bug)
     with pytest.raises(BrokenInvariantError, match=invariant):
         run(0, faults)
+
+
+def test_the_checker_catches_a_harmful_request_that_is_never_given_up(monkeypatch):
+    monkeypatch.setattr(Stream, "suspect", False)
+    cluster = FaultyCluster(conversations(0, 1), FLEET, only(harmful_share=1), 0)
+    with pytest.raises(BrokenInvariantError, match="is given up"):
+        cluster.run()
