@@ -5,7 +5,8 @@ from typing import Literal
 
 import msgspec
 
-from scheduler.messages import Grant, Placement, Refusal, Report, Ticket
+from scheduler.messages import Grant, Placement, Refusal, Report, Ticket, Usage
+from scheduler.targets import DEFAULT_CLASS, Targets
 
 # A prompt has one prefix key for each span of this many tokens. Finer spans would not change a
 # placement, and at this size a replica's whole cache is only a few thousand keys.
@@ -47,11 +48,13 @@ class GatewayJoined(_Message):
 
 
 class Roster(_Message):
-    """Admission to gateways, whenever an actor joins, starts to drain or goes."""
+    """Admission to gateways, when an actor joins, starts to drain or goes, and on new targets."""
 
     workers: list[WorkerJoined]
     """Those that take new requests."""
     everyone: list[str]
+    targets: Targets | None = None
+    """For the service classes, which can change while the cluster runs."""
 
 
 class Submit(_Message):
@@ -60,6 +63,12 @@ class Submit(_Message):
 
 class Cancel(_Message):
     ticket_id: str
+
+
+class Used(_Message):
+    """Gateway to admission: output that counts against fair shares and quotas."""
+
+    usages: list[Usage]
 
 
 class CutOff(_Message):
@@ -99,6 +108,8 @@ class Run(_Message):
     """Workers have died under it, so it waits its turn in the worker's quarantine."""
     client: int = 0
     """Which of the worker's links the output goes to. The worker fills it in."""
+    service_class: str = DEFAULT_CLASS
+    best_effort: bool = False
 
 
 class Began(_Message):
@@ -172,6 +183,7 @@ Message = (
     | Roster
     | Submit
     | Cancel
+    | Used
     | CutOff
     | Placed
     | Refused

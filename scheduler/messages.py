@@ -5,12 +5,31 @@ Messages cross machines whose clocks differ, so they carry durations and never i
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from scheduler.kv_layout import KVLayout
 from scheduler.step_time import StepTime
-from scheduler.targets import DEFAULT_GAP_MS, Targets
+from scheduler.targets import DEFAULT_CLASS, DEFAULT_GAP_MS, Targets
 from scheduler.tuning import TUNING
+
+
+class Quota(NamedTuple):
+    """One API key's limit on tokens."""
+
+    key: str
+    """Names the key without revealing it."""
+    tokens_per_minute: int
+
+
+class Usage(NamedTuple):
+    """Output that a gateway has delivered to one tenant since it last told admission."""
+
+    tenant: str
+    weight: float
+    best_effort: bool
+    quota: Quota | None
+    tokens: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +53,16 @@ class Ticket:
     """A stream that lost its worker. Its `prompt_tokens` include the output delivered so far."""
     cached_tokens: int = 0
     """Prompt tokens that no replica has to prefill. The simulator takes them from a usage log."""
+    service_class: str = DEFAULT_CLASS
+    best_effort: bool = False
+    """Whether its class was best-effort when it arrived. That never changes afterwards."""
+    weight: float = 1.0
+    """Its tenant's share of a busy cluster, against the other tenants' weights."""
+    accepted: bool = False
+    """Another stream of its request has been placed, so it must not be turned away."""
+    quota: Quota | None = None
+    quota_tokens: int = 0
+    """What it takes from the quota at once: its prompt, unless another choice has paid for that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +93,9 @@ class Placement:
     margin_ms: float = 0.0
     """How far inside the client's own deadline `due_in_ms` is."""
     gap_ms: float = DEFAULT_GAP_MS
-    """The replica's gap target, by which the gateway judges the stream."""
+    """Its class's gap target on this replica, by which the gateway judges the stream."""
+    quota_left: int | None = None
+    """The tokens that its key has left, if the key has a quota."""
 
 
 class Reason(enum.Enum):
@@ -73,6 +104,7 @@ class Reason(enum.Enum):
     TOO_MANY_TENANTS = "too_many_tenants"
     WAITED_TOO_LONG = "waited_too_long"
     NO_REPLICA = "no_replica"
+    RATE_LIMITED = "rate_limited"
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,11 +115,27 @@ class Refusal:
     message: str
     retry_after_s: int | None = None
     """None when trying again cannot help."""
+    quota_left: int | None = None
+
+
+class BestEffortLoad(NamedTuple):
+    """The best-effort requests on a replica."""
+
+    running: int
+    context_tokens: int
+    held_blocks: int
+    """The blocks that preempting them all would free. One that they share counts for each."""
+    claimed_blocks: int
+    """The free blocks that they have yet to take or reserve."""
+    backlog_ms: float
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """A replica's state. Totals are absolute, so the next report makes up for a lost one."""
+    """A replica's state. Totals are absolute, so the next report makes up for a lost one.
+
+    Best-effort requests give way to all others, so only `free_blocks` and `best_effort` count them.
+    """
 
     sequence: int
     model: str
@@ -120,3 +168,11 @@ class Report:
     snapshot: bool = False
     """`keys_added` is all that the replica holds, not the change since the last report."""
     kv_layout: KVLayout | None = None
+    caches_prefixes: bool = True
+    classes: dict[str, int] = field(default_factory=dict)
+    """How many of the `running` requests are in each service class."""
+    best_effort: BestEffortLoad | None = None
+
+    @property
+    def all_running(self) -> int:
+        return self.running + (self.best_effort.running if self.best_effort else 0)

@@ -1,7 +1,7 @@
 """How much of a step's time is left for prefill. Workers and admission both reckon it this way."""
 
 from scheduler.step_time import StepTime
-from scheduler.targets import Targets
+from scheduler.targets import QUIET_STEPS_PER_GAP, Targets
 from scheduler.tuning import TUNING
 
 
@@ -17,7 +17,12 @@ def least_prefill_ms(step_time: StepTime, gap_ms: float) -> float:
 
 def idle_step_ms(targets: Targets, gap_ms: float) -> float:
     """The longest step when nobody is decoding. A new short prompt may have to wait this long."""
-    return max(targets.ttft_ms / 2, 2 * gap_ms)
+    return max(targets.tightest_ttft_ms / 2, 2 * gap_ms)
+
+
+def best_effort_step_ms(targets: Targets, step_time: StepTime) -> float:
+    """The longest that best-effort work may make a step. A new prompt may wait for two of them."""
+    return max(targets.tightest_ttft_ms / 4, QUIET_STEPS_PER_GAP * step_time.quiet_ms)
 
 
 def step_limit_ms(gap_ms: float, decode_ms: float) -> float:

@@ -60,15 +60,19 @@ class StepTime:
         return self.base_ms + self.decode_ms + _bend_ms(self.decode_bends_ms, 1)
 
     def step_ms(self, shape: StepShape) -> float:
-        tokens, decodes, context_tokens, pairs, encoder_tokens, drafts = shape
+        tokens, decodes, context_tokens, _, _, drafts = shape
         if not tokens:
             return self.decode_step_ms(decodes, context_tokens, drafts)
+        return self.line_ms(shape) + _bend_ms(self.prefill_bends_ms, tokens + decodes + drafts)
+
+    def line_ms(self, shape: StepShape) -> float:
+        """A step's time without its bend."""
+        tokens, decodes, context_tokens, pairs, encoder_tokens, drafts = shape
         return (
             self.beside_prefill_ms(decodes, context_tokens, drafts)
             + self.prefill_token_ms * tokens
             + self.pair_ms * pairs
             + self.encoder_token_ms * encoder_tokens
-            + _bend_ms(self.prefill_bends_ms, tokens + decodes + drafts)
         )
 
     def decode_step_ms(self, decodes: int, context_tokens: int, draft_tokens: int = 0) -> float:

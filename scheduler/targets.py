@@ -3,8 +3,12 @@
 The gateway's metrics, the simulator and the benchmarks all judge streams by this module.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
+
+# These two service classes always exist. `flex`, a name from OpenAI's API, is best-effort.
+DEFAULT_CLASS, FLEX_CLASS = "default", "flex"
 
 DEFAULT_GAP_MS = 50.0
 # On a device too slow for 50 ms, the default gap is this many of its one-stream decode steps.
@@ -38,13 +42,47 @@ def yardstick_ms(device: DeviceSpeed) -> float:
 
 
 @dataclass(frozen=True, slots=True)
+class ServiceClass:
+    """A kind of traffic. A target that it leaves unset is the default class's."""
+
+    gap_ms: float | None = None
+    ttft_ms: float | None = None
+    best_effort: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Targets:
-    """The latency that the operator asks for."""
+    """The latency that the operator asks for: for the default class, and for any others."""
 
     gap_ms: float | None = None
     """The longest wait between two tokens of a stream (ITL). None suits it to each device."""
     ttft_ms: float = 500.0
     """The time to first token (TTFT) of a short prompt. A long prompt gets extra time."""
+    classes: dict[str, ServiceClass] = field(default_factory=dict, hash=False)
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(dict.fromkeys((DEFAULT_CLASS, *self.classes, FLEX_CLASS)))
+
+    @property
+    def tightest_ttft_ms(self) -> float:
+        return min([self.ttft_ms, *[c.ttft_ms for c in self.classes.values() if c.ttft_ms]])
+
+    def of(self, service_class: str) -> "Targets":
+        """One class's targets. A request whose class has since been removed gets the default's."""
+        if (own := self.classes.get(service_class)) is None:
+            return self
+        return Targets(own.gap_ms or self.gap_ms, own.ttft_ms or self.ttft_ms)
+
+    def is_best_effort(self, service_class: str) -> bool:
+        own = self.classes.get(service_class)
+        return own.best_effort if own else service_class == FLEX_CLASS
+
+    def tightest_gap(self, service_classes: Collection[str], device: DeviceSpeed) -> float:
+        """The gap target of a replica that holds requests of these classes."""
+        if not self.classes or not service_classes:
+            return self.gap_for(device)
+        return min([self.of(name).gap_for(device) for name in service_classes])
 
     def gap_for(self, device: DeviceSpeed) -> float:
         if self.gap_ms is not None:
@@ -80,6 +118,7 @@ class Pace:
     gaps: int = 0
     slow_gaps: int = 0
     stalls: int = 0
+    worst_gap_ms: float = 0.0
 
     def token(self, now_ms: float) -> float | None:
         """Counts a delivery of tokens, and returns the gap before it, or None for the first."""
@@ -88,6 +127,8 @@ class Pace:
             self.first_ms = now_ms
             return None
         self.gaps += 1
+        if gap_ms > self.worst_gap_ms:
+            self.worst_gap_ms = gap_ms
         if gap_ms > self.gap_ms:
             self.slow_gaps += 1
             self.stalls += is_stall(gap_ms, self.gap_ms)

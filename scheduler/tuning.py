@@ -94,12 +94,19 @@ class Tuning:
     max_held_waiters: int = 16
     """Admission looks past this many requests that no replica can start yet. More would find
     further matches, but every review weighs each of them again."""
+    pass_ms_per_waiter: float = 0.02
+    """A pass over a long queue is made at most once in this much time for each request in it. That
+    keeps such passes to a few percent of admission's time."""
     review_every_ms: float = 15.0
     """How often those held requests are weighed again: about once for each round of reports."""
     wait_gaps: int = 1200
-    """A request is refused after waiting this long (60 s on a GPU, about 4 minutes on a CPU)."""
+    """A request is refused after waiting this long (60 s on a GPU, about 4 minutes on a CPU), or
+    twice its first-token target if that is longer."""
     outage_wait_ms: float = 300_000.0
-    """With no replica at all it waits this long, which lets a replacement load its model."""
+    """With no replica at all it waits this long, which lets a replacement load its model. So does a
+    prompt that needs a replica to itself, since that replica's streams must end first."""
+    remembered_tenants: int = 10_000
+    """Fair sharing remembers what this many tenants were served, after they leave the queue."""
     aged_share: float = 0.01
     """Requests that have used half their wait get this share of the cluster's time, whatever their
     priority. It prevents starvation, and is taken from requests that could be on time."""
@@ -134,19 +141,43 @@ class Tuning:
     clear_above_share: float = 0.03
     """A replica is cleared only for a prompt of at least this share of its KV cache. Room for a
     smaller one comes up by itself."""
+    whole_replica_share: float = 0.5
+    """A prompt of this share of a KV cache has its replica closed to others once it is late, even
+    under overload. A smaller one has that only while the queue is short."""
+    most_cleared_share: float = 0.5
+    """At most this share of the replicas is cleared at a time, so that the rest can take over."""
     rival_share: float = 0.8
     """One tenant may push another tenant's prompt only this far towards its deadline."""
     decode_share_of_gap: float = 0.8
     """A replica takes no more streams once its decodes fill this share of the gap. The rest is for
     their growth, and for some prefill."""
     room_for_the_late: float = 0.9
-    """A late request may fill a replica only this far. The rest is kept for on-time requests, which
-    holds goodput up under overload."""
+    room_kept_gaps: int = 10
+    """For this long (0.5 s) after an on-time request is placed, a late one of no higher priority
+    may fill a replica only this far. The next on-time request needs the rest, and goodput under
+    overload depends on it."""
     weigh_all_up_to: int = 8
     lightest_weighed: int = 3
     best_cached_weighed: int = 2
     """In a larger fleet, only the lightest and the best cached replicas are weighed, and one more
     in rotation. That keeps a placement's cost flat, and may miss the very best replica."""
+
+    # Service classes. Benchmark: `classes`.
+
+    tightening_cost: float = 1.0
+    gathered_streams: float = 30.0
+    """The cost of holding a replica to a tight gap while a looser class is in use. It halves with
+    each `gathered_streams` that are that tight there already. More gathers tight streams onto fewer
+    replicas, where their first tokens come later."""
+    class_memory_ms: float = 30_000.0
+    """A class counts as in use for this long after one of its requests was placed."""
+    preemption_cost: float = 0.05
+    """The cost of taking blocks from best-effort requests, which then repeat their prefill."""
+    best_effort_spare_blocks: float = 0.05
+    """Best-effort work leaves this share of a KV cache free. With less, most new prompts would
+    preempt some of it; with more, it has too few streams to fill a step."""
+    best_effort_held_waiters: int = 4
+    """Admission looks past this many best-effort requests that fit nowhere."""
 
     # Grants and reports. Benchmarks: `goodput`, `admission`, `steady-decode`.
 
@@ -212,6 +243,9 @@ class Tuning:
     blame bystanders; each one more lets a harmful request take another replica down."""
     gateway_tick_ms: float = 100.0
     """How often a gateway looks over its waiting streams. A moved one does not wait for this."""
+    queued_siblings: int = 128
+    """One request has at most this many of its streams in the queue. The rest wait in its gateway,
+    so that it cannot crowd other requests out."""
     unadmitted_prompts: int = 2
     """With admission down, a gateway itself keeps this many prompts on each worker: enough that a
     worker has the next one at hand, and few enough that the queue stays in priority order."""

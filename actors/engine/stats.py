@@ -47,6 +47,7 @@ class Tally:
     prefix_hit_tokens: int = 0
     encoder_tokens: int = 0
     preemptions: int = 0
+    best_effort_preemptions: int = 0
     fallbacks: Counter[Fallback] = field(default_factory=Counter)
     chunks: Counter[ChunkKind] = field(default_factory=Counter)
 
@@ -69,6 +70,7 @@ class Tally:
             "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
             "encoder_tokens": "Media tokens encoded.",
             "preemptions": "Requests that lost their KV blocks to others.",
+            "best_effort_preemptions": "Best-effort requests that did. The above leaves them out.",
         }.items():
             yield CounterMetricFamily(f"paceline_{name}", description, getattr(self, name))
         fallbacks = CounterMetricFamily(

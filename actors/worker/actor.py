@@ -151,7 +151,7 @@ class WorkerActor:
                         self._links[client].send(message)
                     case Reported(report):
                         self._watchdog.feed()
-                        self._busy = report.running > 0
+                        self._busy = report.all_running > 0
                         self._admission.send(message)
         await self._stop(_describe_exit(await self._engine.stop()), crashed=True)
 

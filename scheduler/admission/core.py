@@ -1,16 +1,19 @@
 """Admission as a whole: takes in every message, and hands out placements and grants."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from scheduler.admission import bounds, demand, refusals
+from scheduler.admission.best_effort import BestEffortDispatcher
 from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.dispatch import Dispatcher
 from scheduler.admission.fleet import Fleet
 from scheduler.admission.grants import Granter, Renewal
 from scheduler.admission.lag import Lag
 from scheduler.admission.queue import Queue
-from scheduler.messages import Grant, Placement, Refusal, Report, Ticket
+from scheduler.admission.quotas import Quotas
+from scheduler.admission.turns import Turns
+from scheduler.messages import Grant, Placement, Refusal, Report, Ticket, Usage
 from scheduler.targets import Targets
 
 
@@ -27,7 +30,7 @@ class ReplicaView:
 
 
 class Admission:
-    """Holds the queue and an account of each replica, all of which messages can rebuild.
+    """Holds the queues and an account of each replica, all of which messages can rebuild.
 
     Call `decide` after new messages. Call it and `renew_grants` every `admission_tick_ms` too.
     """
@@ -40,7 +43,10 @@ class Admission:
         self._fleet = Fleet(targets, lag, limits.prefix_keys, span_tokens)
         self._queue = Queue()
         self._granter = Granter(self._fleet, self._queue, epoch)
-        self._dispatcher = Dispatcher(self._fleet, self._queue, self._granter, limits)
+        self._quotas = quotas = Quotas()
+        self._timely = Dispatcher(self._fleet, self._queue, self._granter, quotas, limits)
+        self._best_effort = BestEffortDispatcher(self._fleet, Queue(), self._granter, quotas)
+        self._dispatchers: tuple[Turns, Turns] = self._timely, self._best_effort
         self._pushed_out: list[Refusal] = []
 
     @property
@@ -58,6 +64,11 @@ class Admission:
     @property
     def queued_tokens(self) -> int:
         return self._queue.tokens
+
+    @property
+    def queued_best_effort(self) -> int:
+        """The two figures above leave these requests out."""
+        return len(self._best_effort.queue)
 
     def replicas(self) -> list[ReplicaView]:
         budgets = self._granter.prefill_budgets()
@@ -84,7 +95,7 @@ class Admission:
     def report(self, replica_id: str, report: Report, now_ms: float) -> bool:
         """Takes in a report, and says whether it changed which replicas are serving."""
         if changed := self._fleet.report(replica_id, report, now_ms):
-            self._dispatcher.replicas_changed()
+            self._replicas_changed()
         return changed
 
     def remove_replica(self, replica_id: str) -> None:
@@ -94,25 +105,39 @@ class Admission:
 
     def submit(self, ticket: Ticket, now_ms: float) -> Refusal | None:
         """Queues a ticket, unless it is refused at once. A repeat of a queued one is ignored."""
-        if self._queue.get(ticket.id):
+        dispatcher = self._dispatchers[ticket.best_effort]
+        queue = dispatcher.queue
+        if queue.get(ticket.id):
             return None
         pool = self._fleet.pools.get(ticket.model)
         if pool and ticket.prompt_tokens >= pool.most_kv_tokens:
             return refusals.too_large(ticket, pool.most_kv_tokens)
-        if not ticket.resumed:
-            for refusal in bounds.make_room(ticket, self._queue, self._limits, now_ms):
-                if refusal.ticket_id == ticket.id:
+        if not (ticket.resumed or ticket.accepted):
+            if refusal := self._quotas.check(ticket, now_ms):
+                return refusal
+            for refusal in bounds.make_room(ticket, queue, self._limits, now_ms):
+                if (victim := queue.get(refusal.ticket_id)) is None:
                     return refusal
+                dispatcher.withdraw(victim)
                 self._pushed_out.append(refusal)
-        self._dispatcher.line_up(self._queue.add(ticket, now_ms - ticket.waited_ms))
+        self._quotas.spend(ticket.quota, ticket.quota_tokens, now_ms)
+        dispatcher.line_up(queue.add(ticket, now_ms - ticket.waited_ms), now_ms)
         return None
 
     def cancel(self, ticket_id: str) -> None:
-        if waiter := self._queue.get(ticket_id):
-            self._dispatcher.remove(waiter)
-        else:
-            for replica in self._fleet:
-                replica.refund(ticket_id)
+        for dispatcher in self._dispatchers:
+            if waiter := dispatcher.queue.get(ticket_id):
+                dispatcher.withdraw(waiter)
+                return
+        for replica in self._fleet:
+            replica.refund(ticket_id)
+            self._fleet.promises.cancel(replica, ticket_id)
+
+    def used(self, usages: Iterable[Usage], now_ms: float) -> None:
+        """Counts output against its tenant's fair share, and its key's quota."""
+        for tenant, weight, best_effort, quota, tokens in usages:
+            self._dispatchers[best_effort].queue.count_output(tenant, tokens, weight)
+            self._quotas.spend(quota, tokens, now_ms)
 
     def jittered(self, peak_ms: float) -> None:
         """A replica's plans allow for the new jitter from its next report."""
@@ -122,11 +147,12 @@ class Admission:
     def cut_off(self, gateway: str, replica_ids: Collection[str]) -> None:
         """These are all the replicas that a gateway cannot reach. Its tickets go to others."""
         self._fleet.cut_off(gateway, replica_ids)
-        self._dispatcher.replicas_changed()
+        self._replicas_changed()
 
     def drop_gateway(self, gateway: str) -> None:
-        for waiter in [w for w in self._queue if w.ticket.gateway == gateway]:
-            self._dispatcher.remove(waiter)
+        for dispatcher in self._dispatchers:
+            for waiter in [w for w in dispatcher.queue if w.ticket.gateway == gateway]:
+                dispatcher.withdraw(waiter)
         self._pushed_out = [refusal for refusal in self._pushed_out if refusal.gateway != gateway]
         self._fleet.cut_off(gateway, ())
 
@@ -135,7 +161,7 @@ class Admission:
     def decide(self, now_ms: float) -> list[Placement | Refusal]:
         """Every placement and refusal that can be made now."""
         pushed_out, self._pushed_out = self._pushed_out, []
-        return [*pushed_out, *self._dispatcher.decide(now_ms)]
+        return [*pushed_out, *self._timely.decide(now_ms), *self._best_effort.decide(now_ms)]
 
     def grant(self, replica_id: str, now_ms: float) -> Grant:
         return self._granter.grant(self._fleet[replica_id], now_ms)
@@ -143,3 +169,7 @@ class Admission:
     def renew_grants(self, now_ms: float) -> list[Renewal]:
         """The grants to send now: those that have changed, or are half way to lapsing."""
         return self._granter.renewals(now_ms)
+
+    def _replicas_changed(self) -> None:
+        for dispatcher in self._dispatchers:
+            dispatcher.replicas_changed()

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from scheduler.admission.lag import Lag
 from scheduler.admission.ledger import Replica
 from scheduler.admission.prefix_index import Match, PrefixIndex
+from scheduler.admission.promises import Promises
 from scheduler.messages import Report, Ticket
 from scheduler.step_time import StepTime
 from scheduler.targets import Targets, yardstick_ms
+from scheduler.tuning import TUNING
 
 ANY_REPLICA = -1
 
@@ -31,6 +33,9 @@ class Pool:
         kv_tokens = [replica.kv_tokens for replica in replicas]
         return cls(replicas, fastest, min(kv_tokens), max(kv_tokens))
 
+    def needs_a_whole_replica(self, ticket: Ticket) -> bool:
+        return ticket.prompt_tokens >= TUNING.whole_replica_share * self.most_kv_tokens
+
 
 class Fleet:
     """Holds every replica that has reported, its cached prefixes, and the latency targets."""
@@ -39,9 +44,12 @@ class Fleet:
         self.targets = targets
         self.lag = lag
         self.prefixes = PrefixIndex(prefix_keys)
+        self.promises = Promises(self.prefixes, span_tokens)
         self.pools: dict[str, Pool] = {}
         self.serving_since_ms = -math.inf
         """When the last spell with no replica at all ended."""
+        self._used_ms: dict[str, float] = {}
+        """When each service class last had a request placed."""
         self._span_tokens = span_tokens
         self._replicas: dict[str, Replica] = {}
         self._cut_off: dict[str, frozenset[str]] = {}
@@ -73,8 +81,21 @@ class Fleet:
                 return min(spans * self._span_tokens, ticket.prompt_tokens - 1)
         return ticket.cached_tokens
 
+    def class_used(self, service_class: str, now_ms: float) -> None:
+        if self.targets.classes:
+            self._used_ms[service_class] = now_ms
+
+    def tightness(self, service_class: str, pool: Pool, now_ms: float) -> float:
+        """The share by which a class's gap is shorter than that of the loosest class in use."""
+        if not self._used_ms:
+            return 0.0
+        in_use = [n for n, ms in self._used_ms.items() if now_ms - ms < TUNING.class_memory_ms]
+        gaps_ms = [self.targets.of(name).gap_for(pool.fastest) for name in (service_class, *in_use)]
+        return 1 - gaps_ms[0] / max(gaps_ms)
+
     def retarget(self, targets: Targets) -> None:
         self.targets = targets
+        self._used_ms.clear()
         for replica in self:
             replica.update(replica.report, targets, self.lag.jitter_ms, replica.reported_ms)
 
@@ -106,6 +127,7 @@ class Fleet:
             self.prefixes.holds_checkpoints(replica.bit)
         if report.keys_added or report.keys_evicted:
             self.prefixes.update(replica.bit, report.keys_added, report.keys_evicted)
+        self.promises.settle(replica, now_ms)
         if changed:
             if not self.pools:
                 self.serving_since_ms = now_ms
@@ -115,6 +137,7 @@ class Fleet:
     def remove(self, replica_id: str) -> None:
         if replica := self._replicas.pop(replica_id, None):
             self.prefixes.forget(replica.bit)
+            self.promises.forget(replica)
             self.regroup()
 
     def regroup(self) -> None:

@@ -18,6 +18,7 @@ class Charge(NamedTuple):
     new_tokens: int
     prompt_tokens: int
     blocks: int
+    service_class: str
 
 
 class Effect(NamedTuple):
@@ -48,6 +49,7 @@ class ReplicaForecast:
         "requests",
         "share",
         "step_ms",
+        "unused_blocks",
         "work_ms",
     )
 
@@ -67,6 +69,10 @@ class ReplicaForecast:
             self.free_blocks -= charge.blocks
             context_tokens += charge.prompt_tokens
             prompts.append((charge.due_ms, charge.work_ms))
+        self.unused_blocks = self.free_blocks
+        """Those of the `free_blocks` that can be had without preempting best-effort work."""
+        if load := report.best_effort:
+            self.free_blocks += min(load.held_blocks, report.total_blocks - report.free_blocks)
         self._size_steps(report, context_tokens, gap_ms)
         self._order_prompts(prompts, now_ms)
 

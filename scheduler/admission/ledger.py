@@ -1,12 +1,23 @@
 """Admission's account of a replica: its last report, plus what has been placed on it since."""
 
 import math
+from collections import Counter
+from typing import NamedTuple
 
 from scheduler.admission.forecast import Charge, ReplicaForecast
 from scheduler.admission.lag import usable_ms
 from scheduler.messages import Grant, Report, Ticket
+from scheduler.reservation import blocks_for, reserved_tokens
 from scheduler.targets import Targets
 from scheduler.tuning import TUNING
+
+
+class Clearing(NamedTuple):
+    """A waiting prompt's claim on a replica that does not yet have room for it."""
+
+    ticket: Ticket
+    firm: bool
+    """Requests of its own priority must keep off too. Otherwise they only prefer to."""
 
 
 class Replica:
@@ -19,15 +30,17 @@ class Replica:
         self.bit = bit
         """The one bit that stands for this replica in the prefix index."""
         self.charges: dict[str, Charge] = {}
+        self.best_effort_charges: dict[str, Charge] = {}
         self.wants_snapshot = False
-        self.cleared_for: str | None = None
-        """The ticket of a waiting prompt that needs more blocks than any replica has free."""
+        self.clearing: Clearing | None = None
         self.granted: Grant | None = None
         self.renew_at_ms = -math.inf
         self._claims: dict[tuple[str, int], float] = {}
         """Reports omit tenants, so admission remembers when the last prompt that each (tenant,
         priority) has here should finish prefill."""
-        self._forecast: ReplicaForecast | None = None
+        self._forecasts: dict[float, ReplicaForecast] = {}
+        self._classes: Counter[str] = Counter()
+        """The requests here in each class. It is kept only if the operator has defined classes."""
         self._placed_work_ms, self._placed_ms = 0.0, now_ms
 
     @property
@@ -50,21 +63,24 @@ class Replica:
             tokens += charge.new_tokens
         return tokens
 
+    @property
+    def has_best_effort(self) -> bool:
+        return bool(self.report.best_effort or self.best_effort_charges)
+
     def update(self, report: Report, targets: Targets, jitter_ms: float, now_ms: float) -> None:
         self.report, self.reported_ms = report, now_ms
-        self.target_ms = targets.gap_for(report.step_time)
-        self.gap_ms = usable_ms(self.target_ms, jitter_ms)
-        """The part of the gap target that a step may take."""
+        self._targets, self._jitter_ms = targets, jitter_ms
+        # Only a report expires a charge: a silent replica must not come to look idle.
         if self.charges:
-            # Only a report expires a charge: a silent replica must not come to look idle.
-            self.charges = {
-                ticket_id: charge
-                for ticket_id, charge in self.charges.items()
-                if charge.expires_ms > now_ms and ticket_id not in report.received
-            }
+            self.charges = _unconfirmed(self.charges, report, now_ms)
+        if self.best_effort_charges:
+            self.best_effort_charges = _unconfirmed(self.best_effort_charges, report, now_ms)
         self._changed()
 
     def charge(self, ticket: Ticket, charge: Charge, now_ms: float) -> None:
+        if ticket.best_effort:
+            self.best_effort_charges[ticket.id] = charge
+            return
         self.charges[ticket.id] = charge
         owner, until_ms = (ticket.tenant, ticket.priority), max(charge.due_ms, charge.expires_ms)
         if owner not in self._claims:
@@ -75,8 +91,35 @@ class Replica:
         self._changed()
 
     def refund(self, ticket_id: str) -> None:
+        self.best_effort_charges.pop(ticket_id, None)
         if self.charges.pop(ticket_id, None):
             self._changed()
+
+    def needs(self, ticket: Ticket, cached_tokens: int) -> tuple[int, float]:
+        """The KV blocks and the prefill time that a request would take here."""
+        report, new_tokens = self.report, ticket.prompt_tokens - cached_tokens
+        # A cached prefix is taken to cost no blocks. Where it does, the worker makes it wait.
+        output_tokens = reserved_tokens(report.reserve_ratio, ticket.max_tokens)
+        if layout := report.kv_layout:
+            blocks = layout.blocks_to_place(ticket.prompt_tokens, cached_tokens, output_tokens)
+        else:
+            blocks = blocks_for(new_tokens + output_tokens, report.block_size)
+        work_ms = report.step_time.chunk_ms(cached_tokens, new_tokens)
+        return blocks, work_ms + report.step_time.encoder_token_ms * ticket.encoder_tokens
+
+    def target_for(self, service_class: str) -> float:
+        """One class's gap target on this device."""
+        return self._targets.of(service_class).gap_for(self.report.step_time)
+
+    def gap_with(self, service_class: str) -> float:
+        """What `gap_ms` would be with one more request, of this class."""
+        if not self._targets.classes:
+            return self.gap_ms
+        gap_ms = usable_ms(self.target_for(service_class), self._jitter_ms)
+        return min(gap_ms, self.gap_ms) if self._classes else gap_ms
+
+    def requests_as_tight_as(self, target_ms: float) -> int:
+        return sum([n for name, n in self._classes.items() if self.target_for(name) <= target_ms])
 
     def yields_to(self, ticket: Ticket, now_ms: float) -> bool:
         """Whether every prompt here has a lower priority."""
@@ -90,12 +133,14 @@ class Replica:
             for (tenant, priority), until_ms in self._claims.items()
         )
 
-    def forecast(self, now_ms: float) -> ReplicaForecast:
-        if self._forecast is None:
-            self._forecast = ReplicaForecast(
-                self.report, self.reported_ms, self.charges.values(), self.gap_ms, now_ms
+    def forecast(self, now_ms: float, gap_ms: float | None = None) -> ReplicaForecast:
+        """With steps of at most `gap_ms`, or else of the replica's own."""
+        gap_ms = gap_ms or self.gap_ms
+        if (forecast := self._forecasts.get(gap_ms)) is None:
+            forecast = self._forecasts[gap_ms] = ReplicaForecast(
+                self.report, self.reported_ms, self.charges.values(), gap_ms, now_ms
             )
-        return self._forecast
+        return forecast
 
     def recent_prefill_share(self, now_ms: float) -> float:
         """The prefill placed here lately, as a share of the time that has passed."""
@@ -108,12 +153,27 @@ class Replica:
         return self._placed_work_ms * 0.5**half_lives
 
     def _changed(self) -> None:
+        report, step_time = self.report, self.report.step_time
+        if self._targets.classes:
+            self._classes = Counter(report.classes)
+            self._classes.update([charge.service_class for charge in self.charges.values()])
+        self.target_ms = self._targets.tightest_gap(self._classes, step_time)
+        """The gap target of the tightest class that has a request here."""
+        self.gap_ms = usable_ms(self.target_ms, self._jitter_ms)
+        """The part of that target that a step may take."""
         # A replica reports more often than it is weighed, so its forecast waits until it is needed.
         # Only `load_ms`, a rough figure that ranks replicas for the shortlist, is kept up to date.
-        self._forecast = None
-        report, step_time = self.report, self.report.step_time
+        self._forecasts.clear()
         requests = report.running + len(self.charges)
         self.load_ms = (
             step_time.decode_step_ms(requests, report.context_tokens)
             + step_time.prefill_token_ms * self.backlog_tokens / 4
         )
+
+
+def _unconfirmed(charges: dict[str, Charge], report: Report, now_ms: float) -> dict[str, Charge]:
+    return {
+        ticket_id: charge
+        for ticket_id, charge in charges.items()
+        if charge.expires_ms > now_ms and ticket_id not in report.received
+    }

@@ -10,7 +10,6 @@ from scheduler.admission.ledger import Replica
 from scheduler.admission.prefix_index import Match
 from scheduler.admission.queue import Waiter
 from scheduler.messages import Report, Ticket
-from scheduler.reservation import blocks_for, reserved_tokens
 from scheduler.tuning import TUNING
 
 
@@ -27,6 +26,8 @@ class Offer(NamedTuple):
     blocks: int
     ready: bool
     """The replica can start it soon, and without undue harm to others."""
+    fullness: float = 0.0
+    """The share of its scarcest resource that the replica would then use."""
 
 
 class _Timing(NamedTuple):
@@ -36,8 +37,13 @@ class _Timing(NamedTuple):
     tightest: float
 
 
-def shortlist(replicas: Sequence[Replica], matches: list[Match], turn: int) -> Sequence[Replica]:
-    """The replicas worth weighing: the lightest, the best cached, and one more in rotation."""
+def shortlist(
+    replicas: Sequence[Replica], matches: list[Match], turn: int, tight_class: str | None = None
+) -> Sequence[Replica]:
+    """The replicas worth weighing: the lightest, the best cached, and one more in rotation.
+
+    A request of a `tight_class` also gets the lightest of those that are already that tight.
+    """
     if len(replicas) <= TUNING.weigh_all_up_to:
         return replicas
     by_load = sorted(replicas, key=attrgetter("load_ms"))
@@ -45,6 +51,9 @@ def shortlist(replicas: Sequence[Replica], matches: list[Match], turn: int) -> S
     if matches:
         holders = (replica for replica in rest if replica.bit & matches[0].holders)
         chosen += islice(holders, TUNING.best_cached_weighed)
+    if tight_class is not None:
+        alike = (r for r in rest if r.requests_as_tight_as(r.target_for(tight_class)))
+        chosen += islice(alike, TUNING.lightest_weighed)
     return [*chosen, rest[turn % len(rest)]]
 
 
@@ -52,30 +61,36 @@ def offer(
     waiter: Waiter, replica: Replica, cached_tokens: int, now_ms: float, *, insist: bool = False
 ) -> Offer | None:
     """None if the replica has no room for the request, unless the caller insists."""
-    ticket, report, forecast = waiter.ticket, replica.report, replica.forecast(now_ms)
-    new_tokens = ticket.prompt_tokens - cached_tokens
-    # A cached prefix is taken to cost no blocks. Where it does, the worker makes the prompt wait.
-    output_tokens = reserved_tokens(report.reserve_ratio, ticket.max_tokens)
-    if layout := report.kv_layout:
-        blocks = layout.blocks_to_place(ticket.prompt_tokens, cached_tokens, output_tokens)
-    else:
-        blocks = blocks_for(new_tokens + output_tokens, report.block_size)
+    ticket, report = waiter.ticket, replica.report
+    forecast = replica.forecast(now_ms, replica.gap_with(ticket.service_class))
+    blocks, work_ms = replica.needs(ticket, cached_tokens)
     fullness = 0 if insist or not forecast.requests else _fullness(ticket, blocks, report, forecast)
     if fullness > 1:
         return None
 
-    work_ms = report.step_time.chunk_ms(cached_tokens, new_tokens)
-    work_ms += report.step_time.encoder_token_ms * ticket.encoder_tokens
     late, cost, starts_in_ms, tightest = _timing(waiter, replica, forecast, work_ms, now_ms)
-    if late and fullness > TUNING.room_for_the_late and not ticket.resumed:
-        return None
     cost += forecast.requests * TUNING.stream_cost + fullness**4 * TUNING.pressure_cost
-    if replica.cleared_for not in (None, ticket.id):
+    if replica.clearing and replica.clearing.ticket is not ticket:
         cost += TUNING.clearing_cost
+    if report.best_effort and blocks > forecast.unused_blocks:
+        cost += TUNING.preemption_cost
+    if waiter.tightness:
+        cost += _tightening_cost(waiter, replica, forecast, now_ms)
     ready = starts_in_ms <= TUNING.horizon_steps * forecast.step_ms and (
         tightest <= TUNING.rival_share or _may_squeeze(ticket, replica, work_ms, tightest, now_ms)
     )
-    return Offer(late, cost, replica.bit, replica, new_tokens, work_ms, blocks, ready)
+    new_tokens = ticket.prompt_tokens - cached_tokens
+    return Offer(late, cost, replica.bit, replica, new_tokens, work_ms, blocks, ready, fullness)
+
+
+def _tightening_cost(
+    waiter: Waiter, replica: Replica, tightened: ReplicaForecast, now_ms: float
+) -> float:
+    """One tight stream shortens all its replica's steps, so it should join others like it."""
+    alike = replica.requests_as_tight_as(replica.target_for(waiter.ticket.service_class))
+    cost = TUNING.tightening_cost * waiter.tightness * 0.5 ** (alike / TUNING.gathered_streams)
+    made_late = len(tightened.late) - len(replica.forecast(now_ms).late)
+    return cost + TUNING.broken_deadline_cost * max(made_late, 0)
 
 
 def much_smaller(size: float, other_size: float) -> bool:
@@ -112,7 +127,10 @@ def _timing(
     # may differ in length under a relaxed gap, so the backlog is counted in a common unit.
     unit_ms = min(replica.gap_ms, (waiter.due_ms - waiter.arrived_ms) / 2)
     cost = (forecast.work_ms / forecast.share + takes_ms) / unit_ms * TUNING.step_cost
-    return _Timing(True, cost, forecast.late_start_ms(waiter.due_ms, takes_ms, now_ms), tightest)
+    starts_in_ms = forecast.late_start_ms(waiter.due_ms, takes_ms, now_ms)
+    if starts_in_ms > step_ms and replica.yields_to(waiter.ticket, now_ms):
+        starts_in_ms = 0.0
+    return _Timing(True, cost, starts_in_ms, tightest)
 
 
 def _may_squeeze(

@@ -1,7 +1,7 @@
-"""Which replicas hold which prompt prefixes, as they themselves report it."""
+"""Which replicas hold which prompt prefixes, or are about to."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -20,12 +20,16 @@ class PrefixIndex:
     A key means one of two things. A full-attention cache can resume anywhere, so its key stands for
     the whole span and implies the keys before it. A sliding-window or Mamba cache can resume only
     at a checkpoint. Its key says that there is one within the span, and nothing about other spans.
+
+    Replicas report their keys. Those of a prompt that has just been placed are promised, and count
+    like any others until a report confirms them or they are retracted.
     """
 
     def __init__(self, keys_per_replica: int) -> None:
         self._keys_per_replica = keys_per_replica
         self._holders: dict[int, int] = {}
         self._held: dict[int, set[int]] = {}
+        self._promised: dict[int, set[int]] = {}
         self._checkpointed = 0
         """The bits of the replicas whose keys stand for checkpoints."""
 
@@ -33,6 +37,25 @@ class PrefixIndex:
         return len(self._holders)
 
     def update(self, bit: int, added: Sequence[int], evicted: Sequence[int]) -> None:
+        if promised := self._promised.get(bit):
+            promised.difference_update(added)
+        self._change(bit, added, evicted)
+
+    def promise(self, bit: int, keys: Iterable[int]) -> list[int]:
+        """Returns those of the keys that are new to the replica."""
+        held = self._held.get(bit, ())
+        new = [key for key in keys if key not in held]
+        self._promised.setdefault(bit, set()).update(new)
+        self._change(bit, new, ())
+        return new
+
+    def retract(self, bit: int, keys: Iterable[int]) -> None:
+        """Removes those of the keys that are still only promised."""
+        if (promised := self._promised.get(bit)) and (broken := promised.intersection(keys)):
+            promised -= broken
+            self._change(bit, (), broken)
+
+    def _change(self, bit: int, added: Sequence[int], evicted: Iterable[int]) -> None:
         holders, held = self._holders, self._held.setdefault(bit, set())
         for key in evicted:
             if key in held:
@@ -48,7 +71,8 @@ class PrefixIndex:
 
     def forget(self, bit: int) -> None:
         self._checkpointed &= ~bit
-        self.update(bit, (), list(self._held.get(bit, ())))
+        self._promised.pop(bit, None)
+        self._change(bit, (), list(self._held.get(bit, ())))
 
     def matches(self, keys: Sequence[int]) -> list[Match]:
         """How much of a prompt the replicas hold, longest first."""

@@ -35,6 +35,16 @@ def no_replica(ticket: Ticket, waited_ms: float) -> Refusal:
     return _retry_later(ticket, Reason.NO_REPLICA, message, waited_ms)
 
 
+def over_quota(ticket: Ticket, per_minute: int, left: int, wait_ms: float) -> Refusal:
+    limit = f"this key's limit of {per_minute:,} tokens a minute (tokens_per_minute)"
+    if ticket.quota_tokens > per_minute:
+        message = f"The prompt has {ticket.quota_tokens:,} tokens, which is over {limit}."
+        return Refusal(ticket.id, ticket.gateway, Reason.TOO_LARGE, message, quota_left=left)
+    wait_s = math.ceil(wait_ms / 1000)
+    message = f"The request would exceed {limit}. Try again in {wait_s} s."
+    return Refusal(ticket.id, ticket.gateway, Reason.RATE_LIMITED, message, wait_s, left)
+
+
 def _retry_later(ticket: Ticket, reason: Reason, message: str, waited_ms: float) -> Refusal:
     # The longer a queue has stood, the longer it is likely to stand.
     retry_after_s = min(max(math.ceil(waited_ms / 4000), 1), 60)

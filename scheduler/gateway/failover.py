@@ -12,6 +12,9 @@ The rules:
    until half of `failover_ms` has passed.
 5. Admission is told which workers this gateway cannot reach, and places its streams on others.
 6. While admission is down, the gateway places streams itself, a few prompts to a worker at a time.
+7. A request is accepted whole or not at all. Its first stream asks alone. Once that is placed the
+   others follow, `queued_siblings` at a time, and admission does not turn them away.
+8. A best-effort stream waits for as long as it takes, whatever for.
 """
 
 import itertools
@@ -29,6 +32,7 @@ from scheduler.gateway.streams import (
     Failure,
     Loss,
     ReportCutOff,
+    Siblings,
     StartRun,
     State,
     Stream,
@@ -55,6 +59,8 @@ class Failover(Generic[T]):
         self._tries: dict[str, Stream[T]] = {}
         self._unplaced_movers: dict[Stream[T], None] = {}
         """An index of the streams that have moved and are QUEUED or RESTING, oldest first."""
+        self._thinned: set[Siblings] = set()
+        """Requests that have streams BEHIND, and lost a queued one other than by its placement."""
         self._serving: set[str] = set()
         self._answering: set[str] = set()
         self._cut_off: set[str] = set()
@@ -78,9 +84,14 @@ class Failover(Generic[T]):
 
     # From clients
 
-    def open(self, ticket: Ticket, request: T, now_ms: float) -> None:
-        self._streams[ticket.id] = stream = Stream(ticket, request, now_ms)
-        self._queue(stream, now_ms)
+    def open(
+        self, ticket: Ticket, request: T, now_ms: float, siblings: Siblings | None = None
+    ) -> None:
+        """The streams of one request are opened with the same `siblings`."""
+        siblings = siblings or Siblings()
+        self._streams[ticket.id] = stream = Stream(ticket, request, now_ms, siblings)
+        siblings.behind[stream] = None
+        self._move_up(siblings, now_ms)
 
     def close(self, stream_id: str) -> Stream[T] | None:
         """Ends a stream that is wanted no more. Returns it, unless it had already ended."""
@@ -113,7 +124,7 @@ class Failover(Generic[T]):
             self._decisions.append(CancelTicket(stream.run_id))
             self._queue(stream, now_ms)
         else:
-            self._start(stream, placement.replica_id, placement)
+            self._start(stream, placement.replica_id, placement, now_ms)
 
     def refused(self, refusal: Refusal) -> None:
         stream = self._tries.get(refusal.ticket_id)
@@ -123,7 +134,7 @@ class Failover(Generic[T]):
             stream.state = State.RESTING
         else:
             self._end(stream)
-            self._decisions.append(EndInError(stream, refusal))
+            self._fail(stream, refusal)
 
     # From workers
 
@@ -164,16 +175,33 @@ class Failover(Generic[T]):
     # From the clock
 
     def tick(self, now_ms: float) -> None:
+        while self._thinned:
+            self._move_up(self._thinned.pop(), now_ms)
         for stream in list(self._unplaced_movers):
-            if now_ms - stream.waiting_since_ms > self._failover_ms:
+            if self._out_of_time(stream, now_ms):
                 self._give_up(stream, Failure.NO_WORKER)
             elif stream.state is State.RESTING and not self._awaits_a_spare(stream, now_ms):
                 self._queue(stream, now_ms)
         if not self._has_admission:
-            self._place_without_admission()
+            self._place_without_admission(now_ms)
             for stream in self._in(State.QUEUED):
-                if now_ms - stream.waiting_since_ms > self._failover_ms:
+                under_way = stream.siblings.accepted and bool(self.reachable)
+                if self._out_of_time(stream, now_ms) and not under_way:
                     self._give_up(stream, Failure.NO_ADMISSION)
+
+    def _out_of_time(self, stream: Stream[T], now_ms: float) -> bool:
+        waited_ms = now_ms - stream.waiting_since_ms
+        return waited_ms > self._failover_ms and not stream.ticket.best_effort
+
+    def _move_up(self, siblings: Siblings, now_ms: float) -> None:
+        """Rule 7."""
+        if siblings.ended_by is not None:
+            self._fail_those_behind(siblings, siblings.ended_by)
+        most = TUNING.queued_siblings if siblings.accepted else 1
+        while siblings.behind and len(siblings.queued) < most:
+            stream, _ = siblings.behind.popitem(last=False)
+            siblings.queued.add(stream)
+            self._queue(stream, now_ms)
 
     def _move(self, stream: Stream[T], loss: Loss, fleet_size: int, now_ms: float) -> None:
         if stream.state is State.STREAMING or not stream.moved:
@@ -200,20 +228,20 @@ class Failover(Generic[T]):
         has_time = now_ms - stream.waiting_since_ms < self._failover_ms / 2
         return likely_harmful and has_time and len(self.reachable) < min(stream.fleet_size, 2)
 
-    def _place_without_admission(self) -> None:
+    def _place_without_admission(self, now_ms: float) -> None:
         workers = self.reachable
-        streams = Counter(stream.worker for stream in self)
-        prompts = Counter(stream.worker for stream in self if stream.state is not State.STREAMING)
-        for stream in sorted(
-            self._in(State.QUEUED), key=lambda s: (not s.moved, s.ticket.priority)
-        ):
+        timely = [stream for stream in self if not stream.ticket.best_effort]
+        streams = Counter(stream.worker for stream in timely)
+        prompts = Counter(stream.worker for stream in timely if stream.state is not State.STREAMING)
+        queued = (stream for stream in timely if stream.state is State.QUEUED)
+        for stream in sorted(queued, key=lambda s: (not s.moved, s.ticket.priority)):
             free = [worker for worker in workers if prompts[worker] < TUNING.unadmitted_prompts]
             if not free:
                 return
             worker = min(free, key=streams.__getitem__)
             streams[worker] += 1
             prompts[worker] += 1
-            self._start(stream, worker, None)
+            self._start(stream, worker, None, now_ms)
 
     def _in(self, state: State) -> list[Stream[T]]:
         return [stream for stream in self if stream.state is state]
@@ -232,19 +260,37 @@ class Failover(Generic[T]):
             max_tokens=stream.ticket.max_tokens - len(stream.delivered),
             waited_ms=now_ms - stream.waiting_since_ms,
             resumed=stream.moved,
+            accepted=stream.siblings.accepted and not stream.moved,
+            quota_tokens=0 if stream.moved else stream.ticket.quota_tokens,
         )
         self._decisions.append(SubmitTicket(ticket))
 
-    def _start(self, stream: Stream[T], worker: str, placement: Placement | None) -> None:
+    def _start(
+        self, stream: Stream[T], worker: str, placement: Placement | None, now_ms: float
+    ) -> None:
         stream.state, stream.worker = State.SENT, worker
         self._unplaced_movers.pop(stream, None)
         self._decisions.append(
             StartRun(worker, stream.run_id, stream, (*stream.delivered,), stream.suspect, placement)
         )
+        stream.siblings.accepted = True
+        stream.siblings.queued.discard(stream)
+        self._move_up(stream.siblings, now_ms)
 
     def _give_up(self, stream: Stream[T], failure: Failure) -> None:
         self._withdraw(stream)
-        self._decisions.append(EndInError(stream, failure))
+        self._fail(stream, failure)
+
+    def _fail(self, stream: Stream[T], cause: Failure | Refusal) -> None:
+        """A request cannot succeed without this stream, so those that have not asked never will."""
+        self._decisions.append(EndInError(stream, cause))
+        stream.siblings.ended_by = cause
+        self._fail_those_behind(stream.siblings, cause)
+
+    def _fail_those_behind(self, siblings: Siblings, cause: Failure | Refusal) -> None:
+        for stream in list(siblings.behind):
+            self._end(stream)
+            self._decisions.append(EndInError(stream, cause))
 
     def _withdraw(self, stream: Stream[T]) -> None:
         if stream.worker is not None:
@@ -254,7 +300,14 @@ class Failover(Generic[T]):
         self._end(stream)
 
     def _end(self, stream: Stream[T]) -> None:
-        del self._streams[stream.ticket.id], self._tries[stream.run_id]
+        del self._streams[stream.ticket.id]
+        self._tries.pop(stream.run_id, None)
+        siblings = stream.siblings
+        siblings.behind.pop(stream, None)
+        if stream in siblings.queued:
+            siblings.queued.remove(stream)
+            if siblings.behind:
+                self._thinned.add(siblings)
         self._unplaced_movers.pop(stream, None)
 
     def _set_cut_off(self, workers: set[str]) -> None:

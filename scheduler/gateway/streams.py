@@ -1,5 +1,8 @@
 """The states that a stream passes through in its gateway, and what the gateway does about them.
 
+    BEHIND
+     │ its request's turn
+     ▼
     QUEUED ──placed──▶ SENT ──began──▶ BEGUN ──token──▶ STREAMING ──last token──▶ (ended)
      ▲  ▲               │                │                  │
      │  └───────────────┴── its worker is lost ─────────────┘
@@ -10,9 +13,10 @@ try is taken for the current one. `failover.py` has the rules for each arrow.
 """
 
 import enum
+from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from scheduler.messages import Placement, Refusal, Ticket
 from scheduler.tuning import TUNING
@@ -21,6 +25,8 @@ T = TypeVar("T")
 
 
 class State(enum.Enum):
+    BEHIND = enum.auto()
+    """It waits in the gateway, behind other streams of its request."""
     QUEUED = enum.auto()
     """It waits for admission to place its ticket."""
     SENT = enum.auto()
@@ -45,6 +51,18 @@ class Loss(enum.Enum):
 
 
 @dataclass(slots=True, eq=False)
+class Siblings:
+    """The streams of one request: each choice of each of its prompts."""
+
+    accepted: bool = False
+    """One of them has been placed."""
+    ended_by: "Failure | Refusal | None" = None
+    """Why one of them ended in an error, which ends the whole request."""
+    queued: set["Stream[Any]"] = field(default_factory=set)
+    behind: OrderedDict["Stream[Any]", None] = field(default_factory=OrderedDict)
+
+
+@dataclass(slots=True, eq=False)
 class Stream(Generic[T]):
     """One sequence being generated. `delivered` is exactly what its client has been given."""
 
@@ -54,7 +72,8 @@ class Stream(Generic[T]):
     """Whatever the caller needs to run it. No decision looks inside."""
     waiting_since_ms: float
     """When it arrived or, if it has had a token since, when it lost that worker."""
-    state: State = State.QUEUED
+    siblings: Siblings
+    state: State = State.BEHIND
     run_id: str = ""
     worker: str | None = None
     delivered: list[int] = field(default_factory=list)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.limit import limit_rps
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.summary import RunSummary
-from scheduler.simulation.workload import Profile, Workload, fastest
-from scheduler.targets import Targets
+from scheduler.simulation.workload import EndlessJob, Profile, Workload, fastest
+from scheduler.targets import DEFAULT_CLASS, Targets
 
 Policy = Paceline | Routed
 
@@ -62,14 +63,25 @@ class Scenario:
     mean_gap: bool = False
     """Judges a stream by its mean gap (TPOT)."""
     runner: Runner = one_by_one
+    endless: EndlessJob | None = None
+    """A job that runs beside the requests."""
 
     @property
     def gap_ms(self) -> float:
-        return self.targets.gap_for(fastest(self.fleet).step_time)
+        """The tightest gap target among the requests."""
+        return self._gap_targets_ms[0]
+
+    @functools.cached_property
+    def _gap_targets_ms(self) -> list[float]:
+        curve, targets = fastest(self.fleet).step_time, self.targets
+        names = {request.service_class for request in self.workload.requests}
+        timely = [name for name in names if not targets.is_best_effort(name)]
+        return sorted(targets.of(name).gap_for(curve) for name in timely or [DEFAULT_CLASS])
 
     @functools.cached_property
     def limit_rps(self) -> float:
-        return limit_rps(self.workload, self.fleet, self.gap_ms)
+        """With several classes, it allows every step the loosest gap, so none can beat it."""
+        return limit_rps(self.workload, self.fleet, self._gap_targets_ms[-1])
 
     def run(self, policy: Policy, rate_rps: float) -> Score:
         """Replays the trace once, in this process."""
@@ -87,6 +99,10 @@ class Scenario:
             give_up_below=trial.give_up_below,
             must_sustain=trial.must_sustain,
         )
+        if self.endless:
+            # The first quarter is left out, because the job begins by filling empty caches.
+            span_ms = workload.duration_ms
+            score.endless = EndlessRun(self.endless, span_ms / 4, span_ms - 1000)
         trial.policy.run(workload, self.fleet, self.targets, score, self.seed)
         return score
 

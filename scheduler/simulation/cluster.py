@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
 from scheduler.admission.lag import Lag
-from scheduler.messages import Refusal, Report, Ticket
+from scheduler.messages import Refusal, Report, Ticket, Usage
+from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.events import Events
+from scheduler.simulation.job import Job
 from scheduler.simulation.paced import PacedEngine
-from scheduler.simulation.scoring import Job, Score
+from scheduler.simulation.scoring import Score
 from scheduler.simulation.worker import SimulatedWorker
 from scheduler.simulation.workload import MAX_TOKENS, REPORT_DELAY_MS, Profile, Workload
-from scheduler.targets import Targets
+from scheduler.targets import DEFAULT_CLASS, Targets
 from scheduler.tuning import TUNING
 
 
@@ -48,6 +50,8 @@ def ticket_for(job: Job, gateway: str) -> Ticket:
         tenant=request.tenant,
         prefix_keys=request.prefix_keys,
         cached_tokens=request.cached_tokens,
+        service_class=request.service_class or DEFAULT_CLASS,
+        best_effort=job.best_effort,
     )
 
 
@@ -61,6 +65,7 @@ class SimulatedCluster:
         seed: int,
     ) -> None:
         self._score = score
+        score.on_finish = self._finished
         self._events = events = Events(workload.requests[0].arrival_ms - 2 * REPORT_DELAY_MS)
         # Requests and tokens travel in no time here, under every policy, so there is no lag.
         self._admission = Admission(targets, QueueLimits(), 1, workload.span_tokens, Lag(0, 0))
@@ -71,6 +76,11 @@ class SimulatedCluster:
             self._workers[worker.id] = worker
         events.at(score.jobs[0].request.arrival_ms, self._arrive, 0)
         events.after(0, self._tick)
+        self._queued: dict[str, Job] = {}
+        if endless := score.endless:
+            endless.on_finish = lambda _: events.after(0, self._send_endless, endless)
+            for _ in range(endless.job.concurrency * len(fleet)):
+                events.at(0, self._send_endless, endless)
 
     def run(self) -> None:
         while not self._score.decided:
@@ -80,9 +90,22 @@ class SimulatedCluster:
         jobs = self._score.jobs
         if index + 1 < len(jobs):
             self._events.at(jobs[index + 1].request.arrival_ms, self._arrive, index + 1)
-        if self._admission.submit(ticket_for(jobs[index], "gateway"), self._events.now_ms):
-            self._score.refuse(jobs[index])
+        self._submit(jobs[index])
+
+    def _send_endless(self, endless: EndlessRun) -> None:
+        self._submit(endless.next_request(self._events.now_ms))
+
+    def _submit(self, job: Job) -> None:
+        if self._admission.submit(ticket_for(job, "gateway"), self._events.now_ms):
+            self._score.refuse(job)
+        else:
+            self._queued[job.id] = job
         self._decide()
+
+    def _finished(self, job: Job) -> None:
+        """A gateway reports output as it comes. Here that happens once, at the end."""
+        usage = Usage(job.request.tenant, 1.0, job.best_effort, None, job.generated)
+        self._admission.used([usage], self._events.now_ms)
 
     def _send_report(self, replica_id: str, report: Report) -> None:
         self._events.after(REPORT_DELAY_MS, self._on_report, replica_id, report)
@@ -100,7 +123,7 @@ class SimulatedCluster:
 
     def _decide(self) -> None:
         for decision in self._admission.decide(self._events.now_ms):
-            job = self._score.jobs[int(decision.ticket_id)]
+            job = self._queued.pop(decision.ticket_id)
             if isinstance(decision, Refusal):
                 self._score.refuse(job)
                 continue

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler.simulation.cache import Cache
-from scheduler.simulation.scoring import GAP_BINS_PER_MS, Job, Score
+from scheduler.simulation.job import Job
+from scheduler.simulation.scoring import GAP_BINS_PER_MS, Score
 from scheduler.simulation.workload import Profile
 from scheduler.step_time import StepShape, attention_pairs
 from scheduler.targets import is_stall
@@ -50,7 +51,11 @@ class SimulatedEngine(abc.ABC):
         """The current step's work, beside one token for each of `decoding`."""
         self._score = score
         self._noise = _noise(seed)
-        self._steps = self._slow_steps = self._stalls = 0
+        self._steps = 0
+        # For each gap target, the steps so far that exceeded it, and that were stalls.
+        self._slow_steps = dict.fromkeys([*score.gap_targets_ms, math.inf], 0)
+        self._stalls = self._slow_steps.copy()
+        self._best_effort_decodes = 0
         self._step_ms = self._last_step_ended_ms = 0.0
         self._shape = StepShape()
         self._finishing: defaultdict[int, list[Job]] = defaultdict(list)
@@ -73,6 +78,9 @@ class SimulatedEngine(abc.ABC):
         self.waiting.append(job)
 
     def abort(self, job: Job) -> None:
+        self._take_out(job)
+
+    def _take_out(self, job: Job) -> None:
         if job in self.decoding:
             self._stop_decoding(job)
             self._release(job)
@@ -106,10 +114,14 @@ class SimulatedEngine(abc.ABC):
         score = self._score
         now_ms = self._last_step_ended_ms = self.step_ends_ms
         self.step_ends_ms = math.inf
-        score.gaps[int(self._step_ms * GAP_BINS_PER_MS)] += len(self.decoding)
+        judged = len(self.decoding) - self._best_effort_decodes
+        score.gaps[int(self._step_ms * GAP_BINS_PER_MS)] += judged
+        if score.endless:
+            score.endless.output_tokens += self._best_effort_decodes
         if self._step_ms > score.gap_ms:
-            self._slow_steps += 1
-            self._stalls += is_stall(self._step_ms, score.gap_ms)
+            for gap_ms in score.gap_targets_ms:
+                self._slow_steps[gap_ms] += self._step_ms > gap_ms
+                self._stalls[gap_ms] += is_stall(self._step_ms, gap_ms)
         for job in self._finishing.pop(self._steps, ()):
             self._stop_decoding(job)
             self._finish(job)
@@ -128,7 +140,7 @@ class SimulatedEngine(abc.ABC):
         The outcome is that of `end_step` and `begin_step`, at a third of the cost. It stops at any
         step that needs more: one that is slow, finishes a job or leaves too few blocks.
         """
-        if self.chunks or self.waiting or self.prefilling:
+        if self.chunks or self.waiting or self.prefilling or self._best_effort_decodes:
             return
         curve_ms, noise = self.profile.step_time.step_ms, self._noise
         gaps, gap_ms = self._score.gaps, self._score.gap_ms
@@ -179,13 +191,18 @@ class SimulatedEngine(abc.ABC):
         self.chunks.append((job, tokens))
 
     def _preempt(self, job: Job) -> None:
-        self.abort(job)
+        self._take_out(job)
         job.computed = 0
+        self._requeue(job)
+        self._score.preemptions += not job.best_effort
+
+    def _requeue(self, job: Job) -> None:
         self.waiting.appendleft(job)
-        self._score.preemptions += 1
 
     def _start_decoding(self, job: Job) -> None:
-        self.decoding[job] = Joined(self._steps, self._slow_steps, self._stalls)
+        gap_ms = job.gap_ms
+        self.decoding[job] = Joined(self._steps, self._slow_steps[gap_ms], self._stalls[gap_ms])
+        self._best_effort_decodes += job.best_effort
         self.context_tokens += job.tokens
         self._crossings[(self._steps - job.computed) % self.cache.block_size] += 1
         self._finishing[self._steps + job.request.output_tokens - job.generated].append(job)
@@ -193,6 +210,7 @@ class SimulatedEngine(abc.ABC):
     def _stop_decoding(self, job: Job) -> None:
         """Takes a job out of the totals, and brings its own counts up to date."""
         joined = self.decoding.pop(job)
+        self._best_effort_decodes -= job.best_effort
         self._crossings[(joined.steps - job.computed) % self.cache.block_size] -= 1
         last_step = joined.steps + job.request.output_tokens - job.generated
         if last_step in self._finishing:
@@ -202,8 +220,8 @@ class SimulatedEngine(abc.ABC):
         self.context_tokens -= job.tokens + steps
         # A step that is cut short has taken its blocks, but yields no token.
         job.generated += steps - self.stepping
-        job.slow_gaps += self._slow_steps - joined.slow_steps
-        job.stalls += self._stalls - joined.stalls
+        job.slow_gaps += self._slow_steps[job.gap_ms] - joined.slow_steps
+        job.stalls += self._stalls[job.gap_ms] - joined.stalls
         job.last_token_ms = self._last_step_ended_ms
 
     def _release(self, job: Job) -> None:

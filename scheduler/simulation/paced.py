@@ -1,14 +1,18 @@
 """A simulated Paceline worker: the real `Pacer` over the simulated engine."""
 
 from collections import deque
+from collections.abc import Sequence
 
 from scheduler.messages import Report
 from scheduler.simulation.engine import SimulatedEngine
-from scheduler.simulation.scoring import Job, Score
+from scheduler.simulation.job import Job
+from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import MAX_TOKENS, Profile
 from scheduler.step_time import StepShape
-from scheduler.targets import Targets
-from scheduler.worker.chunks import Decodes, Prefill
+from scheduler.targets import DEFAULT_CLASS, Targets
+from scheduler.worker import best_effort
+from scheduler.worker.best_effort import Work
+from scheduler.worker.chunks import Chunk, Decodes, Prefill
 from scheduler.worker.kv_space import Room
 from scheduler.worker.pacer import Pacer
 from scheduler.worker.reports import Reporter
@@ -24,11 +28,33 @@ class PacedEngine(SimulatedEngine):
         self, profile: Profile, span_tokens: int, score: Score, seed: int, targets: Targets
     ) -> None:
         super().__init__(profile, span_tokens, score, seed)
-        self.pacer = Pacer(targets, profile.chunk_size, profile.block_size)
+        self.pacer = Pacer(targets, profile.chunk_size, profile.block_size, span_tokens=span_tokens)
         self.reporter = Reporter(self.pacer, "", profile.total_blocks, profile.max_sequences)
+        self.best_effort_requests = 0
+        self._best_effort_streams: dict[Job, None] = {}
+        """Oldest first. Those that are not in `decoding` are sitting steps out."""
         self._decoding_prompt_tokens = 0
         self._untimed: deque[tuple[StepShape, float]] = deque()
         self._calibrate()
+
+    @property
+    def paused(self) -> int:
+        return len(self._best_effort_streams) - self._best_effort_decodes
+
+    @property
+    def requests(self) -> int:
+        return super().requests + self.paused
+
+    def add(self, job: Job) -> None:
+        super().add(job)
+        if job.best_effort:
+            self.best_effort_requests += 1
+        else:
+            self.pacer.arrived(job.request.service_class or DEFAULT_CLASS)
+
+    def abort(self, job: Job) -> None:
+        self._take_out(job)
+        self._forget(job)
 
     def end_step(self) -> None:
         self._time(self._shape, self._step_ms)
@@ -43,8 +69,9 @@ class PacedEngine(SimulatedEngine):
             self.reporter.cached([key for key in cache.changed_keys if key in cache])
             self.reporter.evicted([key for key in cache.changed_keys if key not in cache])
             cache.changed_keys.clear()
+        timely, others = self._work()
         return self.reporter.report(
-            self._decodes(), self._prefills(), cache.free_blocks, now_ms, snapshot=snapshot
+            *timely, cache.free_blocks, now_ms, best_effort=others, snapshot=snapshot
         )
 
     def _calibrate(self) -> None:
@@ -60,15 +87,11 @@ class PacedEngine(SimulatedEngine):
 
     def _schedule(self, now_ms: float) -> None:
         self.pacer.tick()
-        while self._decode_blocks > self.cache.free_blocks:
-            self._preempt(next(reversed(self.prefilling or self.decoding)))
-            self.pacer.preempted()
-        if not self.waiting and not self.prefilling:
+        self._preempt_until_decodes_fit()
+        if not (self.waiting or self.prefilling or self.best_effort_requests):
             self.cache.take(self._decode_blocks)
             return
-        free_sequences = self.profile.max_sequences - len(self.decoding) - len(self.prefilling)
-        room = Room(self.cache.free_blocks, free_sequences, self.profile.chunk_size)
-        chunks = self.pacer.plan(self._decodes(), room, self._prefills(), now_ms)
+        chunks = self._plan(now_ms)
         jobs = {job.id: job for job in (*self.prefilling, *self.waiting)}
         # Before any block is taken, which could evict a prefix that the plan counts on.
         for chunk in chunks:
@@ -78,27 +101,108 @@ class PacedEngine(SimulatedEngine):
         for chunk in chunks:
             self._compute(jobs[chunk.id], chunk.tokens)
 
-    def _decodes(self) -> Decodes:
-        generated = self.context_tokens - self._decoding_prompt_tokens
-        unwritten = max(MAX_TOKENS * len(self.decoding) - generated, 0)
-        return Decodes(len(self.decoding), self.context_tokens, unwritten)
+    def _plan(self, now_ms: float) -> list[Chunk]:
+        pacer, (timely, others) = self.pacer, self._work()
+        if others is None:
+            return pacer.plan(timely.decodes, self._room(), timely.prefills, now_ms)
+        while best_effort.must_preempt(pacer, timely, others.decodes.requests, self._room()) and (
+            victim := self._newest_best_effort()
+        ):
+            self._preempt(victim)
+            timely, others = self._work()
+            assert others is not None
+        room = self._room()
+        chunks = pacer.plan(timely.decodes, room, timely.prefills, now_ms)
+        total_blocks = self.cache.total_blocks
+        streams, more = best_effort.fill(pacer, timely, chunks, others, room, total_blocks, now_ms)
+        if streams != self._best_effort_decodes:
+            for index, job in enumerate(self._best_effort_streams):
+                if (index < streams) != (job in self.decoding):
+                    (self._start_decoding if index < streams else self._stop_decoding)(job)
+            self._preempt_until_decodes_fit()
+        return chunks + more
 
-    def _prefills(self) -> list[Prefill]:
-        cache = self.cache
-        prefills = [_prefill(job, cache.blocks(job.computed), True) for job in self.prefilling]
-        for job in self.waiting:
-            runs, found = cache.find(job.request.prefix_keys, job.tokens, job.holding)
-            job.computed = max(found, job.request.cached_tokens)
-            prefills.append(_prefill(job, cache.blocks_in_use(runs), False))
+    def _room(self) -> Room:
+        running = len(self.decoding) + len(self.prefilling) + self.paused
+        # vLLM's token budget holds a chunk beside every decode.
+        budget_tokens = self.profile.chunk_size + self.profile.max_sequences - len(self.decoding)
+        return Room(self.cache.free_blocks, self.profile.max_sequences - running, budget_tokens)
+
+    def _preempt_until_decodes_fit(self) -> None:
+        while self._decode_blocks > self.cache.free_blocks:
+            if victim := self._newest_best_effort():
+                self._preempt(victim)
+            else:
+                self._preempt(next(reversed(self.prefilling or self.decoding)))
+                self.pacer.preempted()
+
+    def _newest_best_effort(self) -> Job | None:
+        prompts = [job for job in self.prefilling if job.best_effort]
+        return next(reversed(prompts or self._best_effort_streams), None)
+
+    def _work(self) -> tuple[Work, Work | None]:
+        """The requests with a latency target, and the best-effort ones if there are any."""
+        decodes, context_tokens = len(self.decoding), self.context_tokens
+        jobs, others = [*self.prefilling, *self.waiting], None
+        if self.best_effort_requests:
+            streams = []
+            for job in self._best_effort_streams:
+                length = job.tokens
+                if joined := self.decoding.get(job):
+                    length += self._steps - joined.steps
+                    context_tokens -= length
+                streams.append((length, MAX_TOKENS + job.request.prompt_tokens - length))
+            decodes -= self._best_effort_decodes
+            totals = map(sum, zip(*streams, strict=True)) if streams else (0, 0)
+            prompts = self._prefills([job for job in jobs if job.best_effort])
+            others = Work(Decodes(len(streams), *totals, streams=streams), prompts)
+            jobs = [job for job in jobs if not job.best_effort]
+        unwritten = max(MAX_TOKENS * decodes - context_tokens + self._decoding_prompt_tokens, 0)
+        return Work(Decodes(decodes, context_tokens, unwritten), self._prefills(jobs)), others
+
+    def _prefills(self, jobs: Sequence[Job]) -> list[Prefill]:
+        cache, prefills = self.cache, []
+        for job in jobs:
+            if started := job in self.prefilling:
+                held_blocks = cache.blocks(job.computed)
+            else:
+                runs, found = cache.find(job.request.prefix_keys, job.tokens, job.holding)
+                job.computed = max(found, job.request.cached_tokens)
+                held_blocks = cache.blocks_in_use(runs)
+            prefills.append(_prefill(job, held_blocks, started))
         return prefills
 
     def _start_decoding(self, job: Job) -> None:
         super()._start_decoding(job)
-        self._decoding_prompt_tokens += job.request.prompt_tokens
+        if job.best_effort:
+            self._best_effort_streams.setdefault(job)
+        else:
+            self._decoding_prompt_tokens += job.request.prompt_tokens
 
     def _stop_decoding(self, job: Job) -> None:
         super()._stop_decoding(job)
-        self._decoding_prompt_tokens -= job.request.prompt_tokens
+        if not job.best_effort:
+            self._decoding_prompt_tokens -= job.request.prompt_tokens
+
+    def _take_out(self, job: Job) -> None:
+        if job in self._best_effort_streams and job not in self.decoding:
+            self._release(job)
+        else:
+            super()._take_out(job)
+
+    def _release(self, job: Job) -> None:
+        super()._release(job)
+        self._best_effort_streams.pop(job, None)
+
+    def _finish(self, job: Job) -> None:
+        self._forget(job)
+        super()._finish(job)
+
+    def _forget(self, job: Job) -> None:
+        if job.best_effort:
+            self.best_effort_requests -= 1
+        else:
+            self.pacer.left(job.request.service_class or DEFAULT_CLASS)
 
 
 def _prefill(job: Job, held_blocks: int, started: bool) -> Prefill:
@@ -112,4 +216,5 @@ def _prefill(job: Job, held_blocks: int, started: bool) -> Prefill:
         started=started,
         generated_tokens=job.generated,
         priority=job.request.priority,
+        prefix_keys=job.request.prefix_keys,
     )

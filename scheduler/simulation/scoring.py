@@ -1,14 +1,14 @@
-"""A request's progress through a simulation, and whether it was served well."""
+"""Judges whether a simulation served its requests well."""
 
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 
-from scheduler.simulation.cache import Holding
-from scheduler.simulation.workload import Profile, Request, Workload, fastest
+from scheduler.simulation.endless import EndlessRun
+from scheduler.simulation.job import Job
+from scheduler.simulation.workload import Profile, Workload, fastest
 from scheduler.targets import Targets, is_stall, verdict
 
 # A load is sustained if nothing is refused, and this share of its requests are good,
@@ -19,38 +19,14 @@ LONGEST_GOOD_SHARE = 0.9
 GAP_BINS_PER_MS = 10
 
 
-@dataclass(slots=True, eq=False)
-class Job:
-    """One request, and how far it has come."""
-
-    id: str
-    request: Request
-    deadline_ms: float
-    """When the judge wants its first token. Policies work out their own, in `due_ms`."""
-    due_ms: float = 0.0
-    generated: int = 0
-    computed: int = 0
-    """Tokens in the cache. While it waits, those that it is expected to find there."""
-    holding: Holding = field(default_factory=Holding)
-    first_token_ms: float = math.inf
-    last_token_ms: float = 0.0
-    slow_gaps: int = 0
-    stalls: int = 0
-    spoilt: bool = False
-    """It has missed a target, and can no longer be good."""
-    ended: bool = False
-
-    @property
-    def tokens(self) -> int:
-        return self.request.prompt_tokens + self.generated
-
-
 class Score:
     """The judge of one run. Its deadlines come from the true curve of the fleet's fastest device.
 
     With `mean_gap`, a stream's mean gap (TPOT) has to meet the target, rather than 99% of its gaps.
     A run is `decided` when every request has ended. It is decided early once it cannot reach the
     attainment `give_up_below`, or with `must_sustain` once it cannot be sustained.
+
+    Best-effort requests must end, but are not judged.
     """
 
     def __init__(
@@ -64,12 +40,27 @@ class Score:
         must_sustain: bool = False,
     ) -> None:
         curve = fastest(fleet).step_time
-        allowed_ms = functools.cache(functools.partial(targets.first_token_ms, curve))
-        self.gap_ms = targets.gap_for(curve)
-        self.jobs = [
-            Job(str(n), request, request.arrival_ms + allowed_ms(request.prompt_tokens))
-            for n, request in enumerate(workload.requests)
-        ]
+
+        @functools.cache
+        def allowed_ms(service_class: str, prompt_tokens: int) -> tuple[float, float]:
+            if targets.is_best_effort(service_class):
+                return math.inf, math.inf
+            own = targets.of(service_class)
+            return own.first_token_ms(curve, prompt_tokens), own.gap_for(curve)
+
+        self.jobs = []
+        for n, request in enumerate(workload.requests):
+            first_ms, gap_ms = allowed_ms(request.service_class, request.prompt_tokens)
+            deadline_ms = request.arrival_ms + first_ms
+            self.jobs.append(Job(str(n), request, deadline_ms, gap_ms, gap_ms == math.inf))
+        self.judged = [job for job in self.jobs if not job.best_effort]
+        if not self.judged:
+            raise ValueError("Every request is best-effort, so there is no target to plan for.")
+        self.gap_targets_ms = sorted({job.gap_ms for job in self.judged})
+        self.gap_ms = self.gap_targets_ms[0]
+        """The tightest of them."""
+        self.endless: EndlessRun | None = None
+        self.on_finish: Callable[[Job], None] = lambda _: None
         self.open = len(self.jobs)
         self.spoilt = self.refused = self.preemptions = 0
         self.decided = False
@@ -78,31 +69,31 @@ class Score:
         self._mean_gap = mean_gap
         self._give_up_below = give_up_below
         self._must_sustain = must_sustain
-        self._latest_due_first = sorted(self.jobs, key=attrgetter("deadline_ms"), reverse=True)
-        self._longest_from = longest_from([request.prompt_tokens for request in workload.requests])
-        self.longest = [j for j in self.jobs if j.request.prompt_tokens >= self._longest_from]
+        self._latest_due_first = sorted(self.judged, key=attrgetter("deadline_ms"), reverse=True)
+        self._longest_from = longest_from([job.request.prompt_tokens for job in self.judged])
+        self.longest = [j for j in self.judged if j.request.prompt_tokens >= self._longest_from]
         """The longest hundredth of the prompts, and any that tie with the shortest of those."""
         self._longest_spoilt = 0
 
     @property
     def attainment(self) -> float:
         """The share of good requests. An unfinished one is bad."""
-        return good_share(self.jobs)
+        return good_share(self.judged)
 
     @property
     def sustained(self) -> bool:
         return not self.open and self._may_be_sustained()
 
     def token(self, job: Job, now_ms: float) -> None:
-        if job.generated:
-            gap_ms = now_ms - job.last_token_ms
-            self.gaps[int(gap_ms * GAP_BINS_PER_MS)] += 1
-            job.slow_gaps += gap_ms > self.gap_ms
-            job.stalls += is_stall(gap_ms, self.gap_ms)
-        else:
+        if not job.generated:
             job.first_token_ms = now_ms
             if now_ms > job.deadline_ms:
                 self._spoil(job)
+        elif not job.best_effort:
+            gap_ms = now_ms - job.last_token_ms
+            self.gaps[int(gap_ms * GAP_BINS_PER_MS)] += 1
+            job.slow_gaps += gap_ms > job.gap_ms
+            job.stalls += is_stall(gap_ms, job.gap_ms)
         job.generated += 1
         job.last_token_ms = now_ms
 
@@ -111,15 +102,19 @@ class Score:
 
         Every replica must have run until `now_ms`.
         """
+        if self.endless:
+            self.endless.sample(now_ms)
         pending = self._latest_due_first
         while pending and pending[-1].deadline_ms < now_ms:
             if not (job := pending.pop()).generated:
                 self._spoil(job)
 
     def finish(self, job: Job) -> None:
+        if self.endless and self.endless.finish(job):
+            return
         late, gaps = job.first_token_ms > job.deadline_ms, job.generated - 1
         if self._mean_gap:
-            bad = late or job.last_token_ms - job.first_token_ms > gaps * self.gap_ms
+            bad = late or job.last_token_ms - job.first_token_ms > gaps * job.gap_ms
         else:
             bad = (
                 verdict(late=late, gaps=gaps, slow_gaps=job.slow_gaps, stalls=job.stalls) != "good"
@@ -127,6 +122,7 @@ class Score:
         if bad:
             self._spoil(job)
         job.ended = True
+        self.on_finish(job)
         self.open -= 1
         self.decided |= not self.open
 
@@ -136,16 +132,16 @@ class Score:
         self.finish(job)
 
     def _spoil(self, job: Job) -> None:
-        if not job.spoilt:
+        if not job.spoilt and not job.best_effort:
             job.spoilt = True
             self.spoilt += 1
             self._longest_spoilt += job.request.prompt_tokens >= self._longest_from
-        self.decided |= 1 - self.spoilt / len(self.jobs) < self._give_up_below - 1e-9
+        self.decided |= 1 - self.spoilt / len(self.judged) < self._give_up_below - 1e-9
         self.decided |= self._must_sustain and not self._may_be_sustained()
 
     def _may_be_sustained(self) -> bool:
         return not self.refused and enough_are_good(
-            len(self.jobs), self.spoilt, len(self.longest), self._longest_spoilt
+            len(self.judged), self.spoilt, len(self.longest), self._longest_spoilt
         )
 
 

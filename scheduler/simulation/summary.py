@@ -1,11 +1,13 @@
 """The figures of one run, small enough to keep and to send between processes."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from scheduler.simulation.scoring import GAP_BINS_PER_MS, Score, good_share
+from scheduler.targets import DEFAULT_CLASS
 
 
 class Percentiles(NamedTuple):
@@ -31,16 +33,22 @@ class RunSummary:
     """Over the gaps of all streams together."""
     refused: int
     preemptions: int
+    attainment_by_class: dict[str, float] = field(default_factory=dict)
+    endless_rates: tuple[float, float] = 0.0, 0.0
+    """The prompt and output tokens a second of an endless job."""
 
     @classmethod
     def of(cls, score: Score, rate_rps: float) -> "RunSummary":
-        jobs = sorted(score.jobs, key=lambda job: job.request.prompt_tokens)
+        jobs = sorted(score.judged, key=lambda job: job.request.prompt_tokens)
         tenths = (jobs[len(jobs) * n // 10 : len(jobs) * (n + 1) // 10] for n in range(10))
         waits_ms = [job.first_token_ms - job.request.arrival_ms for job in jobs if job.generated]
         gaps = {gap / GAP_BINS_PER_MS: count for gap, count in score.gaps.items() if count}
+        by_class = defaultdict(list)
+        for job in jobs:
+            by_class[job.request.service_class or DEFAULT_CLASS].append(job)
         return cls(
             rate_rps=rate_rps,
-            requests=len(jobs),
+            requests=len(score.jobs),
             sustained=score.sustained,
             attainment=score.attainment,
             attainment_longest=good_share(score.longest),
@@ -49,6 +57,8 @@ class RunSummary:
             gap_ms=_percentiles(list(gaps), list(gaps.values())),
             refused=score.refused,
             preemptions=score.preemptions,
+            attainment_by_class={name: good_share(own) for name, own in sorted(by_class.items())},
+            endless_rates=score.endless.rates if score.endless else (0.0, 0.0),
         )
 
 

@@ -36,6 +36,15 @@ class Request(NamedTuple):
     them. The log does not say who shares them, so they take KV blocks of their own."""
 
 
+class EndlessJob(NamedTuple):
+    """Best-effort work that never runs out: as one of its requests ends, another is sent."""
+
+    prompt_tokens: int
+    output_tokens: int
+    concurrency: int
+    """Its open requests, for each replica."""
+
+
 @dataclass(frozen=True)
 class Workload:
     requests: Sequence[Request]

@@ -27,6 +27,7 @@ class Prefill:
     priority: int = 0
     media: Sequence[tuple[int, int]] = ()
     """(start, tokens) of each item that is not encoded yet, in prompt order."""
+    prefix_keys: Sequence[int] = ()
 
     @property
     def remaining_tokens(self) -> int:
@@ -48,6 +49,15 @@ class Decodes(NamedTuple):
     @property
     def tokens(self) -> int:
         return self.requests + self.draft_tokens
+
+    def plus(self, others: "Decodes") -> "Decodes":
+        return Decodes(
+            self.requests + others.requests,
+            self.context_tokens + others.context_tokens,
+            self.unwritten_tokens + others.unwritten_tokens,
+            self.draft_tokens + others.draft_tokens,
+            [*self.streams, *others.streams],
+        )
 
 
 class ChunkKind(enum.Enum):

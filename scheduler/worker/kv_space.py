@@ -54,6 +54,12 @@ class Reservations:
         # One block more for each stream rounds them all up, and any may need a block right now.
         return int(decodes.unwritten_tokens * self.ratio / self.block_size) + decodes.requests
 
+    def held_at(self, length: int) -> int:
+        """The blocks that a stream of this length holds."""
+        if self.layout:
+            return self.layout.blocks(length, length)
+        return blocks_for(length, self.block_size)
+
     def to_finish(self, prompt: Prefill) -> int:
         """The blocks that a prompt has yet to take, and then reserve."""
         return self.to_reach(prompt, prompt.tokens) + self.for_prompt(prompt)
@@ -95,6 +101,11 @@ class StepSpace:
         self._free_sequences -= 1
         self.empty = False
         return True
+
+    def keep_free(self, blocks: int) -> None:
+        """No prompt starts unless it leaves this many blocks, or has the replica to itself."""
+        if not self.empty:
+            self._unclaimed_blocks -= blocks
 
     def stop_starting(self) -> None:
         self._free_sequences = 0

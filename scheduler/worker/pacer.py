@@ -1,7 +1,9 @@
 """Plans each step of a worker: which prompts get a chunk beside the decodes, and how long."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from scheduler.kv_layout import KVLayout
 from scheduler.messages import Grant
@@ -13,22 +15,41 @@ from scheduler.step_budget import (
     step_limit_ms,
 )
 from scheduler.step_time import StepShape, StepTime
-from scheduler.targets import Targets
+from scheduler.targets import DEFAULT_CLASS, Targets
 from scheduler.tuning import TUNING
 from scheduler.worker import calibration
 from scheduler.worker.chunks import Chunk, Decodes, Prefill, next_chunk
 from scheduler.worker.drafts import longest_draft
 from scheduler.worker.fitting import StepTimer
 from scheduler.worker.kv_space import Reservations, Room, StepSpace
+from scheduler.worker.sharing import shared_tokens
 from scheduler.worker.urgency import by_urgency
+
+
+class Allowance(NamedTuple):
+    """What one step can still spend on prefill."""
+
+    tokens: int
+    spare_ms: float
+    step_tokens: int
+    """The tokens that are in the step already."""
 
 
 class Pacer:
     """One worker's policy. Call `tick` and `observe` for every step, `plan` when prompts wait."""
 
     def __init__(
-        self, targets: Targets, chunk_size: int, block_size: int, kv_layout: KVLayout | None = None
+        self,
+        targets: Targets,
+        chunk_size: int,
+        block_size: int,
+        kv_layout: KVLayout | None = None,
+        span_tokens: int = 0,
     ) -> None:
+        """`span_tokens` is what each prefix key stands for, or 0 if prefixes are not cached."""
+        self.span_tokens = span_tokens
+        self.classes: Counter[str] = Counter()
+        """How many requests of each class the worker holds, leaving out best-effort ones."""
         self.chunk_size = chunk_size
         self.block_size = block_size
         self.timer = StepTimer(targets)
@@ -48,7 +69,16 @@ class Pacer:
 
     @property
     def gap_ms(self) -> float:
-        return self.targets.gap_for(self.timer.step_time)
+        """The gap target of the tightest class that has a request here."""
+        return self.targets.tightest_gap(self.classes, self.timer.step_time)
+
+    def arrived(self, service_class: str) -> None:
+        self.classes[service_class] += 1
+
+    def left(self, service_class: str) -> None:
+        self.classes[service_class] -= 1
+        if not self.classes[service_class]:
+            del self.classes[service_class]
 
     def accept(self, grant: Grant, now_ms: float) -> None:
         """Adopts a grant, unless a later one has overtaken it."""
@@ -78,9 +108,11 @@ class Pacer:
     def reserved_blocks(self, decodes: Decodes) -> int:
         return self.reservations.for_decodes(decodes)
 
-    def due_ms(self, prompt_tokens: int, now_ms: float) -> float:
+    def due_ms(
+        self, prompt_tokens: int, now_ms: float, service_class: str = DEFAULT_CLASS
+    ) -> float:
         """The deadline of a request that comes without a placement."""
-        return now_ms + self.targets.first_token_ms(self.step_time, prompt_tokens)
+        return now_ms + self.targets.of(service_class).first_token_ms(self.step_time, prompt_tokens)
 
     def missing_gap(self, decodes: Decodes) -> bool:
         """Whether the decodes alone take longer than the gap target."""
@@ -89,7 +121,7 @@ class Pacer:
 
     def granted_tokens(self, decodes: Decodes, now_ms: float) -> int:
         """What the grant comes to for this batch, at the start of a prompt."""
-        tokens, spare_ms = self._budget(decodes, now_ms)
+        tokens, spare_ms = self.budget(decodes, now_ms)
         fitting = self.step_time.tokens_on_curve(spare_ms, 0, decodes.tokens)
         return min(tokens, max(fitting, self._least_tokens(0)))
 
@@ -97,19 +129,37 @@ class Pacer:
         self, decodes: Decodes, room: Room, prefills: Sequence[Prefill], now_ms: float
     ) -> list[Chunk]:
         """This step's chunks, most urgent first."""
-        step_time = self.step_time
-        budget_tokens, spare_ms = self._budget(decodes, now_ms)
-        budget_tokens = min(budget_tokens, room.budget_tokens)
+        tokens, spare_ms = self.budget(decodes, now_ms)
+        allowance = Allowance(min(tokens, room.budget_tokens), spare_ms, decodes.tokens)
         space = StepSpace(room, decodes, prefills, self.reservations)
         aged_before_ms = now_ms - TUNING.worker_patience_gaps * self.gap_ms
+        ordered = self._in_order(prefills, decodes, now_ms, aged_before_ms)
+        return self.cut(ordered, allowance, space, aged_before_ms)
 
+    def cut(
+        self,
+        prompts: Sequence[Prefill],
+        allowance: Allowance,
+        space: StepSpace,
+        aged_before_ms: float = -math.inf,
+        must_advance: bool = True,
+    ) -> list[Chunk]:
+        """Gives each prompt in turn as long a chunk as the time and the cache have left."""
+        step_time = self.step_time
+        budget_tokens, spare_ms, step_tokens = allowance
         chunks: list[Chunk] = []
-        step_tokens = decodes.tokens
-        for prompt in self._in_order(prefills, decodes, now_ms, aged_before_ms):
-            tokens = self._tokens_within(prompt, spare_ms, step_tokens, must_advance=not chunks)
+        leaders: list[Prefill] = []
+        for prompt in prompts:
+            first = must_advance and not chunks
+            tokens = self._tokens_within(prompt, spare_ms, step_tokens, must_advance=first)
             tokens = min(tokens, budget_tokens, prompt.remaining_tokens)
             if tokens <= 0:
                 break
+            if (
+                leaders
+                and shared_tokens(prompt, leaders, self.span_tokens) > prompt.computed_tokens
+            ):
+                continue  # In the next step it will find this step's work in the cache.
             if not prompt.started and not space.start(prompt):
                 if prompt.due_ms < aged_before_ms and not space.empty:
                     # Smaller prompts would otherwise take each block as it comes free.
@@ -119,6 +169,8 @@ class Pacer:
                 continue
             chunk = next_chunk(prompt, tokens, self.reservations.for_prompt(prompt))
             chunks.append(chunk)
+            if prompt.prefix_keys:
+                leaders.append(prompt)
             budget_tokens -= chunk.tokens
             step_tokens += chunk.tokens
             spare_ms -= step_time.chunk_ms(chunk.start, chunk.tokens)
@@ -134,10 +186,10 @@ class Pacer:
             return max(lengths) if self._round.prompts > 1 else 0
         if self.missing_gap(decodes):
             return 0
-        limit_ms = self._budget(decodes, now_ms)[1] + self._beside_prefill_ms(decodes)
+        limit_ms = self.budget(decodes, now_ms)[1] + self._beside_prefill_ms(decodes)
         return longest_draft(lengths, self.step_time, decodes, limit_ms, backlog, now_ms)
 
-    def _budget(self, decodes: Decodes, now_ms: float) -> tuple[int, float]:
+    def budget(self, decodes: Decodes, now_ms: float) -> tuple[int, float]:
         """The tokens and the time that this step can spend on prefill."""
         if self._round is not None:
             return self._round.chunk_tokens, 1e9

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from scheduler.messages import Grant, Report
 from scheduler.tuning import TUNING
+from scheduler.worker.best_effort import Work, load_of
 from scheduler.worker.chunks import Decodes, Prefill
 from scheduler.worker.pacer import Pacer
+from scheduler.worker.sharing import without_shared_work
 
 
 class Reporter:
@@ -62,6 +64,7 @@ class Reporter:
         free_blocks: int,
         now_ms: float,
         *,
+        best_effort: Work | None = None,
         draining: bool = False,
         snapshot: bool = False,
     ) -> Report:
@@ -70,6 +73,7 @@ class Reporter:
         asked = pacer.grant is not None and pacer.grant.wants_snapshot
         snapshot = snapshot or not self._sequence or (asked and pacer.grant is not self._answered)
         self._answered = pacer.grant
+        prefills = without_shared_work(prefills, pacer.span_tokens, pacer.block_size)
         self._sequence += 1
         self._reported_ms, self._has_news = now_ms, False
         report = Report(
@@ -100,6 +104,9 @@ class Reporter:
             keys_evicted=[] if snapshot else list(self._evicted),
             snapshot=snapshot,
             kv_layout=pacer.reservations.layout,
+            caches_prefixes=pacer.span_tokens > 0,
+            classes=dict(pacer.classes),
+            best_effort=load_of(pacer, best_effort) if best_effort else None,
         )
         self._received = []
         self._added.clear()

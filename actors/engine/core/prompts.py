@@ -28,7 +28,14 @@ def decodes_of(running: Sequence[Request], layout: KVLayout | None) -> Decodes:
     )
 
 
-def prefill_of(scheduler: Scheduler, request: Request, due_ms: float) -> Prefill:
+def each_decode_of(running: Sequence[Request], layout: KVLayout | None) -> Decodes:
+    """As `decodes_of`, with `streams` filled in for any kind of cache."""
+    return decodes_of(running, layout or KVLayout(()))
+
+
+def prefill_of(
+    scheduler: Scheduler, request: Request, due_ms: float, prefix_keys: Sequence[int]
+) -> Prefill:
     cache = scheduler.kv_cache_manager
     tokens, computed = request.num_tokens, request.num_computed_tokens
     hit = cache.empty_kv_cache_blocks
@@ -50,6 +57,7 @@ def prefill_of(scheduler: Scheduler, request: Request, due_ms: float) -> Prefill
         generated_tokens=request.num_output_tokens,
         priority=request.priority,
         media=_unencoded_media(scheduler, request, computed),
+        prefix_keys=prefix_keys,
     )
 
 

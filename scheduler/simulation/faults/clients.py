@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from scheduler.gateway.streams import Failure
 from scheduler.messages import Refusal
-from scheduler.simulation.scoring import Job
+from scheduler.simulation.job import Job
 
 
 def next_token(job: Job, output: Sequence[int]) -> int:

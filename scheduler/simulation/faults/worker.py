@@ -10,8 +10,8 @@ from scheduler.simulation.faults.admission import SimulatedAdmission, SimulatedA
 from scheduler.simulation.faults.clients import Client, next_token
 from scheduler.simulation.faults.invariants import check_step, require
 from scheduler.simulation.faults.network import HELD_UP_MS, Network, Process, SimulatedLink
+from scheduler.simulation.job import Job
 from scheduler.simulation.paced import PacedEngine
-from scheduler.simulation.scoring import Job
 from scheduler.simulation.worker import SimulatedWorker
 from scheduler.worker.quarantine import Quarantine
 
@@ -92,7 +92,8 @@ class MortalWorker(SimulatedWorker):
             require(new.client.fruitless_tries <= MOST_TRIES, "a harmful request is given up")
             new.link.send(new.gateway, new.gateway.on_began, new.id)
             asked = new.client.job
-            job = Job(new.id, asked.request, asked.deadline_ms, generated=len(new.output))
+            terms = asked.deadline_ms, asked.gap_ms, asked.best_effort
+            job = Job(new.id, asked.request, *terms, generated=len(new.output))
             self._tries[job] = new
             self.start(job, new.placement)
 

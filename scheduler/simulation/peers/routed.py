@@ -7,11 +7,13 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.engine import SimulatedEngine
+from scheduler.simulation.job import Job
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.peers.routers import ROUTERS, Option
 from scheduler.simulation.peers.stock import StockEngine, StockSettings
-from scheduler.simulation.scoring import Job, Score
+from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import REPORT_DELAY_MS, Profile, Workload, fastest
 from scheduler.targets import Targets, yardstick_ms
 
@@ -106,6 +108,8 @@ class _Replica:
         option.backlog_tokens = 0
         if engine.prefilling or engine.waiting or self._inbox:
             for job in self.prompts():
+                if job.best_effort and not job.computed:
+                    continue  # Any other request goes before it.
                 option.requests += 1
                 option.backlog_tokens += job.tokens - job.computed
             # A chunk counts as computed once it is scheduled, but a router learns of it at the end.
@@ -137,6 +141,8 @@ class _Routing:
         self._held: dict[Job, int] = {}
 
     def run(self) -> None:
+        if self._score.endless:
+            self._start_endless(self._score.endless)
         arrivals, now_ms = deque(self._score.jobs), 0.0
         while (arrivals or self._held) and not self._score.decided:
             next_report_ms = now_ms + REPORT_DELAY_MS if self._held else math.inf
@@ -152,13 +158,29 @@ class _Routing:
                 job = min(self._held, key=self._held.__getitem__)
                 del self._held[job]
                 self._route(job, now_ms)
+        if self._score.endless:
+            self._score.endless.on_finish = lambda _: None
         for replica in self._replicas:
             if not self._score.decided:
                 replica.run_until(math.inf)
 
+    def _start_endless(self, endless: EndlessRun) -> None:
+        """Every replica is kept at the job's concurrency, with no delay between requests."""
+        homes: dict[Job, _Replica] = {}
+
+        def send(replica: _Replica) -> None:
+            homes[job := endless.next_request(0.0)] = replica
+            replica.engine.add(job)
+
+        endless.on_finish = lambda job: send(homes.pop(job))
+        for replica in self._replicas:
+            replica.next_event_ms = 0.0
+            for _ in range(endless.job.concurrency):
+                send(replica)
+
     def _arrive(self, job: Job, now_ms: float) -> None:
         # Only Paceline's workers read this, and it is the deadline that admission would aim for.
-        job.due_ms = job.deadline_ms
+        job.due_ms = now_ms if job.best_effort else job.deadline_ms
         if job.tokens + job.request.output_tokens > self._most_kv_tokens:
             self._score.refuse(job)
         elif self._held or self._all_are_busy():

@@ -1,10 +1,16 @@
-"""vLLM's own scheduler, first come first served. A test holds it to the real one's steps."""
+"""vLLM's own scheduler. A test holds it to the real one's steps.
 
+It is first come first served, except that best-effort requests get a lower priority, as they would
+under `--scheduling-policy priority`.
+"""
+
+from bisect import insort
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 
 from scheduler.simulation.engine import SimulatedEngine
-from scheduler.simulation.scoring import Job, Score
+from scheduler.simulation.job import Job
+from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Profile
 
 # vLLM's default `cache_aware_admission_threshold`.
@@ -35,6 +41,32 @@ class StockEngine(SimulatedEngine):
         super().__init__(profile, span_tokens, score, seed)
         self._settings = settings
         self._running: dict[Job, None] = {}
+        self._numbers: dict[Job, int] = {}
+        """The order of arrival, kept from the first best-effort request on."""
+        self._arrivals = count()
+
+    def add(self, job: Job) -> None:
+        if job.best_effort and not self._numbers:
+            for earlier in (*self._running, *self.waiting):
+                self._numbers[earlier] = next(self._arrivals)
+        if job.best_effort or self._numbers:
+            self._numbers[job] = next(self._arrivals)
+            insort(self.waiting, job, key=self._rank)
+        else:
+            super().add(job)
+
+    def _rank(self, job: Job) -> tuple[bool, int]:
+        return job.best_effort, self._numbers[job]
+
+    def _requeue(self, job: Job) -> None:
+        if self._numbers:
+            insort(self.waiting, job, key=self._rank)
+        else:
+            super()._requeue(job)
+
+    def _finish(self, job: Job) -> None:
+        self._numbers.pop(job, None)
+        super()._finish(job)
 
     def _schedule(self, now_ms: float) -> None:
         if not self.waiting and not self.prefilling:
@@ -83,20 +115,31 @@ class StockEngine(SimulatedEngine):
 
     def _continue_running(self, budget: int, longest: int) -> int:
         for job in list(self.prefilling):
-            if budget <= 0 or job not in self._running:
+            if budget <= 0:
                 break
+            if job not in self._running:
+                continue
             tokens = min(job.tokens - job.computed, longest, budget)
             while self._blocks_to_compute(job, tokens) > self.cache.free_blocks:
-                self._preempt(next(reversed(self._running)))
-                if job not in self._running:
-                    return budget
-            self._compute(job, tokens)
-            budget -= tokens
+                victim = self._victim()
+                budget += sum([taken for other, taken in self.chunks if other is victim])
+                self._preempt(victim)
+                if victim is job:
+                    break
+            else:
+                self._compute(job, tokens)
+                budget -= tokens
         return budget
+
+    def _victim(self) -> Job:
+        return (
+            max(self._running, key=self._rank) if self._numbers else next(reversed(self._running))
+        )
 
     def _start_waiting(self, budget: int, longest: int) -> None:
         cache = self.cache
-        if self._settings.cache_aware_admission_window and len(self.waiting) > 1:
+        window = self._settings.cache_aware_admission_window
+        if window and len(self.waiting) > 1 and not self._numbers:
             self._move_cached_forward()
         while self.waiting and budget > 0 and len(self._running) < self.profile.max_sequences:
             job = self.waiting[0]

@@ -65,8 +65,8 @@ def never_expire(replica, ticket, charge, now_ms):
     replica.charges[f"{ticket.id}-{now_ms}"] = charge._replace(expires_ms=1e18, work_ms=0, blocks=0)
 
 
-def never_evict(index, bit, added, evicted, update=PrefixIndex.update):
-    update(index, bit, added, ())
+def never_evict(index, bit, added, evicted, change=PrefixIndex._change):
+    change(index, bit, added, ())
 
 
 def forget_the_last_token(failover, stream, *rest, move=Failover._move):
@@ -89,7 +89,7 @@ def wait_for_the_whole_fleet(failover, stream, now_ms):
     [
         (Pacer, "accept", accept_any_grant, only(), "older grant"),
         (Replica, "charge", never_expire, only(), "every charge|all requests end|fails only"),
-        (PrefixIndex, "update", never_evict, only(), "prefix index"),
+        (PrefixIndex, "_change", never_evict, only(), "prefix index"),
         (Failover, "_move", forget_the_last_token, only("kill_worker"), "lost or repeated"),
         (Failover, "output", swallow_the_first_token_after_a_move, only("kill_worker"), "lost or"),
         (

@@ -15,6 +15,7 @@ class Fallback(enum.Enum):
     PREFILL = "prefill"
     NO_FREE_BLOCKS = "no_free_blocks"
     PAUSED = "paused"
+    BEST_EFFORT = "best_effort"
     SPECULATIVE = "speculative"
     CONNECTOR = "connector"
     HYBRID_CACHE = "hybrid_cache"

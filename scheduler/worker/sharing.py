@@ -1,0 +1,44 @@
+"""Finds the prompts on a worker that begin alike, so that their common part is computed once."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from scheduler.worker.chunks import Prefill
+
+
+def shared_tokens(prompt: Prefill, leaders: Iterable[Prefill], span_tokens: int) -> int:
+    """How much of a waiting prompt will be cached once the leaders are done, or 0 if no more than
+    now. With no prefix cache, `span_tokens` is 0."""
+    if prompt.started or not span_tokens:
+        return 0
+    keys, cached = prompt.prefix_keys, prompt.computed_tokens // span_tokens
+    spans = 0
+    for leader in leaders:
+        theirs = leader.prefix_keys
+        both = min(len(keys), len(theirs))
+        if cached < both and keys[cached] == theirs[cached]:
+            common = bisect_left(range(both), True, cached, key=lambda n: keys[n] != theirs[n])
+            spans = max(spans, common)
+    return min(spans * span_tokens, prompt.tokens - 1)
+
+
+def without_shared_work(
+    prefills: Sequence[Prefill], span_tokens: int, block_size: int
+) -> Sequence[Prefill]:
+    """The prompts, each as it will be when those before it are done."""
+    if len(prefills) < 2:
+        return prefills
+    # Prompts that share a span share their first, so only those need be compared.
+    leaders: dict[int, Prefill] = {}
+    counted = []
+    for prompt in prefills:
+        if prompt.prefix_keys:
+            leader = leaders.get(prompt.prefix_keys[0])
+            leaders[prompt.prefix_keys[0]] = prompt
+            shared = shared_tokens(prompt, [leader] if leader else [], span_tokens)
+            if shared > prompt.computed_tokens:
+                blocks = prompt.held_blocks + (shared - prompt.computed_tokens) // block_size
+                prompt = replace(prompt, computed_tokens=shared, held_blocks=blocks)
+        counted.append(prompt)
+    return counted
