@@ -1,14 +1,15 @@
 """What each actor is told at start-up.
 
-`ApiKey`, `Limits` and `Timeouts` are also sections of the configuration, in `cluster.config`. Their
+Each `Section` is also a part of the configuration, in `cluster.config`. Their
 docstrings are the descriptions in docs/configuration.md and in the chart's schema.
 """
 
 import os
 from dataclasses import dataclass
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -19,7 +20,9 @@ from pydantic import (
 )
 
 from scheduler.admission.bounds import QueueLimits
-from scheduler.targets import Targets
+from scheduler.targets import DEFAULT_CLASS, FLEX_CLASS, ServiceClass, Targets
+
+DEFAULT_GROUP = "default"
 
 
 class StartupError(Exception):
@@ -37,6 +40,54 @@ class Section(BaseModel):
     )
 
 
+ClassName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,31}$")]
+
+
+class ClassTargets(Section):
+    gap_ms: PositiveFloat | None = None
+    """This class's target inter-token latency (ITL). The default is the top-level `gap_ms`."""
+    ttft_ms: PositiveFloat | None = None
+    """This class's target time to first token (TTFT). The default is the top-level `ttft_ms`."""
+    best_effort: bool = False
+    """The class has no targets, and gets only the time and memory that no other class needs."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.best_effort and (self.gap_ms or self.ttft_ms):
+            raise ValueError("a best-effort class has no `gap_ms` or `ttft_ms`")
+        return self
+
+
+def _no_built_in_is_redefined(classes: dict[str, ClassTargets]) -> dict[str, ClassTargets]:
+    if DEFAULT_CLASS in classes:
+        raise ValueError(f"the class {DEFAULT_CLASS} takes the top-level `gap_ms` and `ttft_ms`")
+    if FLEX_CLASS in classes and not classes[FLEX_CLASS].best_effort:
+        raise ValueError(f"the class {FLEX_CLASS} is always best-effort")
+    return classes
+
+
+# Each class is a label of several metrics, and goes into every grant.
+Classes = Annotated[
+    dict[ClassName, ClassTargets], Field(max_length=32), AfterValidator(_no_built_in_is_redefined)
+]
+
+
+class TargetSettings(Section):
+    """What can change while the cluster runs, as the `user_config` of `Admission`."""
+
+    gap_ms: PositiveFloat | None = None
+    """Target inter-token latency (ITL). Default: 50, or three one-stream decode steps if longer."""
+    ttft_ms: PositiveFloat = 500
+    """Target time to first token (TTFT). A prompt also gets 5 times its prefill time when idle."""
+    classes: Classes = Field(default={})
+    """Service classes by name. `default`, with the two targets above, and `flex` always exist."""
+
+    @property
+    def targets(self) -> Targets:
+        classes = {name: ServiceClass(**dict(own)) for name, own in self.classes.items()}
+        return Targets(self.gap_ms, self.ttft_ms, classes)
+
+
 class ApiKey(Section):
     key: SecretStr | None = Field(default=None, min_length=1)
     """The key itself. If the configuration is stored anywhere, use `env` instead."""
@@ -46,6 +97,12 @@ class ApiKey(Section):
     """The tenant of this key's requests. With several keys, the default is one tenant for each."""
     best_priority: int | None = None
     """The most urgent (lowest) `priority` that this key may ask for. With several keys, 0."""
+    classes: list[ClassName] | None = Field(default=None, min_length=1)
+    """The service classes that this key may use, its default first. Unset, it may use any."""
+    weight: float = Field(default=1, ge=0.001, le=1000)
+    """Its tenant's share of a busy cluster, against the other tenants' weights."""
+    tokens_per_minute: PositiveInt | None = None
+    """The most prompt and output tokens that this key may use in a minute, over all gateways."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -122,3 +179,5 @@ class GatewaySettings:
     port: int | None
     api_keys: list[ApiKey]
     limits: Limits
+    targets: Targets
+    request_log: str | None

@@ -10,6 +10,8 @@ NAMES = (
     "goodput",
     "pace",
     "placement",
+    "classes",
+    "beside-batch",
     "admission",
     "steady-decode",
     "token-path",

@@ -9,10 +9,10 @@ from ray import serve
 from actors import autoscaling, ray_compat, settings
 from actors.admission.actor import AdmissionActor
 from actors.gateway.actor import GatewayActor
+from actors.replica import worker_deployment
 from actors.worker.actor import WorkerActor
-from cluster.config import DEFAULT_GROUP, Config, ConfigError, WorkerGroup
+from cluster.config import Config, ConfigError, WorkerGroup
 from scheduler.gateway.sizing import gateways_for
-from scheduler.targets import Targets
 
 # Serve kills a stopping actor this long after its drain time, so that it can hand its streams over.
 SHUTDOWN_MARGIN_S = 10
@@ -33,11 +33,11 @@ def application(
     admission = serve.deployment(
         AdmissionActor,
         name="Admission",
-        user_config={"gap_ms": config.gap_ms, "ttft_ms": config.ttft_ms},
+        user_config=config.model_dump(include=set(settings.TargetSettings.model_fields)),
         max_ongoing_requests=1000,
         # On any other node, admission would keep Ray's autoscaler from removing that node.
         **_options(config, environment, timeouts.drain_s, resources=HEAD_NODE),
-    ).bind(config.limits.for_queue(), timeouts)
+    ).bind(config.limits.for_queue(), timeouts, config.classes)
     workers = [
         _worker(config, name, group, environment, admission)
         for name, group in config.groups.items()
@@ -46,7 +46,8 @@ def application(
     if gateway_node:
         node = {ray_compat.node_resource(gateway_node): SLIVER}
     gateway = settings.GatewaySettings(
-        config.model, config.vllm_args, config.host, config.port, config.api_keys, config.limits
+        *(config.model, config.vllm_args, config.host, config.port, config.api_keys),
+        *(config.limits, config.targets, config.request_log),
     )
     return serve.deployment(
         serve.ingress()(GatewayActor),
@@ -94,7 +95,7 @@ def _worker(
     engine = settings.EngineSettings(
         model=config.model,
         vllm_args=[*config.vllm_args, *group.vllm_args],
-        targets=Targets(config.gap_ms, config.ttft_ms),
+        targets=config.targets,
         gpus=devices if on_gpu else 0,
         node_share=_node_share(group, replicas),
         chunk_size=group.chunk_size or config.chunk_size,
@@ -110,7 +111,7 @@ def _worker(
         placement["accelerator_type"] = group.accelerator_type
     return serve.deployment(
         WorkerActor,
-        name="Worker" if name == DEFAULT_GROUP else f"Worker-{name}",
+        name=worker_deployment(name),
         **scale,
         **_options(config, environment, config.timeouts.drain_s, **placement),
     ).bind(name, engine, config.timeouts, admission)

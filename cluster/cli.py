@@ -26,14 +26,14 @@ def _option(help_text: str, *names: str, **options: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _one_message(*expected: type[Exception]) -> Iterator[None]:
+def _one_message(*expected: type[Exception], interrupted: int = 0) -> Iterator[None]:
     try:
         yield
     except expected as error:
         Console(stderr=True, soft_wrap=True).print(f"Error: {error}", markup=False, highlight=False)
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
-        raise typer.Exit(0) from None
+        raise typer.Exit(interrupted) from None
 
 
 class _ServeCommand(TyperCommand):
@@ -98,6 +98,9 @@ def serve(
             "Clients must send one of these keys. Default: $PACELINE_API_KEY.", metavar="KEY..."
         ),
     ] = None,
+    request_log: Annotated[
+        Path | None, _option("Add a JSON line for every request to this file. It holds no text.")
+    ] = None,
     ray_address: Annotated[
         str | None, _option("Run on the Ray cluster at this address. Default: start a private Ray.")
     ] = None,
@@ -135,6 +138,7 @@ def serve(
         "gap_ms": gap_ms,
         "ttft_ms": ttft_ms,
         "chunk_size": chunk_size,
+        "request_log": request_log and str(request_log),
         "steady_decode": steady_decode,
         "token_major_mrope": token_major_mrope,
     }
@@ -149,6 +153,9 @@ def serve(
         values |= {key: value for key, value in given.items() if value is not None}
         settings = validate(values)
         update = {"vllm_args": settings.vllm_args + flags, "port": settings.port or 8000}
+        if settings.request_log is not None:
+            # A gateway has another working directory than this process.
+            update["request_log"] = str(Path(settings.request_log).expanduser().absolute())
         if api_key:
             update["api_keys"] = [{"key": key} for key in api_key]
         settings = validate(dict(settings) | update)
@@ -158,16 +165,23 @@ def serve(
         Launch(settings, name, ray_address, verbose).run()
 
 
+LOCAL_URL = "http://127.0.0.1:8000"
+Url = Annotated[str, typer.Option(help="The address of any gateway.")]
+ClientKey = Annotated[
+    str | None,
+    _option("One of the cluster's API keys.", envvar=["PACELINE_API_KEY", "VLLM_API_KEY"]),
+]
+
+
 # Typer's own complaint about an extra word would quote it, and it may be a second API key.
 @app.command(context_settings={"allow_extra_args": True})
 def status(
     context: typer.Context,
-    url: Annotated[str, typer.Option(help="The address of any gateway.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[
-        str | None,
-        _option("One of the cluster's API keys.", envvar=["PACELINE_API_KEY", "VLLM_API_KEY"]),
-    ] = None,
-    watch: Annotated[bool, _option("Keep the view up to date.", "--watch")] = False,
+    url: Url = LOCAL_URL,
+    api_key: ClientKey = None,
+    watch: Annotated[
+        bool, _option("Keep the view up to date, and add each class's traffic.", "--watch")
+    ] = False,
     as_json: Annotated[bool, _option("Print what GET /cluster returns.", "--json")] = False,
     profile: Annotated[
         str | None,
@@ -198,6 +212,36 @@ def status(
             view.watch(console, url, api_key)
         else:
             console.print(view.render(cluster))
+
+
+@app.command(context_settings={"allow_extra_args": True})
+def batch(
+    context: typer.Context,
+    source: Annotated[
+        Path, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")
+    ],
+    output: Annotated[
+        Path,
+        _option(
+            "Where the answers go. Lines that it already answers are skipped.", "--output", "-o"
+        ),
+    ],
+    url: Url = LOCAL_URL,
+    api_key: ClientKey = None,
+    concurrency: Annotated[
+        int | None,
+        _option("The most requests open at once. Default: 256 a replica, up to 4096.", min=1),
+    ] = None,
+) -> None:
+    """Run a file of requests as best-effort work. If it is stopped, run it again to carry on."""
+    if context.args:
+        context.fail("batch takes one file, and one key after --api-key.")
+    from cluster.batch.lines import BatchError
+    from cluster.batch.run import run_batch
+    from cluster.status import UnreachableError
+
+    with _one_message(BatchError, UnreachableError, interrupted=130):
+        run_batch(source, output, url, api_key, concurrency)
 
 
 app.command()(simulate)

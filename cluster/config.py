@@ -14,10 +14,16 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from actors import vllm_flags
-from actors.settings import ApiKey, Limits, Section, Timeouts
+from actors.settings import (
+    DEFAULT_GROUP,
+    ApiKey,
+    Limits,
+    Section,
+    TargetSettings,
+    Timeouts,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_GROUP = "default"
 
 GroupName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?$")]
 
@@ -73,7 +79,7 @@ class WorkerGroup(Section):
         return self
 
 
-class Config(Section):
+class Config(TargetSettings):
     version: Literal[1] = 1
     """The version of this format."""
     model: str = Field(default=DEFAULT_MODEL, min_length=1)
@@ -90,10 +96,6 @@ class Config(Section):
     """The address that the gateways listen on, if `port` is set."""
     port: int | None = Field(default=None, ge=1, le=65535)
     """The gateways' port: 8000 under `paceline serve`. If unset, clients use Ray Serve's proxy."""
-    gap_ms: PositiveFloat | None = None
-    """Target inter-token latency (ITL). Default: 50, or three one-stream decode steps if longer."""
-    ttft_ms: PositiveFloat = 500
-    """Target time to first token (TTFT). A prompt also gets 5 times its prefill time when idle."""
     chunk_size: PositiveInt | None = None
     """The most prompt tokens prefilled in one step. The default depends on the device's memory."""
     steady_decode: bool = True
@@ -102,6 +104,8 @@ class Config(Section):
     """Stores multimodal (M-RoPE) positions compactly. Default: on for CPU, off for CUDA."""
     api_keys: list[ApiKey] = Field(default=[])
     """The keys that clients may use. Default: `PACELINE_API_KEY` or `VLLM_API_KEY`, if set."""
+    request_log: str | None = Field(default=None, min_length=1)
+    """A file on each gateway's node, to which it adds a JSON line for every request."""
     groups: dict[GroupName, WorkerGroup] = Field(
         default={DEFAULT_GROUP: WorkerGroup()}, min_length=1
     )
@@ -131,6 +135,17 @@ class Config(Section):
             self.devices_per_replica(group)
             if len(self.groups) > 1 and not (group.replicas or group.autoscaling or self.replicas):
                 raise ValueError(f"with several groups, {name} needs `replicas` or `autoscaling`")
+        return self
+
+    @model_validator(mode="after")
+    def _known_classes(self) -> Self:
+        known = self.targets.class_names
+        for number, key in enumerate(self.api_keys, 1):
+            if unknown := [name for name in key.classes or () if name not in known]:
+                raise ValueError(
+                    f"API key {number} names the class {unknown[0]}, "
+                    f"and the classes are {', '.join(known)}"
+                )
         return self
 
     def devices_per_replica(self, group: WorkerGroup) -> int:

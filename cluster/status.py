@@ -4,7 +4,8 @@ import json
 import time
 import urllib.error
 import urllib.request
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -13,6 +14,9 @@ from rich.text import Text
 
 from actors.gateway.access import configured_keys
 from cluster.config import Config
+from cluster.traffic import Traffic
+
+T = TypeVar("T")
 
 REFRESH_S = 1.0
 
@@ -31,10 +35,19 @@ def first_key(config: Config) -> str | None:
     return next((key.reveal() for key in configured_keys(config.api_keys)), None)
 
 
-def fetch(url: str, api_key: str | None, path: str = "/cluster") -> Any:
+def base_url(url: str) -> str:
+    """A gateway's address, from any of the ways in which people write it."""
     if not url.startswith(("http://", "https://")):
         url = f"http://{url}"
-    url = url.rstrip("/").removesuffix("/v1")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def fetch(url: str, api_key: str | None, path: str = "/cluster") -> Any:
+    return _get(url, api_key, path, lambda body: json.loads(body or "{}"))
+
+
+def _get(url: str, api_key: str | None, path: str, parse: Callable[[bytes], T]) -> T:
+    url = base_url(url)
     api_key = (api_key or "").strip()
     if not api_key.isprintable():
         # urllib's own error would quote the key.
@@ -46,7 +59,7 @@ def fetch(url: str, api_key: str | None, path: str = "/cluster") -> Any:
         # $http_proxy is meant for the internet, and usually cannot reach a local cluster.
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(request, timeout=10) as response:
-            return json.loads(response.read() or "{}")
+            return parse(response.read())
     except urllib.error.HTTPError as error:
         advice = {401: "Give --api-key.", 503: "It is starting, or admission is restarting."}
         raise UnreachableError(
@@ -58,10 +71,13 @@ def fetch(url: str, api_key: str | None, path: str = "/cluster") -> Any:
 
 
 def watch(console: Console, url: str, api_key: str | None) -> None:
+    traffic = Traffic()
     with Live(console=console, auto_refresh=False) as live:
         while True:
             try:
-                live.update(render(fetch(url, api_key)), refresh=True)
+                cluster = fetch(url, api_key)
+                traffic.observe(_get(url, api_key, "/metrics", bytes.decode), time.monotonic())
+                live.update(Group(render(cluster), Text(), traffic.table()), refresh=True)
             except UnreachableError as error:
                 live.update(Text(str(error), "red"), refresh=True)
             time.sleep(REFRESH_S)
@@ -90,10 +106,15 @@ def render(cluster: dict[str, Any]) -> RenderableType:
         warnings += [f"{replica['id']}: {warning}" for warning in replica["warnings"]]
         if replica["missing_gap"]:
             warnings.append(f"{replica['id']} cannot meet the gap target with this many streams.")
+    for group, count in cluster.get("starting", {}).items():
+        for _ in range(count):
+            table.add_row(Text(group, "dim"), Text("starting", "yellow"))
     queue = cluster["admission"]
+    best_effort = queue.get("queued_best_effort")
     heading = (
         f"Replicas: {len(cluster['replicas'])}   Gateways: {len(cluster['gateways'])}   "
-        f"Queued: {queue['queued']:,} ({queue['queued_tokens']:,} tokens)\n"
+        f"Queued: {queue['queued']:,} ({queue['queued_tokens']:,} tokens)"
+        + (f", and {best_effort:,} best-effort\n" if best_effort else "\n")
     )
     body = table if table.rows else Text("No replica is ready.", "yellow")
     return Group(Text(heading), body, *(Text(warning, "yellow") for warning in warnings))

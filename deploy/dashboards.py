@@ -16,6 +16,8 @@ from grafana_foundation_sdk.models.dashboard import (
 )
 
 SOURCE = DataSourceRef(type_val="prometheus", uid="${source}")
+GOOD = 'paceline_requests_total{outcome="good"}'
+JUDGED = 'paceline_requests_total{outcome!~"cancelled|done"}'
 Panel = stat.Panel | timeseries.Panel
 
 
@@ -96,8 +98,8 @@ def _dashboard(uid: str, title: str, rows: dict[str, list[Panel]]) -> dashboard.
 
 
 def overview() -> dashboard.Dashboard:
-    good = rate('paceline_requests_total{outcome="good"}')
-    judged = rate('paceline_requests_total{outcome!="cancelled"}')
+    good = rate(GOOD)
+    judged = rate(JUDGED)
     ready = total('paceline_replicas{state="ready"}')
     output = rate("vllm:generation_tokens_total")
     target = f"max({series('paceline_replica_gap_target_seconds')})"
@@ -176,8 +178,48 @@ def overview() -> dashboard.Dashboard:
             {"{{state}}": total("paceline_replicas", "state")},
         ),
     ]
-    rows = {"Now": headline, "Latency": latency, "Traffic": traffic, "Faults": faults}
+    rows = {"Now": headline, "Latency": latency, "Traffic": traffic}
+    rows |= {"Classes and tenants": _classes_and_tenants(), "Faults": faults}
     return _dashboard("paceline-overview", "Paceline: cluster", rows)
+
+
+def _classes_and_tenants() -> list[Panel]:
+    def slowest_hundredth(histogram: str) -> dict[str, str]:
+        return {
+            "{{class}}": f"histogram_quantile(0.99, {rate(f'{histogram}_bucket', 'class, le')})"
+        }
+
+    def tokens(kind: str) -> dict[str, str]:
+        return {"{{tenant}}": rate(f'paceline_tenant_tokens_total{{kind="{kind}"}}', "tenant")}
+
+    return [
+        graph(
+            "Attainment by class",
+            "percentunit",
+            "The share of streams that met their class's targets.",
+            {"{{class}}": f"{rate(GOOD, 'class')} / {rate(JUDGED, 'class')}"},
+        ),
+        graph(
+            "First token by class",
+            "s",
+            "The 99th percentile.",
+            slowest_hundredth("paceline_first_token_seconds"),
+        ),
+        graph(
+            "Gap by class", "s", "The 99th percentile.", slowest_hundredth("paceline_gap_seconds")
+        ),
+        graph("Prompts by tenant", "short", "Tokens a second.", tokens("prompt")),
+        graph("Output by tenant", "short", "Tokens a second.", tokens("completion")),
+        graph(
+            "Best-effort work",
+            "short",
+            "Requests that get only what the others leave.",
+            {
+                "queued": total("paceline_queued_best_effort_requests"),
+                "on replicas": total("paceline_replica_best_effort_requests"),
+            },
+        ),
+    ]
 
 
 def scheduler() -> dashboard.Dashboard:

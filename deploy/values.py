@@ -136,6 +136,7 @@ def schema() -> dict[str, Any]:
         groups=dict[GroupName, group],  # type: ignore[valid-type]
     )
     document: dict[str, Any] = values.model_json_schema()
-    # Without this, the schema would accept any group whose name does not match the pattern.
-    document["properties"]["groups"]["additionalProperties"] = False
+    # Without this, the schema would accept any group or class whose name breaks the pattern.
+    for named in ("groups", "classes"):
+        document["properties"][named]["additionalProperties"] = False
     return document

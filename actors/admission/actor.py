@@ -1,7 +1,6 @@
 """The admission actor: passes messages to `scheduler.admission`, and its decisions on."""
 
 import asyncio
-import dataclasses
 import os
 import time
 from typing import Any
@@ -10,6 +9,7 @@ import msgspec
 
 from actors import metrics
 from actors.admission import status
+from actors.admission.starting import StartingReplicas
 from actors.background import Background
 from actors.links.link import Endpoint, Link
 from actors.messages import (
@@ -26,11 +26,12 @@ from actors.messages import (
     Roster,
     Submit,
     Topic,
+    Used,
     WorkerJoined,
 )
 from actors.ray_compat import name_of, prepare_replica
 from actors.replica import now_ms, own_address
-from actors.settings import Timeouts
+from actors.settings import Classes, TargetSettings, Timeouts
 from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
 from scheduler.admission.lag import Lag
@@ -42,8 +43,13 @@ from scheduler.tuning import TUNING
 class AdmissionActor:
     """Holds a link to each gateway and worker. It stores nothing that they cannot tell it again."""
 
-    async def __init__(self, limits: QueueLimits, timeouts: Timeouts) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, limits: QueueLimits, timeouts: Timeouts, classes: Classes | None = None
+    ) -> None:
+        """`classes` stand for as long as the `user_config` does not give any."""
         prepare_replica()
+        self._configured = {"classes": classes or {}}
+        self._starting = StartingReplicas()
         # The wall clock orders this actor after the one that it replaces, with nothing stored.
         epoch = time.time_ns() // 10**6
         self._core = Admission(Targets(), limits, epoch, SPAN_TOKENS, Lag())
@@ -61,7 +67,8 @@ class AdmissionActor:
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Serve calls this at start-up, and again whenever the latency targets change."""
-        self._core.retarget(_targets(user_config))
+        self._core.retarget(TargetSettings.model_validate(self._configured | user_config).targets)
+        self._announce()
 
     async def address(self) -> str:
         return self._endpoint.address
@@ -81,6 +88,8 @@ class AdmissionActor:
                     link.send(Refused(refusal))
             case Cancel(ticket_id):
                 self._core.cancel(ticket_id)
+            case Used(usages):
+                self._core.used(usages, now_ms())
             case CutOff(workers):
                 self._core.cut_off(self._addresses[link], workers)
             case Jittered(peak_ms):
@@ -109,7 +118,8 @@ class AdmissionActor:
             self._announce()
 
     async def answer(self, topic: Topic) -> bytes:
-        cluster = status.describe(self._core, self._workers, self._gateways, os.getpid())
+        starting = await self._starting.by_group()
+        cluster = status.describe(self._core, self._workers, self._gateways, starting, os.getpid())
         if topic == "status":
             return msgspec.json.encode(cluster)
         return metrics.pack(status.gauges(cluster), admission=name_of(self._endpoint.address))
@@ -121,7 +131,7 @@ class AdmissionActor:
 
     def _announce(self) -> None:
         serving = [self._workers[worker] for worker in self._core.serving()]
-        roster = Roster(serving, list(self._links))
+        roster = Roster(serving, list(self._links), self._core.targets)
         for gateway in self._gateways:
             self._links[gateway].send(roster)
 
@@ -137,13 +147,3 @@ class AdmissionActor:
             self._decide()
             for worker, grant, demand in self._core.renew_grants(now_ms()):
                 self._links[worker].send(Granted(grant, demand))
-
-
-def _targets(user_config: dict[str, Any]) -> Targets:
-    known = [field.name for field in dataclasses.fields(Targets)]
-    for name, value in user_config.items():
-        if name not in known:
-            raise ValueError(f"Admission's user_config takes {' and '.join(known)}, not {name!r}.")
-        if isinstance(value, int | float) and not value > 0:
-            raise ValueError(f"Admission's user_config needs {name} above 0, not {value}.")
-    return msgspec.convert(user_config, Targets)

@@ -1,15 +1,17 @@
-"""Checks a request's API key, finds its tenant, and holds its body to the limits."""
+"""Checks a request's API key, finds its tenant and class, and holds its body to the limits."""
 
 import hashlib
 import hmac
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from actors.gateway.caller import ApiError, Caller
 from actors.settings import ApiKey, Limits, StartupError
+from scheduler.messages import Quota
+from scheduler.targets import DEFAULT_CLASS, FLEX_CLASS, Targets
 
 KEY_VARIABLES = ("PACELINE_API_KEY", "VLLM_API_KEY")
 MAX_TENANT_CHARACTERS = 128
@@ -24,7 +26,7 @@ class Keyring:
     """Holds the digest of each API key. With no keys, it lets every request in."""
 
     def __init__(self, keys: Sequence[ApiKey]) -> None:
-        self._keys: list[tuple[bytes, ApiKey]] = []
+        self._keys: list[tuple[bytes, ApiKey, Quota | None]] = []
         for number, key in enumerate(keys, 1):
             secret = key.reveal()
             if not secret:
@@ -34,38 +36,66 @@ class Keyring:
                 # Otherwise one client could claim another's tenant, or a more urgent priority.
                 tenant, best = key.tenant or f"key-{number}", key.best_priority or 0
                 key = key.model_copy(update={"tenant": tenant, "best_priority": best})
-            self._keys.append((_digest(secret.encode()), key))
+            limit = key.tokens_per_minute
+            quota = Quota(f"key-{number}", limit) if limit else None
+            self._keys.append((_digest(secret.encode()), key, quota))
+
+    @property
+    def tenants(self) -> list[str]:
+        return [key.tenant for _, key, _ in self._keys if key.tenant]
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
-        key = self._find(headers) if self._keys else None
+        key, quota = self._find(headers) if self._keys else (None, None)
         tenant = (key and key.tenant) or headers.get("x-tenant", "")
         if len(tenant) > MAX_TENANT_CHARACTERS:
             raise ApiError(
                 400, f"X-Tenant is over the limit of {MAX_TENANT_CHARACTERS} characters."
             )
-        return Caller(tenant, key.best_priority if key else None)
+        if key is None:
+            return Caller(tenant)
+        return Caller(tenant, key.best_priority, key.classes, key.weight, quota)
 
-    def _find(self, headers: Mapping[str, str]) -> ApiKey:
+    def _find(self, headers: Mapping[str, str]) -> tuple[ApiKey, Quota | None]:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = bearer if scheme.lower() == "bearer" else headers.get("x-api-key", "")
         # Digests are equally long and every key is compared, so timing reveals nothing of a key.
         digest = _digest(offered.encode("latin-1"))
-        matches = [key for known, key in self._keys if hmac.compare_digest(digest, known)]
+        matches = [entry for entry in self._keys if hmac.compare_digest(digest, entry[0])]
         if not matches:
             raise ApiError(401, "Send a valid API key, as `Authorization: Bearer KEY`.")
-        return matches[0]
+        return matches[0][1:]
 
 
 def _digest(secret: bytes) -> bytes:
     return hashlib.sha256(secret).digest()
 
 
+def choose_class(caller: Caller, header: str | None, flex: bool, targets: Targets) -> None:
+    """Takes the class from X-Service-Class, else from `service_tier`, else from the key."""
+    asked = header or (FLEX_CLASS if flex else None)
+    if asked is not None and asked not in targets.class_names:
+        known = ", ".join(targets.class_names)
+        raise ApiError(400, f"X-Service-Class names no class. The classes are {known}.")
+    if asked is not None and caller.classes and asked not in caller.classes:
+        allowed = ", ".join(caller.classes)
+        raise ApiError(403, f"This key may not use the class {asked}. It may use {allowed}.")
+    caller.service_class = asked or (caller.classes[0] if caller.classes else DEFAULT_CLASS)
+    caller.best_effort = targets.is_best_effort(caller.service_class)
+
+
+class Asked(NamedTuple):
+    """What the gateway itself needs from a body."""
+
+    streams: int
+    flex: bool
+
+
 def too_large(limits: Limits) -> ApiError:
     return ApiError(413, f"The body is over the limit of {limits.body_bytes} bytes (body_bytes).")
 
 
-def check_body(body: bytes, limits: Limits) -> int:
-    """Refuses a body that is past a limit, and returns how many streams it asks for."""
+def check_body(body: bytes, limits: Limits) -> Asked:
+    """Refuses a body that is past a limit."""
     too_deep = ApiError(400, f"The body nests over {limits.json_depth} levels deep (json_depth).")
     try:
         request = msgspec.json.decode(body)
@@ -92,7 +122,7 @@ def check_body(body: bytes, limits: Limits) -> int:
     modalities = request.get("modalities")
     if isinstance(modalities, list) and "audio" in modalities:
         raise ApiError(400, "Speech output is not supported; ask for text.", param="modalities")
-    return prompts * int(n)
+    return Asked(prompts * int(n), request.get("service_tier") == FLEX_CLASS)
 
 
 def _count(value: object) -> float:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from ray.serve.handle import DeploymentHandle
@@ -12,10 +13,12 @@ from starlette.types import ASGIApp
 from actors import metrics
 from actors.background import Background
 from actors.gateway.access import Keyring, configured_keys
+from actors.gateway.accounts import Accounts
 from actors.gateway.caller import ApiError
 from actors.gateway.http import HttpApp
 from actors.gateway.listener import Listener, is_loopback
 from actors.gateway.outcomes import Outcomes
+from actors.gateway.request_log import RequestLog
 from actors.gateway.streams import Streams
 from actors.heap import lasting_objects
 from actors.links.link import Endpoint, Link
@@ -61,6 +64,7 @@ class GatewayActor:
         self._background = Background()
         self._endpoint = Endpoint(self, own_address(), timeouts.link_s, self._background)
         self._outcomes = Outcomes()
+        self._targets = settings.targets
         self._streams = Streams(
             self._endpoint,
             admission,
@@ -74,7 +78,15 @@ class GatewayActor:
         with lasting_objects():
             vllm = await self._api.start(self._core, self._streams)
         pages = {"/health": self._health, "/metrics": self._metrics, "/cluster": self._cluster}
-        self._http = HttpApp(vllm, pages, keyring, settings.limits, self._outcomes)
+        registry, sinks, self._log = self._outcomes.registry, [*self._api.sinks], None
+        if settings.request_log is not None:
+            self._log = RequestLog(Path(settings.request_log), registry)
+            self._background.start("request log", self._log.run())
+            sinks.append(self._log.add)
+        accounts = Accounts(self._api.model_name, keyring.tenants, registry, sinks)
+        self._http = HttpApp(
+            vllm, pages, keyring, settings.limits, self._outcomes, accounts, lambda: self._targets
+        )
         self._listener = None
         if settings.port is not None:
             self._listener = Listener(
@@ -98,6 +110,8 @@ class GatewayActor:
             self._stopping = True
             await asyncio.sleep(self._notice_s)
             await self._listener.close()
+        if self._log is not None:
+            await self._log.flush()
 
     async def __del__(self) -> None:
         if hasattr(self, "_stopping") and not self._endpoint.closed:
@@ -109,14 +123,17 @@ class GatewayActor:
         if isinstance(message, Output):
             self._core.accept(message.payload)
         self._streams.receive(link, message)
-        if isinstance(message, Roster) and (workers := self._streams.peers.workers.values()):
-            self._api.follow([worker.engine for worker in workers])
+        if isinstance(message, Roster):
+            self._targets = message.targets or self._targets
+            self._outcomes.expect(self._targets)
+            if workers := self._streams.peers.workers.values():
+                self._api.follow([worker.engine for worker in workers])
 
     def lost(self, link: Link) -> None:
         self._streams.lost(link)
 
     async def answer(self, topic: Topic) -> bytes:
-        families = [*self._outcomes.registry.collect(), *self._api.collect()]
+        families = [*self._outcomes.registry.collect(), *self._api.collect(self._streams.waiting)]
         return metrics.pack(families, gateway=name_of(self._endpoint.address))
 
     async def _health(self) -> Response:

@@ -1,15 +1,30 @@
 """Judges each stream against the latency targets, as its client sees it."""
 
-from typing import Literal, get_args
+from collections.abc import Iterable
+from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from actors.gateway.caller import Outcome
 from actors.metrics import LATENCY_BUCKETS_S
 from scheduler.messages import Reason
-from scheduler.targets import Pace
+from scheduler.targets import Pace, Targets
 
-Outcome = Literal["good", "late", "uneven", "refused", "failed", "cancelled"]
 REFUSALS = (*(reason.value for reason in Reason), "unauthorized", "bad_request", "gateway_full")
+
+
+class Latencies(NamedTuple):
+    """One class's histograms."""
+
+    first_token: Histogram
+    gap: Histogram
+    queue_wait: Histogram
+
+    def token(self, pace: Pace, now_ms: float) -> None:
+        if (gap_ms := pace.token(now_ms)) is None:
+            self.first_token.observe((now_ms - pace.arrived_ms) / 1000)
+        else:
+            self.gap.observe(gap_ms / 1000)
 
 
 class Outcomes:
@@ -17,12 +32,14 @@ class Outcomes:
         self.registry = registry = CollectorRegistry()
 
         def seconds(name: str, description: str) -> Histogram:
-            full_name = f"paceline_{name}_seconds"
-            return Histogram(full_name, description, buckets=LATENCY_BUCKETS_S, registry=registry)
+            full_name, buckets = f"paceline_{name}_seconds", LATENCY_BUCKETS_S
+            return Histogram(full_name, description, ["class"], buckets=buckets, registry=registry)
 
-        self._first_token = seconds("first_token", "From arrival to the first token.")
-        self._gap = seconds("gap", "Between two tokens of a stream.")
-        self.queue_wait = seconds("queue_wait", "From arrival to placement on a replica.")
+        self._histograms = Latencies(
+            seconds("first_token", "From arrival to the first token."),
+            seconds("gap", "Between two tokens of a stream."),
+            seconds("queue_wait", "From arrival to placement on a replica."),
+        )
         self.open_streams = Gauge(
             "paceline_open_streams", "Streams queued or running.", registry=registry
         )
@@ -30,19 +47,28 @@ class Outcomes:
             "paceline_failovers", "Streams that lost their worker.", registry=registry
         )
         self.requests = Counter(
-            "paceline_requests", "Streams, by how they ended.", ["outcome"], registry=registry
+            "paceline_requests",
+            "Streams, by how they ended.",
+            ["outcome", "class"],
+            registry=registry,
         )
         self.refusals = Counter(
             "paceline_refusals", "Requests turned away, by reason.", ["reason"], registry=registry
         )
         # A series that begins at its first event would hide that event from `rate`.
-        for outcome in get_args(Outcome):
-            self.requests.labels(outcome)
         for reason in REFUSALS:
             self.refusals.labels(reason)
+        self.expect(Targets())
 
-    def token(self, pace: Pace, now_ms: float) -> None:
-        if (gap_ms := pace.token(now_ms)) is None:
-            self._first_token.observe((now_ms - pace.arrived_ms) / 1000)
-        else:
-            self._gap.observe(gap_ms / 1000)
+    def expect(self, targets: Targets) -> None:
+        """Begins each class's series."""
+        for name in targets.class_names:
+            unused: Iterable[Outcome] = ["good", "late", "uneven"]
+            if not targets.is_best_effort(name):
+                unused = ["done"]
+                self.latencies(name)
+            for outcome in set(get_args(Outcome)).difference(unused):
+                self.requests.labels(outcome, name)
+
+    def latencies(self, service_class: str) -> Latencies:
+        return Latencies(*[histogram.labels(service_class) for histogram in self._histograms])

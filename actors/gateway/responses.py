@@ -1,5 +1,7 @@
 """Turns an `ApiError` into an HTTP status where it can, and into an error event where it cannot."""
 
+import math
+
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
@@ -15,8 +17,10 @@ class HeldResponse:
 
     def __init__(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
         self._caller = caller
-        self._client = scope, receive, send
-        self._send = send
+        self.status: int | None = None
+        """What the client was sent, if anything."""
+        self._client = scope, receive, self._send
+        self._send_to_client = send
         self._held: list[Message] = []
         self._released = False
         self._ended = False
@@ -28,8 +32,7 @@ class HeldResponse:
             self._ended = not message.get("more_body")
             await self._send(message)
         elif self._caller.error is not None:
-            self._ended = True
-            await error_response(self._caller.error)(*self._client)
+            await self.refuse(self._caller.error)
         else:
             self._held.append(message)
             is_body = message["type"] == "http.response.body"
@@ -38,11 +41,32 @@ class HeldResponse:
                 while self._held:
                     await self._send(self._held.pop(0))
 
+    async def refuse(self, error: ApiError) -> None:
+        self._caller.error, self._ended = error, True
+        await error_response(error)(*self._client)
+
+    async def _send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            if self._caller.quota is not None:
+                message["headers"] = [*message["headers"], *_rate_limit_headers(self._caller)]
+        await self._send_to_client(message)
+
     async def finish(self) -> None:
         """Ends a failed stream with an error event, if vLLM has not: its Responses API does not."""
         if self._caller.error is not None:
             event = b"event: error\ndata: %b\n\n" % bytes(error_response(self._caller.error).body)
             await self.send({"type": "http.response.body", "body": event})
+
+
+def _rate_limit_headers(caller: Caller) -> list[tuple[bytes, bytes]]:
+    """OpenAI's. What is left is known only if admission has answered for this request."""
+    assert caller.quota is not None
+    limit, left = caller.quota.tokens_per_minute, caller.quota_left
+    values: dict[str, object] = {"limit": limit}
+    if left is not None:
+        values |= {"remaining": left, "reset": f"{math.ceil(60 * (1 - left / limit))}s"}
+    return [(f"x-ratelimit-{name}-tokens".encode(), f"{v}".encode()) for name, v in values.items()]
 
 
 def error_response(error: ApiError) -> Response:

@@ -3,15 +3,16 @@
 import asyncio
 import os
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ray.serve.handle import DeploymentHandle
 
 from actors.background import Background
-from actors.gateway.caller import CALLER, ApiError, Caller
-from actors.gateway.outcomes import Outcomes
+from actors.gateway.caller import CALLER, ApiError, Caller, Outcome, StreamAccount
+from actors.gateway.outcomes import Latencies, Outcomes
 from actors.gateway.peers import Peers
 from actors.links.admission_link import AdmissionLink
 from actors.links.link import Endpoint, Link
@@ -31,13 +32,14 @@ from actors.messages import (
     Roster,
     Run,
     Submit,
+    Used,
 )
 from actors.replica import node_address, now_ms
 from scheduler.gateway import streams as decisions
 from scheduler.gateway.failover import Failover
 from scheduler.gateway.jitter import JitterMeter
 from scheduler.gateway.streams import Failure, Loss, Stream
-from scheduler.messages import Reason, Refusal, Ticket
+from scheduler.messages import Quota, Reason, Refusal, Ticket, Usage
 from scheduler.targets import Pace
 from scheduler.tuning import TUNING
 
@@ -47,13 +49,25 @@ if TYPE_CHECKING:
 REFUSAL_STATUS = {Reason.TOO_LARGE: 400, Reason.NO_REPLICA: 503}
 
 
+class Payer(NamedTuple):
+    """The fields of a `Usage` that say whose it is."""
+
+    tenant: str
+    weight: float
+    best_effort: bool
+    quota: Quota | None
+
+
 @dataclass(frozen=True, slots=True)
 class OpenRequest:
     """What the gateway keeps for each stream, beside what `Failover` does."""
 
     encoded: bytes
     caller: Caller
-    pace: Pace
+    account: StreamAccount
+    payer: Payer
+    latencies: Latencies | None
+    """None for a best-effort stream, whose waits would swamp every percentile."""
 
 
 class Streams:
@@ -75,6 +89,7 @@ class Streams:
         self._fail = fail
         self._failover: Failover[OpenRequest] = Failover(uuid.uuid4().hex[:8], failover_s * 1000)
         self._jitter = JitterMeter()
+        self._unreported_output: Counter[Payer] = Counter()
         self.peers = Peers(endpoint, model, self._worker_answered)
         self.admission = AdmissionLink(endpoint, admission, self._join)
         outcomes.open_streams.set_function(lambda: len(self._failover))
@@ -85,12 +100,21 @@ class Streams:
     def can_serve(self) -> bool:
         return bool(self._failover.reachable)
 
+    @property
+    def waiting(self) -> int:
+        """The streams with a latency target that no worker has."""
+        return sum(not (s.worker or s.ticket.best_effort) for s in self._failover)
+
     # From vLLM's API server
 
     def start(self, generation: "Generation") -> None:
         caller, priority, now = CALLER.get(), generation.priority, now_ms()
         if caller.best_priority is not None:
             priority = max(priority, caller.best_priority)
+        first_choice = generation.prompt_id not in caller.prompt_ids
+        caller.prompt_ids.add(generation.prompt_id)
+        account = StreamAccount(Pace(now), generation.prompt_tokens if first_choice else 0)
+        caller.streams.append(account)
         ticket = Ticket(
             id=generation.id,
             gateway=self._address,
@@ -101,15 +125,30 @@ class Streams:
             prefix_keys=generation.prefix_keys,
             encoder_tokens=generation.encoder_tokens,
             model=self.peers.model,
+            service_class=caller.service_class,
+            best_effort=caller.best_effort,
+            weight=caller.weight,
+            quota=caller.quota,
+            quota_tokens=account.prompt_tokens,
         )
-        self._failover.open(ticket, OpenRequest(generation.request, caller, Pace(now)), now)
+        payer = Payer(caller.tenant, caller.weight, caller.best_effort, caller.quota)
+        latencies = None if caller.best_effort else self._outcomes.latencies(caller.service_class)
+        request = OpenRequest(generation.request, caller, account, payer, latencies)
+        self._failover.open(ticket, request, now, caller.siblings)
         self._act()
 
     def stop(self, generation_id: str, *, cancelled: bool) -> None:
         if stream := self._failover.close(generation_id):
-            outcome = "cancelled" if cancelled else stream.request.pace.verdict
-            self._outcomes.requests.labels(outcome).inc()
+            self._ended(stream.request, "cancelled" if cancelled else None)
             self._act()
+
+    def prefill_began(self, run_id: str, at_ms: float | None, cached_tokens: int) -> float | None:
+        if (stream := self._failover.running(run_id)) is None:
+            return None
+        account = stream.request.account
+        account.prefill_began_ms = account.prefill_began_ms or at_ms
+        account.cached_tokens = account.cached_tokens or cached_tokens
+        return account.pace.arrived_ms
 
     def advance(
         self, run_id: str, tokens: list[int], finished: bool, error: ApiError | None, now_ms: float
@@ -119,11 +158,30 @@ class Streams:
             return None
         request = stream.request
         if tokens:
-            self._outcomes.token(request.pace, now_ms)
+            request.account.output_tokens += len(tokens)
+            self._unreported_output[request.payer] += len(tokens)
+            if request.latencies is None:
+                request.account.pace.token(now_ms)
+            else:
+                request.latencies.token(request.account.pace, now_ms)
         if finished:
             request.caller.error = request.caller.error or error
-            self._outcomes.requests.labels(request.pace.verdict if tokens else "failed").inc()
+            self._ended(request, None if tokens else "failed")
         return stream.ticket.id
+
+    def _ended(self, request: OpenRequest, outcome: Outcome | None) -> None:
+        """With no `outcome`, the stream was served to its end."""
+        caller, account = request.caller, request.account
+        account.outcome = outcome or ("done" if caller.best_effort else account.pace.verdict)
+        self._outcomes.requests.labels(account.outcome, caller.service_class).inc()
+        if caller.quota is not None:
+            # At once, since the key's next request may go to another gateway.
+            self._report_output()
+
+    def _report_output(self) -> None:
+        if output := self._unreported_output:
+            self.admission.send(Used([Usage(*payer, tokens) for payer, tokens in output.items()]))
+            output.clear()
 
     # From the links
 
@@ -170,6 +228,7 @@ class Streams:
         while True:
             await asyncio.sleep(TUNING.gateway_tick_ms / 1000)
             self.peers.connect()
+            self._report_output()
             self._failover.tick(now_ms())
             self._act()
             if (peak_ms := self._jitter.take_peak_ms(now_ms())) is not None:
@@ -197,13 +256,16 @@ class Streams:
 
     def _run(self, start: decisions.StartRun[OpenRequest]) -> None:
         ticket, request, placement = start.stream.ticket, start.stream.request, start.placement
-        pace, now = request.pace, now_ms()
+        pace, now = request.account.pace, now_ms()
+        request.account.worker = start.worker
+        request.account.failovers += start.stream.moved
         if placement is not None:
+            request.caller.quota_left = placement.quota_left
             pace.gap_ms = placement.gap_ms
             if pace.due_ms is None:
                 pace.due_ms = now + placement.due_in_ms + placement.margin_ms
-        if not start.stream.moved:
-            self._outcomes.queue_wait.observe((now - pace.arrived_ms) / 1000)
+        if request.latencies is not None and not start.stream.moved:
+            request.latencies.queue_wait.observe((now - pace.arrived_ms) / 1000)
         request.caller.admitted = True
         run = Run(
             id=start.run_id,
@@ -213,6 +275,8 @@ class Streams:
             delivered=start.delivered,
             placement=placement,
             suspect=start.suspect,
+            service_class=ticket.service_class,
+            best_effort=ticket.best_effort,
         )
         self.peers.link(start.worker).send(run)
 
@@ -220,10 +284,12 @@ class Streams:
         if isinstance(cause, Refusal):
             status = REFUSAL_STATUS.get(cause.reason, 429)
             error = ApiError(status, cause.message, retry_after_s=cause.retry_after_s)
-            self._outcomes.refusals.labels(cause.reason.value).inc()
+            if stream.request.caller.error is None:
+                stream.request.caller.quota_left = cause.quota_left
+                self._outcomes.refusals.labels(cause.reason.value).inc()
         else:
             status = 500 if cause is Failure.HARMFUL else 503
             error = ApiError(status, cause.value.format(deaths=stream.deaths))
-        self._outcomes.requests.labels("refused" if isinstance(cause, Refusal) else "failed").inc()
+        self._ended(stream.request, "refused" if isinstance(cause, Refusal) else "failed")
         stream.request.caller.error = stream.request.caller.error or error
         self._fail(stream.ticket.id, error)

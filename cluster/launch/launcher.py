@@ -10,6 +10,7 @@ from typing import IO
 
 from actors import ray_compat
 from actors.gateway.listener import reserve_port
+from actors.gateway.request_log import check_writable
 from actors.settings import StartupError
 from cluster.config import Config
 from cluster.launch import events
@@ -35,6 +36,8 @@ class Launch:
     def run(self) -> None:
         config = self._config
         assert config.port is not None
+        if config.request_log is not None:
+            check_writable(Path(config.request_log))
         with reserve_port(config.host, config.port), FlagCheck(config) as flag_check:
             if self._ray_address is None:
                 fetch_model(config)

@@ -117,6 +117,7 @@ def _figures(answer: PlanAnswer, outcome: Outcome) -> dict[str, Any]:
         "attainment": summary.attainment,
         "attainment_longest": summary.attainment_longest,
         "attainment_by_tenth": summary.attainment_by_tenth,
+        "attainment_by_class": summary.attainment_by_class,
         "ttft_ms": summary.ttft_ms._asdict(),
         "gap_ms": summary.gap_ms._asdict(),
         "gap_target_ms": outcome.scenario.gap_ms,
@@ -145,6 +146,9 @@ def _notes(answer: PlanAnswer) -> list[str]:
             "Use --capacity or --size for a rate that can."
         )
     for outcome in answer.outcomes:
+        if len(by_class := outcome.summary.attainment_by_class) > 1:
+            shares = ", ".join(f"{name} {share:.1%}" for name, share in by_class.items())
+            notes.append(f"Good by class under {outcome.name}: {shares}.")
         if outcome.capacity_rps == 0:
             notes.append(
                 f"{outcome.name} met the targets at no rate; "

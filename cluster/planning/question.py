@@ -1,6 +1,7 @@
 """What `paceline simulate` was asked, and the steps from there to its answer."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +51,7 @@ class Question:
         fleet = self._replicas(notes)
         devices = list(dict.fromkeys(fleet))
         notes += self._too_long(traces.workload, devices)
+        notes += self._about_classes(traces.workload)
         with output.progress() as show, SimulationPool(on_run=show) as pool:
             scenario = Scenario(
                 traces.workload, fleet, self.targets, self.seed, self.mean_gap, pool.run
@@ -112,6 +114,14 @@ class Question:
             for d in devices
         )
         return " and ".join(dict.fromkeys(names))
+
+    def _about_classes(self, workload: Workload) -> Iterator[str]:
+        counts = Counter(request.service_class for request in workload.requests)
+        if unknown := sorted(counts.keys() - {"", *self.targets.class_names}):
+            names = ", ".join(repr(name[:40]) for name in unknown[:5])
+            yield f"No --config defines the class {names}, so it gets the default's targets."
+        if count := sum(n for name, n in counts.items() if self.targets.is_best_effort(name)):
+            yield f"{count:,} requests are best-effort. They are served, and not judged."
 
     def _too_long(self, workload: Workload, devices: Sequence[Profile]) -> Iterator[str]:
         lengths = [request.prompt_tokens + request.output_tokens for request in workload.requests]

@@ -70,9 +70,13 @@ def simulate(
         ),
     ] = None,
     ttft_ms: Annotated[
-        float,
+        float | None,
         Option(help="The target time to first token (TTFT), as for serve.", callback=_positive),
-    ] = 500.0,
+    ] = None,
+    config: Annotated[
+        Path | None,
+        Option(help="A file for serve, from which to take the targets and the service classes."),
+    ] = None,
     mean_gap: Annotated[
         bool,
         Option("--mean-gap", help="Hold a stream's mean gap (TPOT) to the target, not each gap."),
@@ -95,11 +99,15 @@ def simulate(
 ) -> None:
     """Plan capacity: replay a trace on a simulated fleet, under Paceline and other routers."""
     # Imported here, so that `paceline --help` does not wait for numpy.
+    from cluster.config import validate
+    from cluster.config_file import read_config
     from cluster.planning.question import Question
     from cluster.planning.traces.loading import load_traces
-    from scheduler.targets import Targets
 
     try:
+        given = {"gap_ms": gap_ms, "ttft_ms": ttft_ms}
+        values = read_config(config) if config else {}
+        settings = validate(values | {name: ms for name, ms in given.items() if ms is not None})
         question = Question(
             fleet=fleet,
             model=model,
@@ -108,7 +116,7 @@ def simulate(
             rate_rps=rate,
             capacity=capacity,
             size=size,
-            targets=Targets(gap_ms, ttft_ms),
+            targets=settings.targets,
             mean_gap=mean_gap,
             seed=seed,
             plot_path=plot,

@@ -12,6 +12,9 @@ replicas: 1
 gateways: 2
 ttft_ms: 500
 # gap_ms: 50
+# classes:
+#   agent: {gap_ms: 120, ttft_ms: 3000}
+#   nightly: {best_effort: true}
 
 # One group for each GPU type. With none, there is one group of `replicas` workers.
 # A group also takes the keys of `worker`, which replace those below.
@@ -28,6 +31,8 @@ groups: {}
 api_keys: []
 #  - secret: {name: llm-keys, key: search}
 #    tenant: search
+#    classes: [default, agent]
+#    tokens_per_minute: 2000000
 
 # Ray's drain and the pods' grace periods follow from these.
 timeouts:

@@ -27,6 +27,9 @@ class ReplicaView:
     """The current grant, in tokens a step beside the decodes last reported."""
     backlog_tokens: int
     gap_ms: float
+    requests: int
+    """Those with a latency target."""
+    being_cleared: bool
 
 
 class Admission:
@@ -73,7 +76,11 @@ class Admission:
     def replicas(self) -> list[ReplicaView]:
         budgets = self._granter.prefill_budgets()
         return [
-            ReplicaView(r.id, r.report, budgets[r.id], r.backlog_tokens, r.target_ms)
+            ReplicaView(
+                *(r.id, r.report, budgets[r.id], r.backlog_tokens, r.target_ms),
+                requests=r.report.running + len(r.charges),
+                being_cleared=r.clearing is not None,
+            )
             for r in self._fleet
         ]
 

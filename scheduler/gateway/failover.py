@@ -78,6 +78,10 @@ class Failover(Generic[T]):
         """The workers that take new requests, and answer this gateway."""
         return sorted(self._serving & self._answering)
 
+    def running(self, run_id: str) -> Stream[T] | None:
+        """The stream whose current try this is."""
+        return self._tries.get(run_id)
+
     def take_decisions(self) -> list[Decision | StartRun[T] | EndInError[T]]:
         decisions, self._decisions = self._decisions, []
         return decisions

@@ -17,7 +17,7 @@ from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.worker import SimulatedWorker
 from scheduler.simulation.workload import MAX_TOKENS, REPORT_DELAY_MS, Profile, Workload
-from scheduler.targets import DEFAULT_CLASS, Targets
+from scheduler.targets import Targets
 from scheduler.tuning import TUNING
 
 
@@ -50,7 +50,7 @@ def ticket_for(job: Job, gateway: str) -> Ticket:
         tenant=request.tenant,
         prefix_keys=request.prefix_keys,
         cached_tokens=request.cached_tokens,
-        service_class=request.service_class or DEFAULT_CLASS,
+        service_class=job.service_class,
         best_effort=job.best_effort,
     )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from scheduler.simulation.cache import Holding
 from scheduler.simulation.workload import Request
+from scheduler.targets import DEFAULT_CLASS
 
 
 @dataclass(slots=True, eq=False)
@@ -18,6 +19,8 @@ class Job:
     gap_ms: float = math.inf
     """Its class's gap target. A best-effort request has neither that nor a deadline."""
     best_effort: bool = False
+    service_class: str = DEFAULT_CLASS
+    """Its request's class, or the default if that is not defined."""
     due_ms: float = 0.0
     generated: int = 0
     computed: int = 0

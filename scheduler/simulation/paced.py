@@ -9,7 +9,7 @@ from scheduler.simulation.job import Job
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import MAX_TOKENS, Profile
 from scheduler.step_time import StepShape
-from scheduler.targets import DEFAULT_CLASS, Targets
+from scheduler.targets import Targets
 from scheduler.worker import best_effort
 from scheduler.worker.best_effort import Work
 from scheduler.worker.chunks import Chunk, Decodes, Prefill
@@ -50,7 +50,7 @@ class PacedEngine(SimulatedEngine):
         if job.best_effort:
             self.best_effort_requests += 1
         else:
-            self.pacer.arrived(job.request.service_class or DEFAULT_CLASS)
+            self.pacer.arrived(job.service_class)
 
     def abort(self, job: Job) -> None:
         self._take_out(job)
@@ -153,9 +153,9 @@ class PacedEngine(SimulatedEngine):
                     context_tokens -= length
                 streams.append((length, MAX_TOKENS + job.request.prompt_tokens - length))
             decodes -= self._best_effort_decodes
-            totals = map(sum, zip(*streams, strict=True)) if streams else (0, 0)
+            lengths, unwritten = sum([n for n, _ in streams]), sum([n for _, n in streams])
             prompts = self._prefills([job for job in jobs if job.best_effort])
-            others = Work(Decodes(len(streams), *totals, streams=streams), prompts)
+            others = Work(Decodes(len(streams), lengths, unwritten, streams=streams), prompts)
             jobs = [job for job in jobs if not job.best_effort]
         unwritten = max(MAX_TOKENS * decodes - context_tokens + self._decoding_prompt_tokens, 0)
         return Work(Decodes(decodes, context_tokens, unwritten), self._prefills(jobs)), others
@@ -202,7 +202,7 @@ class PacedEngine(SimulatedEngine):
         if job.best_effort:
             self.best_effort_requests -= 1
         else:
-            self.pacer.left(job.request.service_class or DEFAULT_CLASS)
+            self.pacer.left(job.service_class)
 
 
 def _prefill(job: Job, held_blocks: int, started: bool) -> Prefill:

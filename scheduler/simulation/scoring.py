@@ -9,7 +9,7 @@ from operator import attrgetter
 from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.job import Job
 from scheduler.simulation.workload import Profile, Workload, fastest
-from scheduler.targets import Targets, is_stall, verdict
+from scheduler.targets import DEFAULT_CLASS, Targets, is_stall, verdict
 
 # A load is sustained if nothing is refused, and this share of its requests are good,
 GOOD_SHARE = 0.99
@@ -48,11 +48,12 @@ class Score:
             own = targets.of(service_class)
             return own.first_token_ms(curve, prompt_tokens), own.gap_for(curve)
 
-        self.jobs = []
+        self.jobs, known = [], set(targets.class_names)
         for n, request in enumerate(workload.requests):
             first_ms, gap_ms = allowed_ms(request.service_class, request.prompt_tokens)
             deadline_ms = request.arrival_ms + first_ms
-            self.jobs.append(Job(str(n), request, deadline_ms, gap_ms, gap_ms == math.inf))
+            name = request.service_class if request.service_class in known else DEFAULT_CLASS
+            self.jobs.append(Job(str(n), request, deadline_ms, gap_ms, gap_ms == math.inf, name))
         self.judged = [job for job in self.jobs if not job.best_effort]
         if not self.judged:
             raise ValueError("Every request is best-effort, so there is no target to plan for.")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from scheduler.simulation.scoring import GAP_BINS_PER_MS, Score, good_share
-from scheduler.targets import DEFAULT_CLASS
 
 
 class Percentiles(NamedTuple):
@@ -45,7 +44,7 @@ class RunSummary:
         gaps = {gap / GAP_BINS_PER_MS: count for gap, count in score.gaps.items() if count}
         by_class = defaultdict(list)
         for job in jobs:
-            by_class[job.request.service_class or DEFAULT_CLASS].append(job)
+            by_class[job.service_class].append(job)
         return cls(
             rate_rps=rate_rps,
             requests=len(score.jobs),

@@ -26,7 +26,7 @@ class SimulatedWorker:
     def start(self, job: Job, placement: Placement | None) -> None:
         engine, now_ms = self.engine, self._events.now_ms
         if placement is None:
-            job.due_ms = engine.pacer.due_ms(job.tokens, now_ms, job.request.service_class)
+            job.due_ms = engine.pacer.due_ms(job.tokens, now_ms, job.service_class)
         else:
             job.due_ms = now_ms + placement.due_in_ms
             self.accept(placement.grant)

@@ -113,6 +113,8 @@ class Profile:
     max_sequences: int = 1024
     source: str = field(default="", compare=False)
     """Where the step times come from, as a phrase for the planner's output."""
+    only_class: str = ""
+    """A peer's router sends only this service class here, as in a fleet that is split in two."""
 
     @property
     def kv_tokens(self) -> int:

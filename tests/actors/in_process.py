@@ -97,11 +97,13 @@ class Gateway:
         parts = self.endpoint, cluster.handle, self.background, "", self.outcomes
         self.streams = streams.Streams(*parts, fail=self.errors.__setitem__, failover_s=300)
 
-    def ask(self, name, request=b""):
-        CALLER.set(Caller())
+    def ask(self, name, request=b"", caller=None):
+        CALLER.set(caller or Caller())
         self.tokens[name] = []
         sizes = {"prompt_tokens": 10, "max_tokens": 1000, "encoder_tokens": 0, "prefix_keys": ()}
-        self.streams.start(SimpleNamespace(id=name, request=request, priority=0, **sizes))
+        self.streams.start(
+            SimpleNamespace(id=name, prompt_id=name, request=request, priority=0, **sizes)
+        )
 
     def receive(self, link, message):
         if isinstance(message, Output):

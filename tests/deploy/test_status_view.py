@@ -1,6 +1,7 @@
 from rich.console import Console
 
 from cluster.status import render
+from cluster.traffic import Traffic
 
 BUSY_REPLICA = {
     "id": "x8k2m4pq",
@@ -20,12 +21,41 @@ BUSY_REPLICA = {
 }
 
 
-def view(replicas):
+def printed(renderable):
     console = Console(width=80, color_system=None)
-    queue = {"queued": 3, "queued_tokens": 9000}
     with console.capture() as capture:
-        console.print(render({"admission": queue, "gateways": [{}], "replicas": replicas}))
+        console.print(renderable)
     return capture.get().splitlines()
+
+
+def view(replicas, **more):
+    queue = {"queued": 3, "queued_tokens": 9000}
+    return printed(render({"admission": queue, "gateways": [{}], "replicas": replicas, **more}))
+
+
+def test_replicas_that_are_still_starting_have_rows():
+    assert [row.split() for row in view([], starting={"h100": 2})[-2:]] == [
+        ["h100", "starting"]
+    ] * 2
+
+
+def test_each_class_s_traffic_is_what_has_changed_between_scrapes():
+    def page(seconds, gateway):
+        rises = {
+            'requests_total{outcome="good"': 3,
+            'requests_total{outcome="late"': 1,
+            **{
+                f'gap_seconds_bucket{{le="{le}"': n
+                for le, n in {0.02: 0, 0.04: 9, "+Inf": 9}.items()
+            },
+        }
+        labels = f',class="agent",gateway="{gateway}"}}'
+        return "".join(f"paceline_{s}{labels} {500 + n * seconds}\n" for s, n in rises.items())
+
+    traffic = Traffic()
+    traffic.observe(page(0, "a") + page(0, "gone"), 0)
+    traffic.observe(page(10, "a") + page(10, "new"), 10)
+    assert " ".join(printed(traffic.table())[-1].split()) == "agent 4.0 3.0 - - 30 ms 40 ms"
 
 
 def test_in_80_columns_only_the_devices_name_is_cut():

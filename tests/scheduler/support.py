@@ -8,6 +8,7 @@ from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
 from scheduler.admission.lag import Lag
 from scheduler.messages import Placement, Report, Ticket
+from scheduler.simulation.faults.queue_invariants import CheckedAdmission
 from scheduler.simulation.workload import Profile, Request, Workload
 from scheduler.step_time import StepTime
 from scheduler.targets import Targets
@@ -52,6 +53,14 @@ def no_room(sequence=1):
 
 def admission_over(targets=None, limits=None, **reports):
     admission = Admission(targets or Targets(), limits or QueueLimits(), 1, SPAN, Lag(0, 0))
+    for replica_id, first_report in reports.items():
+        admission.report(replica_id, first_report, 0)
+    return admission
+
+
+def checked_admission(targets=None, limits=None, **reports):
+    """As `admission_over`, and every decision goes through the invariant checker."""
+    admission = CheckedAdmission(targets or Targets(), limits or QueueLimits(), 1, SPAN, Lag(0, 0))
     for replica_id, first_report in reports.items():
         admission.report(replica_id, first_report, 0)
     return admission

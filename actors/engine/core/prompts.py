@@ -14,6 +14,12 @@ from scheduler.reservation import unwritten_tokens
 from scheduler.worker.chunks import Decodes, Prefill
 
 
+def started_prompts(scheduler: Scheduler) -> list[Request]:
+    if not scheduler._inflight_prefills:
+        return []
+    return [request for request in scheduler.running if request.is_prefill_chunk]
+
+
 def decodes_of(running: Sequence[Request], layout: KVLayout | None) -> Decodes:
     streams = [request for request in running if not request.is_prefill_chunk]
     # Under async scheduling a stream's newest token is unknown, so its length is what is computed.

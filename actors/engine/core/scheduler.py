@@ -8,7 +8,6 @@ import copy
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -22,35 +21,21 @@ from vllm.v1.request import Request, RequestStatus
 
 from actors.engine.core.drafts import DraftLimit
 from actors.engine.core.layout import layout_of
+from actors.engine.core.planning import StepPlan, StepPlanner, Terms
 from actors.engine.core.prefixes import HeldPrefixes
-from actors.engine.core.prompts import (
-    decodes_of,
-    each_decode_of,
-    prefill_of,
-    release_passed_blocks,
-    smallest_chunk,
-)
+from actors.engine.core.prompts import smallest_chunk, started_prompts
 from actors.engine.core.steady import Fallback, SteadyDecode
 from actors.engine.core.timing import StepClock
 from actors.engine.core.waiting import only_planned, waiting_requests
 from actors.engine.stats import Tally
 from actors.messages import SPAN_TOKENS, Run
 from scheduler.messages import Report
-from scheduler.targets import DEFAULT_CLASS, Targets
-from scheduler.worker import best_effort
-from scheduler.worker.best_effort import Work
-from scheduler.worker.chunks import Chunk, ChunkKind, Decodes, Prefill, step_shape
-from scheduler.worker.kv_space import Room
+from scheduler.targets import Targets
+from scheduler.worker.chunks import Chunk, ChunkKind, Decodes, step_shape
 from scheduler.worker.pacer import Pacer
 from scheduler.worker.reports import Reporter
 
-
-@dataclass(slots=True)
-class _Terms:
-    prefix_keys: Sequence[int] = ()
-    due_ms: float = math.inf
-    service_class: str = DEFAULT_CLASS
-    best_effort: bool = False
+ONLY_DECODES = StepPlan()
 
 
 class PacedScheduler(Scheduler):
@@ -59,22 +44,16 @@ class PacedScheduler(Scheduler):
 
     def pace(self, targets: Targets, chunk_size: int, model: str, steady_decode: bool) -> None:
         """Completes the scheduler, whose constructor's arguments are vLLM's to choose."""
-        self._layout = layout_of(self)
         span_tokens = SPAN_TOKENS if self.cache_config.enable_prefix_caching else 0
-        self.pacer = Pacer(targets, chunk_size, self.block_size, self._layout, span_tokens)
-        self._total_blocks = self._count_free_blocks()
-        self.reporter = Reporter(self.pacer, model, self._total_blocks, self.max_num_active_reqs)
+        self.pacer = Pacer(targets, chunk_size, self.block_size, layout_of(self), span_tokens)
+        self._planner = planner = StepPlanner(self, self.pacer)
+        self.reporter = Reporter(self.pacer, model, planner.total_blocks, self.max_num_active_reqs)
         self.tally = Tally()
         self._steady = SteadyDecode(self, steady_decode)
         self._clock = StepClock(self.pacer.observe, bool(self.scheduler_config.async_scheduling))
         self._prefixes = HeldPrefixes(self.kv_cache_manager, self.reporter)
         self._drafts = DraftLimit.of(self, self.pacer)
-        self._terms: dict[str, _Terms] = {}
         self._allowance: dict[str, int] = {}
-        self._passed_over: set[str] = set()
-        self._best_effort: set[str] = set()
-        self._sitting_out: list[Request] = []
-        """The best-effort streams that get no token in the step being scheduled."""
 
         # The device needs only `iteration_details` to time a step. The statistics that vLLM would
         # gather with them cost a pass over the batch, and nothing here reads them.
@@ -88,21 +67,18 @@ class PacedScheduler(Scheduler):
 
     def expect(self, run: Run, arrived_ms: float) -> None:
         """Notes what admission decided about a request that is about to be added."""
-        terms = self._terms[run.id] = _Terms(
-            run.prefix_keys, math.inf, run.service_class, run.best_effort
-        )
+        terms = Terms(run.prefix_keys, math.inf, run.service_class, run.best_effort)
+        self._planner.terms[run.id] = terms
         if run.placement is not None:
             terms.due_ms = arrived_ms + run.placement.due_in_ms
             self.pacer.accept(run.placement.grant, arrived_ms)
         self.reporter.received(run.id)
 
     def report(self, *, draining: bool = False, snapshot: bool = False) -> Report:
-        timely, others = self._work(
-            [self._prefill(r) for r in (*self._started(), *self._waiters())]
-        )
+        timely, others = self._planner.all_work()
         return self.reporter.report(
             *timely,
-            self._count_free_blocks(),
+            self._planner.free_blocks,
             self.now_ms(),
             best_effort=others,
             draining=draining,
@@ -110,29 +86,26 @@ class PacedScheduler(Scheduler):
         )
 
     def add_request(self, request: Request) -> None:
-        terms = self._terms.setdefault(request.request_id, _Terms())
-        if terms.due_ms == math.inf:
-            terms.due_ms = self.pacer.due_ms(request.num_tokens, self.now_ms(), terms.service_class)
-        if terms.best_effort:
-            self._best_effort.add(request.request_id)
-        else:
-            self.pacer.arrived(terms.service_class)
+        self._planner.add(request, self.now_ms())
         super().add_request(request)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         now_ms = self.now_ms()
         self.pacer.tick()
-        prompts_wait = self._inflight_prefills or self.get_request_counts()[1]
-        if prompts_wait:
+        if prompts_wait := self._inflight_prefills or self.get_request_counts()[1]:
             self.reporter.news()
-        self._sitting_out = []
-        plan, prefills = self._plan(now_ms) if prompts_wait or self._best_effort else ([], [])
+        needs_a_plan = prompts_wait or self._planner.best_effort
+        plan = self._planner.plan(now_ms) if needs_a_plan else ONLY_DECODES
+        if plan.chunks:
+            self.tally.granted_tokens += self.pacer.granted_tokens(plan.timely.decodes, now_ms)
         if self._drafts:
-            self._drafts.update(plan, prefills, now_ms)
-        pausing = self._sitting_out and not plan
-        steady = Fallback.BEST_EFFORT if pausing else self._steady.schedule(prefilling=bool(plan))
+            self._drafts.update(plan.chunks, plan.timely.prefills, now_ms)
+        if plan.sitting_out and not plan.chunks:
+            steady: SchedulerOutput | Fallback = Fallback.BEST_EFFORT
+        else:
+            steady = self._steady.schedule(prefilling=bool(plan.chunks))
         output = self._schedule_in_full(plan) if isinstance(steady, Fallback) else steady
-        chunks = self._settle(plan, output) if plan else []
+        chunks = self._settle(plan.chunks, output) if plan.chunks else []
         if output.total_num_scheduled_tokens:
             if isinstance(steady, Fallback):
                 self.tally.fallbacks[steady] += 1
@@ -157,124 +130,30 @@ class PacedScheduler(Scheduler):
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
         """Autoscalers read vLLM's count of waiting requests, so it omits best-effort ones."""
         stats = super().make_stats(*args, **kwargs)
-        if stats is not None and self._best_effort:
-            waiting = sum(request.request_id in self._best_effort for request in self._waiters())
+        if stats is not None and (ids := self._planner.best_effort):
+            waiting = sum(request.request_id in ids for request in waiting_requests(self))
             stats.num_waiting_reqs = max(stats.num_waiting_reqs - waiting, 0)
         return stats
 
-    def _count_free_blocks(self) -> int:
-        return self.kv_cache_manager.block_pool.get_num_free_blocks()
-
-    def _started(self) -> list[Request]:
-        if not self._inflight_prefills:
-            return []
-        return [request for request in self.running if request.is_prefill_chunk]
-
-    def _waiters(self) -> list[Request]:
-        return waiting_requests(self)
-
-    def _prefill(self, request: Request) -> Prefill:
-        terms = self._terms[request.request_id]
-        return prefill_of(self, request, terms.due_ms, terms.prefix_keys)
-
-    def _work(self, prefills: list[Prefill]) -> tuple[Work, Work | None]:
-        """The requests with a latency target, and the best-effort ones if there are any."""
-        if not (ids := self._best_effort):
-            return Work(decodes_of(self.running, self._layout), prefills), None
-        timely = [request for request in self.running if request.request_id not in ids]
-        return (
-            Work(decodes_of(timely, self._layout), [p for p in prefills if p.id not in ids]),
-            Work(
-                each_decode_of(self._best_effort_running(), self._layout),
-                [prompt for prompt in prefills if prompt.id in ids],
-            ),
-        )
-
-    def _best_effort_running(self) -> list[Request]:
-        """The streams from the oldest to the newest, and then the half-done prompts."""
-        running = [request for request in self.running if request.request_id in self._best_effort]
-        return sorted(running, key=lambda request: request.is_prefill_chunk)
-
-    def _plan(self, now_ms: float) -> tuple[list[Chunk], Sequence[Prefill]]:
-        """This step's chunks, and the prompts with a deadline that were weighed."""
-        pacer = self.pacer
-        for request in self._started():
-            release_passed_blocks(self, request)
-        timely, others, room = self._survey()
-        while (
-            others
-            and best_effort.must_preempt(pacer, timely, others.decodes.requests, room)
-            and self._preempt_best_effort()
-        ):
-            timely, others, room = self._survey()
-        plan = pacer.plan(timely.decodes, room, timely.prefills, now_ms)
-        if others and not self._sitting_out:
-            filling = best_effort.fill(
-                pacer, timely, plan, others, room, self._total_blocks, now_ms
-            )
-            plan += filling.chunks
-            self._sitting_out = self._best_effort_running()[
-                filling.streams : others.decodes.requests
-            ]
-        if plan:
-            self.tally.granted_tokens += pacer.granted_tokens(timely.decodes, now_ms)
-        else:
-            self._passed_over.clear()
-        return plan, timely.prefills
-
-    def _survey(self) -> tuple[Work, Work | None, Room]:
-        """The requests that could run in this step, and the room that there is for prompts."""
-        free_blocks, prefills = self._count_free_blocks(), []
-        for request in (*self._started(), *self._waiters()):
-            can_start = self._can_start(request)
-            prompt = self._prefill(request)
-            if can_start and prompt.id not in self._passed_over:
-                prefills.append(prompt)
-            elif prompt.started:
-                free_blocks -= self.pacer.reservations.to_finish(prompt)
-        timely, others = self._work(prefills)
-        free_sequences = self.max_num_active_reqs - len(self.running)
-        budget_tokens = self.max_num_scheduled_tokens - timely.decodes.tokens
-        return timely, others, Room(free_blocks, free_sequences, budget_tokens)
-
-    def _preempt_best_effort(self) -> bool:
-        """Preempts the newest best-effort request, as vLLM would. Says whether there was one."""
-        running = self._best_effort_running()
-        if not running:
-            return False
-        victim = running[-1]
-        if not self._request_blocks_can_be_freed(victim):
-            # A step in flight holds its blocks. Left out of this one, it can go in the next.
-            self._sitting_out = running
-            return False
-        self.running.remove(victim)
-        self._preempt_request(victim, time.monotonic(), drop_stale_output=self.requires_kv_delivery)
-        return True
-
-    def _can_start(self, request: Request) -> bool:
-        """The conditions on which vLLM's own waiting loop passes over a request."""
-        awaits_output = request.num_stale_output_tokens and not request.drop_stale_output
-        return self._handle_blocked_waiting_request(request) and not awaits_output
-
-    def _schedule_in_full(self, plan: list[Chunk]) -> SchedulerOutput:
-        place = {chunk.id: index for index, chunk in enumerate(plan)}
-        if started := self._started():
-            # Decodes first, and the least urgent prompt last, where vLLM looks to preempt.
-            started.sort(key=lambda request: place.get(request.request_id, len(plan)))
+    def _schedule_in_full(self, plan: StepPlan) -> SchedulerOutput:
+        place = {chunk.id: index for index, chunk in enumerate(plan.chunks)}
+        # vLLM preempts from the end. So decodes go first, then prompts by urgency, and then
+        # best-effort requests in the same order.
+        if started := started_prompts(self):
+            started.sort(key=lambda request: place.get(request.request_id, len(place)))
             self.running = [r for r in self.running if not r.is_prefill_chunk] + started
-        if self._best_effort:
-            # Before even that, vLLM should preempt the newest best-effort request.
-            self.running.sort(key=lambda request: request.request_id in self._best_effort)
-        held_back = *started, *self._waiters(), *self._sitting_out
+        if ids := self._planner.best_effort:
+            self.running.sort(key=lambda request: request.request_id in ids)
+        held_back = *started, *waiting_requests(self), *plan.sitting_out
         self._allowance = {request.request_id: 0 for request in held_back}
-        for chunk in plan:
+        for chunk in plan.chunks:
             least = smallest_chunk(self, self.requests[chunk.id], chunk.start)
             self._allowance[chunk.id] = max(chunk.tokens, least)
 
         with only_planned(self, place):
             return super().schedule()
 
-    def _settle(self, plan: list[Chunk], output: SchedulerOutput) -> list[Chunk]:
+    def _settle(self, plan: Sequence[Chunk], output: SchedulerOutput) -> list[Chunk]:
         """The chunks as vLLM scheduled them, which may be shorter than planned, or missing."""
         starts = {request.req_id for request in output.scheduled_new_reqs}
         chunks = []
@@ -294,14 +173,14 @@ class PacedScheduler(Scheduler):
             )
             chunks.append(chunk)
             self.tally.count(chunk, first)
-            keys = self._terms[planned.id].prefix_keys
+            keys = self._planner.terms[planned.id].prefix_keys
             self._prefixes.computed(request, keys, 0 if first else chunk.start, end)
         if chunks:
-            self._passed_over.clear()
+            self._planner.passed_over.clear()
         else:
             # vLLM has its own reasons to refuse a chunk, such as a full encoder cache. Offering
             # the budget to the same prompts again could starve the one that they are waiting for.
-            self._passed_over.update(chunk.id for chunk in plan)
+            self._planner.passed_over.update(chunk.id for chunk in plan)
         return chunks
 
     def _start_timing(self, output: SchedulerOutput, chunks: list[Chunk], now_ms: float) -> None:
@@ -360,7 +239,7 @@ class PacedScheduler(Scheduler):
         return ready
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
-        if request.request_id in self._best_effort:
+        if request.request_id in self._planner.best_effort:
             self.tally.best_effort_preemptions += 1
         else:
             self.pacer.preempted()
@@ -370,14 +249,9 @@ class PacedScheduler(Scheduler):
 
     # Every request ends here, however it ends.
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        terms = self._terms.pop(request.request_id)
-        if terms.best_effort:
-            self._best_effort.remove(request.request_id)
-        else:
-            self.pacer.left(terms.service_class)
+        self._planner.remove(request)
         self._steady.forget(request)
         self.reporter.news()
-        self._passed_over.discard(request.request_id)
         return super()._free_request(request, *args, **kwargs)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
 import torch
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.entrypoints.common.cli_args import init_parser_plugin
@@ -18,8 +19,10 @@ from actors.engine.fingerprint import fingerprint
 from actors.engine.frontend.client import TASKS, ClusterLLM, RemoteCore, StreamOwner
 from actors.engine.frontend.config import gateway_config
 from actors.engine.frontend.media import restrict_fetching
+from actors.engine.frontend.tracing import send_span
 from actors.engine.logs import hide_client_text, without_message
 from actors.engine.stats import vllm_metrics
+from actors.gateway.accounts import Sink
 from actors.messages import EngineReady
 
 logger = logging.getLogger("ray.serve")
@@ -35,6 +38,9 @@ class ApiServer:
         self._thread_failed = False
         self._configured_length = self._config.model_config.max_model_len
         self.model = fingerprint(self._arguments)
+        self.model_name: str = self._config.model_config.served_model_name
+        traced = self._config.observability_config.otlp_traces_endpoint is not None
+        self.sinks: list[Sink] = [send_span] if traced else []
 
     async def start(self, core: RemoteCore, cluster: StreamOwner) -> ASGIApp:
         restrict_fetching(self._arguments.allowed_media_domains or ())
@@ -88,5 +94,15 @@ class ApiServer:
         dtype, *others = {engine.dtype for engine in engines}
         model.dtype = torch.float32 if others else getattr(torch, dtype)
 
-    def collect(self) -> Iterator[Metric]:
-        return vllm_metrics(engine=False)
+    def collect(self, waiting: int) -> Iterator[Metric]:
+        """`waiting` requests have no replica yet. They add to those that wait in the engines."""
+        yield from vllm_metrics(engine=False)
+        labels = {"model_name": self.model_name, "engine": "0"}
+        for name, more in ("", {}), ("_by_reason", {"reason": "capacity"}):
+            family = GaugeMetricFamily(
+                f"vllm:num_requests_waiting{name}",
+                "Requests that wait for a replica, or on one.",
+                labels=[*labels, *more],
+            )
+            family.add_metric([*labels.values(), *more.values()], waiting)
+            yield family

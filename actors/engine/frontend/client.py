@@ -12,6 +12,7 @@ from vllm.config import VllmConfig
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine import (
+    EngineCoreEventType,
     EngineCoreOutput,
     EngineCoreOutputs,
     EngineCoreRequest,
@@ -39,12 +40,17 @@ class Generation:
     encoder_tokens: int
     priority: int
     prefix_keys: Sequence[int]
+    prompt_id: str
+    """The same for all choices of one prompt."""
 
 
 class StreamOwner(Protocol):
     def start(self, job: Generation) -> None: ...
 
     def stop(self, job_id: str, *, cancelled: bool) -> None: ...
+
+    def prefill_began(self, run_id: str, at_ms: float | None, cached_tokens: int) -> float | None:
+        """Takes note of what an engine says of a run's start. Returns when its job arrived."""
 
     def advance(
         self, run_id: str, tokens: list[int], finished: bool, error: ApiError | None, now_ms: float
@@ -84,16 +90,30 @@ class RemoteCore:
         for output in step.outputs:
             error = None if output.error is None else api_error(output.error.to_exception())
             finished = output.finish_reason is not None
+            if output.events or output.prefill_stats:
+                self._retime_start(output, skew_s)
             job_id = self._cluster.advance(
                 output.request_id, output.new_token_ids, finished, error, now_s * 1000
             )
             if job_id is not None:
                 output.request_id = job_id
-                for event in output.events or ():
-                    event.timestamp += skew_s
                 wanted.append(output)
         step.outputs = wanted
         self._outputs.put_nowait(step)
+
+    def _retime_start(self, output: EngineCoreOutput, skew_s: float) -> None:
+        """Dates a request's QUEUED event from its arrival in the gateway. vLLM's queue times, in
+        metrics, responses and spans, then include the wait for a replica."""
+        events, stats = output.events or (), output.prefill_stats
+        for event in events:
+            event.timestamp += skew_s
+        starts_ms = (e.timestamp * 1000 for e in events if e.type == EngineCoreEventType.SCHEDULED)
+        arrived_ms = self._cluster.prefill_began(
+            output.request_id, next(starts_ms, None), stats.num_cached_tokens if stats else 0
+        )
+        for event in events:
+            if event.type == EngineCoreEventType.QUEUED and arrived_ms is not None:
+                event.timestamp = arrived_ms / 1000
 
     def fail(self, job_id: str, error: ApiError) -> None:
         ending = EngineCoreOutput(job_id, [], finish_reason=FinishReason.ERROR)
@@ -117,6 +137,7 @@ class RemoteCore:
             encoder_tokens=sum(item.mm_position.get_num_embeds() for item in media),
             priority=request.priority,
             prefix_keys=prefix_keys(request),
+            prompt_id=request.external_req_id,
         )
         self._cluster.start(job)
 

@@ -59,14 +59,23 @@ to `deployments`. Each pod offers one unit of a Ray resource named after its gro
 takes one.
 */}}
 {{- define "paceline.args" -}}
-{{- $args := omit .Values "gap_ms" "ttft_ms" "gateways" "global" "image" "hfTokenSecret" "rayTokenSecret" "modelCache" "env" "podAnnotations" "head" "gateway" "worker" "podSecurityContext" "securityContext" "service" "ingress" "podDisruptionBudget" "networkPolicy" "gcsFaultTolerance" "monitoring" -}}
+{{- $args := omit .Values "gap_ms" "ttft_ms" "classes" "gateways" "global" "image" "hfTokenSecret" "rayTokenSecret" "modelCache" "env" "podAnnotations" "head" "gateway" "worker" "podSecurityContext" "securityContext" "service" "ingress" "podDisruptionBudget" "networkPolicy" "gcsFaultTolerance" "monitoring" -}}
 {{- $groups := dict -}}
 {{- range $name, $group := include "paceline.groups" . | fromJson -}}
   {{- $pod := dict "resources" (dict (print "worker-" $name) 1) -}}
   {{- $_ := set $groups $name (merge $pod (pick $group "chunk_size" "vllm_args")) -}}
 {{- end -}}
 {{- $keys := list -}}
+{{- /* Only the names that keys refer to are here. Their targets are in Admission's user_config. */ -}}
+{{- $named := dict -}}
 {{- range $number, $key := .Values.api_keys -}}
+  {{- range $class := without ($key.classes | default list) "default" "flex" -}}
+    {{- if not (hasKey ($.Values.classes | default dict) $class) -}}
+      {{- fail (printf "api_keys names the class %s, which is not in classes." $class) -}}
+    {{- end -}}
+    {{- $_ := set $named $class dict -}}
+    {{- $_ := set $args "classes" $named -}}
+  {{- end -}}
   {{- $keys = append $keys (set (omit $key "secret") "env" (printf "PACELINE_API_KEY_%d" $number)) -}}
 {{- end -}}
 {{- range $key, $value := dict "host" "0.0.0.0" "port" 8000 "replicas" 1 "groups" $groups "api_keys" $keys -}}
@@ -86,7 +95,7 @@ applications:
     args: {{- include "paceline.args" . | nindent 6 }}
     deployments:
       - name: Admission
-        user_config: {{ pick .Values "gap_ms" "ttft_ms" | toJson }}
+        user_config: {{ pick .Values "gap_ms" "ttft_ms" "classes" | toJson }}
       - name: Gateway
         num_replicas: {{ int .Values.gateways }}
         ray_actor_options:

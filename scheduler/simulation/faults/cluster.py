@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from scheduler.admission.bounds import QueueLimits
-from scheduler.admission.core import Admission
 from scheduler.admission.lag import Lag
 from scheduler.gateway.streams import Loss, State, Stream
 from scheduler.simulation.events import Events
@@ -19,12 +18,15 @@ from scheduler.simulation.faults.admission import SimulatedAdmission
 from scheduler.simulation.faults.clients import Client
 from scheduler.simulation.faults.gateway import SimulatedGateway
 from scheduler.simulation.faults.network import LINK_TIMEOUT_MS, Network
+from scheduler.simulation.faults.queue_invariants import CheckedAdmission
 from scheduler.simulation.faults.worker import MortalWorker
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Profile, Workload
-from scheduler.targets import Targets
+from scheduler.targets import ServiceClass, Targets
 
+# A workload may use this class, and `flex`.
+TARGETS = Targets(classes={"agent": ServiceClass(gap_ms=120, ttft_ms=3000)})
 GATEWAYS = 3
 RESTART_MS = 2000.0
 # How long a lost node, or a blocked link, stays that way.
@@ -62,7 +64,7 @@ class FaultyCluster:
         self._events = events = Events(workload.requests[0].arrival_ms - 1000)
         self._network = Network(events, chance)
         self._numbers = itertools.count(1)
-        self._score = Score(workload, fleet, Targets())
+        self._score = Score(workload, fleet, TARGETS)
         self._needless_waits_ms: dict[Stream[Client], float] = {}
         self._last_arrival_ms = workload.requests[-1].arrival_ms
         self.clients = [Client(j, chance.random() < faults.harmful_share) for j in self._score.jobs]
@@ -159,7 +161,7 @@ class FaultyCluster:
 
     def _start_admission(self) -> None:
         epoch, span_tokens = next(self._numbers), self._workload.span_tokens
-        core = Admission(Targets(), QueueLimits(), epoch, span_tokens, Lag())
+        core = CheckedAdmission(TARGETS, QueueLimits(), epoch, span_tokens, Lag())
         self._admission = SimulatedAdmission(core, self._network)
 
     def _new_gateway(self) -> SimulatedGateway:
@@ -168,7 +170,7 @@ class FaultyCluster:
 
     def _start_worker(self, profile: Profile) -> None:
         name, seed = f"replica-{next(self._numbers)}", self._chance.getrandbits(32)
-        engine = PacedEngine(profile, self._workload.span_tokens, self._score, seed, Targets())
+        engine = PacedEngine(profile, self._workload.span_tokens, self._score, seed, TARGETS)
         self._workers[name] = MortalWorker(
             name, engine, self._network, lambda: self._admission, on_crash=self._leave
         )

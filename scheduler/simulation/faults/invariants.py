@@ -29,18 +29,23 @@ def check_step(engine: PacedEngine) -> None:
     tokens = sum(tokens for _, tokens in engine.chunks)
     require(tokens <= profile.chunk_size, "a step's prefill fits the chunk size")
     require(bool(tokens or engine.decoding), "a replica with requests makes progress")
-    running = len(engine.decoding) + len(engine.prefilling)
+    running = len(engine.decoding) + len(engine.prefilling) + engine.paused
     require(running <= profile.max_sequences, "a replica keeps to its sequence slots")
 
     decodes = len(engine.decoding)
     decode_ms = step_time.decode_step_ms(decodes, engine.context_tokens - decodes)
     limit_ms = step_limit_ms(pacer.gap_ms, decode_ms)
-    if not decodes:
+    if all(job.best_effort for job in engine.decoding):
         limit_ms = idle_step_ms(pacer.targets, pacer.gap_ms)
     pairs = sum(attention_pairs(job.computed - n, n) for job, n in engine.chunks)
     shape = StepShape(tokens, decodes, engine.context_tokens - decodes, pairs)
     within = step_time.step_ms(shape) <= limit_ms
     require(within or tokens <= TUNING.min_chunk_tokens, "a step is planned within its time")
+
+    best_effort_tokens = sum(n for job, n in engine.chunks if job.best_effort)
+    unfinished = [j for j in engine.prefilling if not j.best_effort and j.computed < j.tokens]
+    gave_way = best_effort_tokens <= TUNING.min_chunk_tokens or not unfinished
+    require(gave_way, "best-effort work takes only the time that is left over")
 
     cache = engine.cache
     require(0 <= cache.free_blocks <= cache.total_blocks, "no block is made or lost")

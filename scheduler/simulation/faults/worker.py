@@ -92,7 +92,7 @@ class MortalWorker(SimulatedWorker):
             require(new.client.fruitless_tries <= MOST_TRIES, "a harmful request is given up")
             new.link.send(new.gateway, new.gateway.on_began, new.id)
             asked = new.client.job
-            terms = asked.deadline_ms, asked.gap_ms, asked.best_effort
+            terms = asked.deadline_ms, asked.gap_ms, asked.best_effort, asked.service_class
             job = Job(new.id, asked.request, *terms, generated=len(new.output))
             self._tries[job] = new
             self.start(job, new.placement)

@@ -52,7 +52,8 @@ class Routed:
     ) -> None:
         best = fastest(fleet)
         replicas = []
-        for n, profile in enumerate(p for p in fleet if p == best or not self.fastest_only):
+        in_use = (p for p in fleet if p == best or p.only_class or not self.fastest_only)
+        for n, profile in enumerate(in_use):
             common = profile, workload.span_tokens, score, seed * len(fleet) + n
             settings = self.stock.get(profile.name)
             engine = StockEngine(*common, settings) if settings else PacedEngine(*common, targets)
@@ -67,6 +68,7 @@ class _Replica:
     def __init__(self, index: int, engine: SimulatedEngine, slowness: float) -> None:
         self.engine = engine
         self.kv_tokens = engine.profile.kv_tokens
+        self.only_class = engine.profile.only_class
         self.option = Option(index, slowness=slowness)
         """Its load is kept up to date, so that routing a request need not work it out again."""
         self.next_event_ms = math.inf
@@ -196,7 +198,8 @@ class _Routing:
         request, options = job.request, []
         prompt, cached = request.prompt_tokens, request.cached_tokens
         for replica in self._replicas:
-            if prompt + request.output_tokens <= replica.kv_tokens:
+            fits = prompt + request.output_tokens <= replica.kv_tokens
+            if fits and replica.only_class in ("", job.service_class):
                 if request.prefix_keys:
                     cached = replica.cached_tokens(job)
                 option = replica.option

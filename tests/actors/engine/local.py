@@ -47,6 +47,9 @@ class DirectLine:
     def stop(self, job_id, *, cancelled):
         self._post(Abort(job_id))
 
+    def prefill_began(self, *_):
+        return None
+
     def advance(self, run_id, *_):
         return run_id
 

@@ -1,16 +1,21 @@
 from starlette.responses import Response
 
 from actors.gateway.access import Keyring
+from actors.gateway.accounts import Accounts
 from actors.gateway.http import HttpApp
 from actors.gateway.outcomes import Outcomes
 from actors.settings import Limits
+from scheduler.targets import Targets
 
 
-def http_app(vllm, keys=(), **limits):
+def http_app(vllm, keys=(), targets=None, sinks=(), **limits):
     """The gateway's HTTP layer in front of `vllm`, which may be any ASGI application."""
 
     async def empty_page():
         return Response()
 
     pages = dict.fromkeys(("/health", "/metrics", "/cluster"), empty_page)
-    return HttpApp(vllm, pages, Keyring(keys), Limits(**limits), Outcomes())
+    keyring, outcomes = Keyring(keys), Outcomes()
+    accounts = Accounts("model", keyring.tenants, outcomes.registry, sinks)
+    in_force = targets or Targets()
+    return HttpApp(vllm, pages, keyring, Limits(**limits), outcomes, accounts, lambda: in_force)

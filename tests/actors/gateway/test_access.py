@@ -56,7 +56,7 @@ def test_a_long_tenant_is_refused():
     ],
 )
 def test_streams_are_counted(body, streams):
-    assert check_body(json.dumps(body).encode(), LIMITS) == streams
+    assert check_body(json.dumps(body).encode(), LIMITS).streams == streams
 
 
 @pytest.mark.parametrize(

@@ -18,5 +18,5 @@ from scheduler.targets import Pace
 def test_a_stream_is_judged_by_its_first_token_and_its_gaps(waits_ms, outcome):
     outcomes, pace = Outcomes(), Pace(arrived_ms=0, due_ms=500, gap_ms=50)
     for now_ms in accumulate(waits_ms):
-        outcomes.token(pace, now_ms)
+        outcomes.latencies("default").token(pace, now_ms)
     assert pace.verdict == outcome

@@ -7,10 +7,13 @@ from tests.cluster.modelled.setup import CONFIG, FATAL, HANGING, KEYS
 
 
 @pytest.fixture(scope="package")
-def started():
+def started(tmp_path_factory):
     # Slowed, so that two cores can feed four of them.
     flags = modelled_flags(slowdown=3, fatal_token=FATAL, hanging_token=HANGING)
+    log = tmp_path_factory.mktemp("modelled") / "requests.jsonl"
+    flags += ["--request-log", str(log), "--enable-per-request-metrics"]
     with paceline(*flags, config=CONFIG, BOB_KEY=KEYS["bob"]) as running:
+        running.request_log = log
         running.api_key = KEYS["alice"]
         yield running
 

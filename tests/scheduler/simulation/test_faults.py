@@ -1,6 +1,7 @@
 """`PACELINE_FAULT_SEEDS=1000 pytest tests/scheduler/simulation/test_faults.py` is the long run."""
 
 import os
+import random
 from dataclasses import replace
 
 import pytest
@@ -23,8 +24,19 @@ FLEET = [
 ]
 
 
-def run(seed, faults):
+def run(seed, faults, mixed=False):
     workload = conversations(seed, 200, rate_rps=8 + seed % 4 * 8, longest=12_000, output=150)
+    if mixed:
+        choice = random.Random(seed).choice
+        requests = [
+            request._replace(
+                priority=choice([-1, 0, 0, 0, 1]),
+                tenant=choice("ab"),
+                service_class=choice(["", "", "agent", "flex"]),
+            )
+            for request in workload.requests
+        ]
+        workload = replace(workload, requests=requests)
     cluster = FaultyCluster(workload, FLEET, faults, seed)
     cluster.run()
     return cluster
@@ -36,7 +48,7 @@ def only(*kinds, every_ms=2000, harmful_share=0):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_token_is_lost_or_repeated_and_the_invariants_hold(seed):
-    cluster = run(seed, Faults())
+    cluster = run(seed, Faults(), mixed=seed % 8 >= 4)
     assert cluster.struck
     assert not any(client.finished for client in cluster.clients if client.harmful)
 
@@ -108,6 +120,15 @@ def test_the_checker_catches_a_planted_bug(monkeypatch, owner, name, bug, faults
     monkeypatch.setattr(owner, name, bug)
     with pytest.raises(BrokenInvariantError, match=invariant):
         run(0, faults)
+
+
+def test_the_checker_catches_best_effort_work_that_does_not_give_way(monkeypatch):
+    def plan_too_little(pacer, decodes, room, *rest, plan=Pacer.plan):
+        return plan(pacer, decodes, room._replace(budget_tokens=100), *rest)
+
+    monkeypatch.setattr(Pacer, "plan", plan_too_little)
+    with pytest.raises(BrokenInvariantError, match="left over"):
+        run(0, only(), mixed=True)
 
 
 def test_the_checker_catches_a_harmful_request_that_is_never_given_up(monkeypatch):

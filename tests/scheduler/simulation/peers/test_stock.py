@@ -19,7 +19,7 @@ KV_TOKENS = 4096
 MAX_SEQUENCES = 24
 
 
-def real_engine(settings):
+def real_engine(settings, by_priority):
     # Imported here, so that collecting the tests that start no engine does not load vLLM.
     from benchmarks.harness.engines import ModelledEngine
 
@@ -32,6 +32,11 @@ def real_engine(settings):
     config.long_prefill_token_threshold = settings.long_prefill_token_threshold
     scheduler.adaptive_long_prefill_threshold = settings.long_prefill_token_threshold_adaptive
     scheduler.cache_aware_window = settings.cache_aware_admission_window
+    if by_priority:
+        from vllm.v1.core.sched.request_queue import SchedulingPolicy, create_request_queue
+
+        scheduler.policy = SchedulingPolicy.PRIORITY
+        scheduler.waiting = create_request_queue(scheduler.policy)
     return engine
 
 
@@ -54,8 +59,18 @@ def token_ids(job):
     ids=str,
 )
 def test_the_simulated_scheduler_makes_the_same_steps_as_vllm(settings):
-    workload = conversations(str(settings), 150, longest=1500, output=120, span=BLOCK)
-    real = real_engine(settings)
+    compare(settings, conversations(str(settings), 150, longest=1500, output=120, span=BLOCK))
+
+
+@pytest.mark.parametrize("settings", [StockSettings(2048), StockSettings(256, 64)], ids=str)
+def test_it_treats_best_effort_requests_as_vllm_s_priority_policy_does(settings):
+    workload, rng = conversations(0, 150, longest=1500, output=120, span=BLOCK), random.Random(0)
+    requests = [r._replace(service_class=rng.choice(["", "flex"])) for r in workload.requests]
+    compare(settings, replace(workload, requests=requests), by_priority=True)
+
+
+def compare(settings, workload, by_priority=False):
+    real = real_engine(settings, by_priority)
     steps, pool = real.record_steps(), real.scheduler.kv_cache_manager.block_pool
     profile = replace(H100, total_blocks=pool.get_num_free_blocks(), max_sequences=MAX_SEQUENCES)
     score = Score(workload, [profile], Targets())
@@ -67,7 +82,9 @@ def test_the_simulated_scheduler_makes_the_same_steps_as_vllm(settings):
             for _ in range(min(rng.randint(1, 8), len(arrivals))):
                 job = arrivals.pop()
                 simulated.add(job)
-                real.add(job.id, token_ids(job), job.request.output_tokens)
+                real.add(
+                    job.id, token_ids(job), job.request.output_tokens, priority=job.best_effort
+                )
         simulated.begin_step(0)
         expected = {job.id: 1 for job in simulated.decoding}
         expected |= {job.id: tokens for job, tokens in simulated.chunks}

@@ -1,0 +1,165 @@
+"""Shows a scheduler's requests to the pure policy, and brings back its plan for each step."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+
+from actors.engine.core.prompts import (
+    decodes_of,
+    each_decode_of,
+    prefill_of,
+    release_passed_blocks,
+    started_prompts,
+)
+from actors.engine.core.waiting import waiting_requests
+from scheduler.targets import DEFAULT_CLASS
+from scheduler.worker import best_effort
+from scheduler.worker.best_effort import Work
+from scheduler.worker.chunks import Chunk, Decodes, Prefill
+from scheduler.worker.kv_space import Room
+from scheduler.worker.pacer import Pacer
+
+
+@dataclass(slots=True)
+class Terms:
+    """What the gateway and admission have said about a request."""
+
+    prefix_keys: Sequence[int] = ()
+    due_ms: float = math.inf
+    service_class: str = DEFAULT_CLASS
+    best_effort: bool = False
+
+
+class StepPlan(NamedTuple):
+    chunks: Sequence[Chunk] = ()
+    sitting_out: Sequence[Request] = ()
+    """The best-effort streams that get no token."""
+    timely: Work = Work(Decodes(), ())
+    """The requests with a latency target that were weighed."""
+
+
+class StepPlanner:
+    """Holds the terms of every request that its scheduler has."""
+
+    def __init__(self, scheduler: Scheduler, pacer: Pacer) -> None:
+        self.terms: dict[str, Terms] = {}
+        self.best_effort: set[str] = set()
+        self.passed_over: set[str] = set()
+        """Prompts whose chunks vLLM has just refused. The next plan leaves them out."""
+        self._scheduler = scheduler
+        self._pacer = pacer
+        self._layout = pacer.reservations.layout
+        self.total_blocks = self.free_blocks
+
+    @property
+    def free_blocks(self) -> int:
+        return self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+
+    def add(self, request: Request, now_ms: float) -> None:
+        terms = self.terms.setdefault(request.request_id, Terms())
+        if terms.due_ms == math.inf:
+            terms.due_ms = self._pacer.due_ms(request.num_tokens, now_ms, terms.service_class)
+        if terms.best_effort:
+            self.best_effort.add(request.request_id)
+        else:
+            self._pacer.arrived(terms.service_class)
+
+    def remove(self, request: Request) -> None:
+        terms = self.terms.pop(request.request_id)
+        self.passed_over.discard(request.request_id)
+        if terms.best_effort:
+            self.best_effort.remove(request.request_id)
+        else:
+            self._pacer.left(terms.service_class)
+
+    def all_work(self) -> tuple[Work, Work | None]:
+        """The requests with a latency target, and the best-effort ones if there are any."""
+        return self._divide([self._prefill(request) for request in self._prompts()])
+
+    def plan(self, now_ms: float) -> StepPlan:
+        """This may preempt best-effort requests."""
+        pacer = self._pacer
+        for request in started_prompts(self._scheduler):
+            release_passed_blocks(self._scheduler, request)
+        timely, others, room = self._survey()
+        sitting_out: list[Request] = []
+        while (
+            others
+            and best_effort.must_preempt(pacer, timely, others.decodes.requests, room)
+            and (running := self._best_effort_running())
+        ):
+            if not self._preempt(running[-1]):
+                sitting_out, others = running, None
+                break
+            timely, others, room = self._survey()
+        chunks = pacer.plan(timely.decodes, room, timely.prefills, now_ms)
+        if others:
+            more = best_effort.fill(pacer, timely, chunks, others, room, self.total_blocks, now_ms)
+            chunks += more.chunks
+            sitting_out = self._best_effort_running()[more.streams : others.decodes.requests]
+        if not chunks:
+            self.passed_over.clear()
+        return StepPlan(chunks, sitting_out, timely)
+
+    def _prompts(self) -> list[Request]:
+        return [*started_prompts(self._scheduler), *waiting_requests(self._scheduler)]
+
+    def _prefill(self, request: Request) -> Prefill:
+        terms = self.terms[request.request_id]
+        return prefill_of(self._scheduler, request, terms.due_ms, terms.prefix_keys)
+
+    def _divide(self, prefills: list[Prefill]) -> tuple[Work, Work | None]:
+        running = self._scheduler.running
+        if not (ids := self.best_effort):
+            return Work(decodes_of(running, self._layout), prefills), None
+        timely = decodes_of([r for r in running if r.request_id not in ids], self._layout)
+        others = each_decode_of(self._best_effort_running(), self._layout)
+        return (
+            Work(timely, [prompt for prompt in prefills if prompt.id not in ids]),
+            Work(others, [prompt for prompt in prefills if prompt.id in ids]),
+        )
+
+    def _best_effort_running(self) -> list[Request]:
+        """The streams from the oldest to the newest, and then the half-done prompts."""
+        running = [r for r in self._scheduler.running if r.request_id in self.best_effort]
+        return sorted(running, key=lambda request: request.is_prefill_chunk)
+
+    def _survey(self) -> tuple[Work, Work | None, Room]:
+        """The requests that could run in this step, and the room that there is for prompts."""
+        scheduler, free_blocks, prefills = self._scheduler, self.free_blocks, []
+        for request in self._prompts():
+            can_start = self._can_start(request)
+            prompt = self._prefill(request)
+            if can_start and prompt.id not in self.passed_over:
+                prefills.append(prompt)
+            elif prompt.started and prompt.id not in self.best_effort:
+                free_blocks -= self._pacer.reservations.to_finish(prompt)
+        timely, others = self._divide(prefills)
+        free_sequences = scheduler.max_num_active_reqs - len(scheduler.running)
+        budget_tokens = scheduler.max_num_scheduled_tokens - timely.decodes.tokens
+        return timely, others, Room(free_blocks, free_sequences, budget_tokens)
+
+    def _can_start(self, request: Request) -> bool:
+        """The conditions on which vLLM's own waiting loop passes over a request."""
+        awaits_output = request.num_stale_output_tokens and not request.drop_stale_output
+        return self._scheduler._handle_blocked_waiting_request(request) and not awaits_output
+
+    def _preempt(self, request: Request) -> bool:
+        """Relies on the same private calls with which vLLM's `schedule` preempts.
+
+        It fails while a step in flight holds the blocks. Left out of this step, the request can be
+        preempted in a later one.
+        """
+        scheduler = self._scheduler
+        if not scheduler._request_blocks_can_be_freed(request):
+            return False
+        scheduler.running.remove(request)
+        scheduler._preempt_request(
+            request, time.monotonic(), drop_stale_output=scheduler.requires_kv_delivery
+        )
+        return True
