@@ -22,7 +22,7 @@ from scheduler.worker.chunks import Chunk, Decodes, Prefill, next_chunk
 from scheduler.worker.drafts import longest_draft
 from scheduler.worker.fitting import StepTimer
 from scheduler.worker.kv_space import Reservations, Room, StepSpace
-from scheduler.worker.sharing import shared_tokens
+from scheduler.worker.sharing import leaders_first, shared_tokens
 from scheduler.worker.urgency import by_urgency
 
 
@@ -149,7 +149,7 @@ class Pacer:
         budget_tokens, spare_ms, step_tokens = allowance
         chunks: list[Chunk] = []
         leaders: list[Prefill] = []
-        for prompt in prompts:
+        for prompt in leaders_first(prompts, self.span_tokens):
             first = must_advance and not chunks
             tokens = self._tokens_within(prompt, spare_ms, step_tokens, must_advance=first)
             tokens = min(tokens, budget_tokens, prompt.remaining_tokens)

@@ -23,6 +23,24 @@ def shared_tokens(prompt: Prefill, leaders: Iterable[Prefill], span_tokens: int)
     return min(spans * span_tokens, prompt.tokens - 1)
 
 
+def leaders_first(prompts: Sequence[Prefill], span_tokens: int) -> Sequence[Prefill]:
+    """Moves a started prompt ahead of any waiting one whose next tokens it is computing.
+
+    The waiting one would otherwise start too, and both would compute the same tokens.
+    """
+    started = [prompt for prompt in prompts if prompt.started and prompt.prefix_keys]
+    if not started or len(started) == len(prompts):
+        return prompts
+    ordered: dict[str, Prefill] = {}
+    for prompt in prompts:
+        for leader in started:
+            level = leader.computed_tokens >= prompt.computed_tokens
+            if level and shared_tokens(prompt, [leader], span_tokens) > leader.computed_tokens:
+                ordered.setdefault(leader.id, leader)
+        ordered.setdefault(prompt.id, prompt)
+    return list(ordered.values())
+
+
 def without_shared_work(
     prefills: Sequence[Prefill], span_tokens: int, block_size: int
 ) -> Sequence[Prefill]:

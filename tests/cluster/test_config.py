@@ -3,6 +3,7 @@ import re
 import pytest
 from pydantic import BaseModel
 
+from actors import settings
 from benchmarks.harness.servers import ROOT
 from cluster import config
 from cluster.config import Config, ConfigError, WorkerGroup, validate
@@ -95,8 +96,8 @@ def test_an_unreadable_file_says_why(tmp_path, text, message):
 
 def test_the_manual_has_every_key_with_its_description():
     manual = (ROOT / "docs/configuration.md").read_text()
-    sections = [
-        s for s in vars(config).values() if isinstance(s, type) and issubclass(s, BaseModel)
-    ]
+    named = [*vars(config).values(), *vars(settings).values()]
+    sections = {s for s in named if isinstance(s, type) and issubclass(s, BaseModel)}
+    sections.remove(settings.TargetSettings)  # `Config` inherits its keys.
     fields = [(name, f.description) for s in sections for name, f in s.model_fields.items()]
     assert sorted(re.findall(r"^\| `(\w+)` \|.*\| (.*) \|$", manual, re.M)) == sorted(fields)

@@ -38,7 +38,8 @@ class ApiServer:
         self._thread_failed = False
         self._configured_length = self._config.model_config.max_model_len
         self.model = fingerprint(self._arguments)
-        self.model_name: str = self._config.model_config.served_model_name
+        # Not the config's name for it, which is a folder's path when the Hub is offline.
+        self.model_name: str = (self._arguments.served_model_name or [model])[0]
         traced = self._config.observability_config.otlp_traces_endpoint is not None
         self.sinks: list[Sink] = [send_span] if traced else []
 
@@ -97,7 +98,7 @@ class ApiServer:
     def collect(self, waiting: int) -> Iterator[Metric]:
         """`waiting` requests have no replica yet. They add to those that wait in the engines."""
         yield from vllm_metrics(engine=False)
-        labels = {"model_name": self.model_name, "engine": "0"}
+        labels = {"model_name": self._config.model_config.served_model_name, "engine": "0"}
         for name, more in ("", {}), ("_by_reason", {"reason": "capacity"}):
             family = GaugeMetricFamily(
                 f"vllm:num_requests_waiting{name}",

@@ -221,3 +221,13 @@ def test_a_worker_reports_soon_after_news_seldom_while_steady_and_at_once_when_i
     assert reporter.is_due(1, idle=True)
     reporter.news()
     assert [reporter.is_due(ms, idle=False) for ms in (19, 20)] == [False, True]
+
+
+def test_a_waiting_choice_lends_its_turn_to_the_one_that_is_computing_their_prompt():
+    pacer, keys = exact_pacer(), range(6000 // 128)
+    pacer.span_tokens = 128
+    leader = prompt("leader", 6000, 1000, prefix_keys=keys)
+    follower = prompt("follower", 6000, 992, due_ms=500, started=False, prefix_keys=keys)
+    assert names(pacer.plan(STREAMS, ROOMY, [leader, follower], 0)) == ["leader"]
+    stranger = replace(follower, prefix_keys=[*keys[:7], *range(100, 139)])
+    assert names(pacer.plan(STREAMS, ROOMY, [leader, stranger], 0))[0] == "follower"
