@@ -110,6 +110,8 @@ class Run(_Message):
     """Which of the worker's links the output goes to. The worker fills it in."""
     service_class: str = DEFAULT_CLASS
     best_effort: bool = False
+    seed: int | None = None
+    """Replaces the seed in `request`, which all the choices of a prompt share."""
 
 
 class Began(_Message):

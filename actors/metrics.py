@@ -54,10 +54,13 @@ def unpack(packed: bytes) -> list[Metric]:
 class Page:
     """The exposition format wants each family in one place, so this merges them by name."""
 
-    def __init__(self, parts: Iterable[bytes]) -> None:
+    def __init__(self, parts: Iterable[bytes], hidden: tuple[str, ...] = ()) -> None:
+        """`hidden` has the beginnings of the names to leave out."""
         self._families: dict[str, Metric] = {}
         for part in parts:
             for metric in unpack(part):
+                if metric.name.startswith(hidden):
+                    continue
                 family = self._families.setdefault(metric.name, metric)
                 if family is not metric:
                     family.samples += metric.samples

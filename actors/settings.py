@@ -121,6 +121,18 @@ class Limits(Section):
     """The largest request body, in bytes."""
     json_depth: PositiveInt = Field(default=128, le=512)
     """The most levels of nested arrays and objects in a request body."""
+    json_items: PositiveInt = 1_000_000
+    """The most arrays, objects and strings in a request body."""
+    upload_s: PositiveFloat = 30
+    """How long a body may stall, or fall behind a pace of 10 kB a second."""
+    memory_bytes: int | None = Field(default=None, ge=1 << 20)
+    """What one gateway may hold for requests. Default: a quarter of its cgroup's, up to 8 GiB."""
+    grammar_bytes: PositiveInt = 1 << 20
+    """The largest JSON schema, regular expression or grammar that output is held to."""
+    grammar_properties: PositiveInt = 1000
+    """The most properties of one object in such a schema."""
+    grammar_s: PositiveFloat = 10
+    """The most CPU time that a grammar may take to compile, in a gateway's trial."""
     prompts: PositiveInt = 1024
     """The most prompts in one request."""
     n: PositiveInt = 128

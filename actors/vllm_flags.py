@@ -56,6 +56,7 @@ HF_TOKEN = VllmFlag("--hf-token", "--hf-t")
 LOAD_FORMAT = VllmFlag("--load-format", "--loa")
 REVISION = VllmFlag("--revision", "--rev")
 SERVED_MODEL_NAME = VllmFlag("--served-model-name", "--ser")
+SSL_CERTFILE = VllmFlag("--ssl-certfile", "--ssl-certf")
 
 # A replica runs on as many GPUs as the product of these sizes, which vLLM calls its world size.
 PARALLEL_SIZES = (

@@ -18,6 +18,7 @@ NAMES = (
     "cpu-step",
     "mrope",
     "long-prompt",
+    "neighbours",
     "soak",
     "head-to-head",
 )

@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,15 +15,36 @@ from typer.core import TyperCommand, TyperOption
 from cluster.planning.simulate import simulate
 
 app = typer.Typer(
-    help="Serve one model on many GPUs, with every stream at a steady pace.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 
 def _option(help_text: str, *names: str, **options: Any) -> Any:
     return typer.Option(*names, help=help_text, show_default=False, **options)
+
+
+def _number(help_text: str) -> Any:
+    """It stays text until the configuration's schema reads it, which names all faults at once."""
+    return _option(help_text, metavar="NUMBER")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"paceline {version('paceline')} (vLLM {version('vllm')}, Ray {version('ray')})")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_options(
+    _version: Annotated[
+        bool,
+        _option("Print the version.", "--version", "-v", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Serve one model on many GPUs, with every stream at a steady pace."""
 
 
 @contextlib.contextmanager
@@ -65,32 +87,32 @@ def serve(
     config: Annotated[Path | None, _option("A YAML file of settings. Flags override it.")] = None,
     model: Annotated[str | None, typer.Option(hidden=True)] = None,
     replicas: Annotated[
-        int | None,
-        _option("How many replicas. Default: as many as fit on the GPUs, or one on CPU."),
+        str | None,
+        _number("How many replicas. Default: as many as fit on the GPUs, or one on CPU."),
     ] = None,
     gateways: Annotated[
-        int | None,
-        _option("How many HTTP server processes. Default: set by the GPU replicas and the cores."),
+        str | None,
+        _number("How many HTTP server processes. Default: set by the GPU replicas and the cores."),
     ] = None,
     host: Annotated[str | None, _option("The address to listen on. Default: 127.0.0.1.")] = None,
-    port: Annotated[int | None, _option("The port to listen on. Default: 8000.")] = None,
+    port: Annotated[str | None, _number("The port to listen on. Default: 8000.")] = None,
     gap_ms: Annotated[
-        float | None,
-        _option(
+        str | None,
+        _number(
             "Target inter-token latency (ITL): the longest wait between a stream's tokens. "
             "Default: 50, or three decode steps of a lone stream if that is longer."
         ),
     ] = None,
     ttft_ms: Annotated[
-        float | None,
-        _option(
+        str | None,
+        _number(
             "Target time to first token (TTFT). A long prompt gets extra time: five times what "
             "its prefill would take on an idle replica. Default: 500."
         ),
     ] = None,
     chunk_size: Annotated[
-        int | None,
-        _option("The most prompt tokens prefilled in one step. Default: set by device memory."),
+        str | None,
+        _number("The most prompt tokens prefilled in one step. Default: set by device memory."),
     ] = None,
     api_key: Annotated[
         list[str] | None,
@@ -116,6 +138,9 @@ def serve(
             "Store multimodal (M-RoPE) positions compactly. Default: on for CPU, off for CUDA."
         ),
     ] = None,
+    check: Annotated[
+        bool, _option("Name every fault of the flags and the config, and start nothing.", "--check")
+    ] = False,
     verbose: Annotated[
         bool,
         _option("Print Ray's and vLLM's logs, instead of writing them to a file.", "--verbose"),
@@ -142,17 +167,29 @@ def serve(
         "steady_decode": steady_decode,
         "token_major_mrope": token_major_mrope,
     }
-    with _one_message(ConfigError, StartupError):
-        # Serve puts the name in the names of actors and of log files.
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
-            raise ConfigError(
-                "--name takes up to 63 letters, digits, dots, dashes and underscores, "
-                "and begins with a letter or a digit."
-            )
+    faults = []
+    # Serve puts the name in the names of actors and of log files.
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
+        faults.append(
+            "--name takes up to 63 letters, digits, dots, dashes and underscores, "
+            "and begins with a letter or a digit."
+        )
+    try:
         values = read_config(config) if config else {}
-        values |= {key: value for key, value in given.items() if value is not None}
+    except ConfigError as error:
+        values, faults = {}, faults + error.faults
+    values |= {key: value for key, value in given.items() if value is not None}
+    if isinstance(listed := values.get("vllm_args", []), list):
+        values["vllm_args"] = listed + flags
+    with _one_message(ConfigError, StartupError):
+        if check:
+            keys = {"api_keys": [{"key": key} for key in api_key]} if api_key else {}
+            _check(values | keys, faults)
+            return
+        if faults:
+            raise ConfigError(*faults)
         settings = validate(values)
-        update = {"vllm_args": settings.vllm_args + flags, "port": settings.port or 8000}
+        update: dict[str, Any] = {"port": settings.port or 8000}
         if settings.request_log is not None:
             # A gateway has another working directory than this process.
             update["request_log"] = str(Path(settings.request_log).expanduser().absolute())
@@ -163,6 +200,15 @@ def serve(
         from cluster.launch.launcher import Launch
 
         Launch(settings, name, ray_address, verbose).run()
+
+
+def _check(values: dict[str, Any], faults: list[str]) -> None:
+    from cluster.launch.check import faults_of
+
+    if faults := [*faults, *faults_of(values)]:
+        typer.echo("\n".join(f"Error: {fault}" for fault in faults), err=True)
+        raise typer.Exit(1)
+    typer.echo("No faults found.")
 
 
 LOCAL_URL = "http://127.0.0.1:8000"

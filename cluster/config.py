@@ -1,6 +1,6 @@
 """The one schema for the flags, `--config`, the Serve `args` and the chart's values."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -30,6 +30,12 @@ GroupName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?$"
 
 class ConfigError(ValueError):
     """A configuration that cannot be used. The message names each fault."""
+
+    def __init__(self, *faults: str, settings: Collection[object] = ()) -> None:
+        """`settings` are the top-level keys that are at fault, where that is known."""
+        super().__init__(" ".join(faults))
+        self.faults = list(faults)
+        self.settings = settings
 
 
 class Autoscaling(Section):
@@ -157,7 +163,9 @@ def validate(values: Mapping[str, Any]) -> Config:
     try:
         return Config.model_validate(values)
     except ValidationError as error:
-        raise ConfigError("; ".join(map(_describe, error.errors())) + ".") from None
+        faults = error.errors()
+        settings = {fault["loc"][0] for fault in faults if fault["loc"]}
+        raise ConfigError(*[f"{_describe(f)}." for f in faults], settings=settings) from None
 
 
 def _describe(fault: ErrorDetails) -> str:

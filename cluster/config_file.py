@@ -59,11 +59,14 @@ def _from_vllm(values: dict[Any, Any]) -> dict[str, Any]:
     for key, value in values.items():
         name = str(key).replace("-", "_")
         if name in Config.model_fields:
-            settings[name] = value
+            if value is not None:
+                settings[name] = value
         elif API_KEY.matches(f"--{name}"):
             flags += _key_flags(value)
-        elif value is not None:
-            flags += _flag(name.replace("_", "-"), value)
+        elif value not in (None, []):
+            # After a dot comes a key of the flag's JSON value, which keeps its underscores.
+            flag, dot, inner = str(key).partition(".")
+            flags += _flag(flag.replace("_", "-") + dot + inner, value)
     if flags and isinstance(own := settings.get("vllm_args", []), list):
         settings["vllm_args"] = [*flags, *own]
     return settings
@@ -78,6 +81,8 @@ def _key_flags(value: object) -> list[str]:
 
 
 def _flag(name: str, value: object) -> list[str]:
+    if isinstance(value, bool) and "." in name:
+        return [f"--{name}", json.dumps(value)]
     if isinstance(value, bool):
         return [f"--{name}" if value else f"--no-{name}"]
     if isinstance(value, list):

@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from actors.gateway.access import configured_keys
+from actors.vllm_flags import SSL_CERTFILE
 from cluster.config import Config
 from cluster.traffic import Traffic
 
@@ -28,7 +29,8 @@ class UnreachableError(Exception):
 def url_of(config: Config) -> str:
     """Where this machine reaches the gateways of a cluster that it has started."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{config.port}"
+    scheme = "https" if SSL_CERTFILE.value(config.vllm_args) else "http"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{config.port}"
 
 
 def first_key(config: Config) -> str | None:

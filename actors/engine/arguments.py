@@ -1,74 +1,33 @@
 """Reads vLLM's own flags, and refuses by name those that Paceline cannot honour."""
 
+import dataclasses
+import itertools
 import math
+import pkgutil
 import re
 import secrets
+import ssl
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
-from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from uvicorn.config import create_ssl_context
+from vllm.entrypoints.common.cli_args import (
+    FrontendArgs,
+    init_parser_plugin,
+    make_arg_parser,
+    validate_api_server_args,
+    validate_parsed_serve_args,
+)
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from actors.engine.refusals import reason_to_refuse, variable_faults
 from actors.settings import StartupError
 from actors.vllm_flags import PARALLEL_SIZES, is_flag
 
-# Each reason for refusing a flag, with the prefixes of the flag names that it applies to.
-UNSUPPORTED = {
-    "Paceline plans each step itself; set --gap-ms, --ttft-ms or --chunk-size instead": (
-        "scheduler_cls",
-        "long_prefill_token_threshold",
-        "cache_aware_admission",
-        "prefill_schedule_interval",
-        "max_num_scheduled_tokens",
-        "scheduler_reserve_full_isl",
-    ),
-    "set the queue's bounds under `limits` in --config": ("max_num_queued",),
-    "use --replicas for more engines": (
-        "data_parallel",
-        "headless",
-        "enable_elastic_ep",
-        "enable_fault_tolerance",
-    ),
-    "use --gateways for more API servers": ("api_server_count",),
-    "Ray places each replica within one node, and picks its GPUs": (
-        "nnodes",
-        "node_rank",
-        "master_",
-        "device_ids",
-    ),
-    "Paceline speaks plain HTTP over TCP; put a proxy in front of it": ("ssl_", "uds", "grpc"),
-    "only the documented routes are served": (
-        "enable_sleep_mode",
-        "enable_scale_out",
-        "enable_tokenizer_info_endpoint",
-        "enable_server_load_tracking",
-        "tokens_only",
-        "profiler_config",
-        "weight_transfer_config",
-    ),
-    "LoRA adapters are not supported; merge the adapter into the model": (
-        "enable_lora",
-        "lora_modules",
-        "default_mm_loras",
-    ),
-    "a request must be self-contained, so that it can fail over to another worker": (
-        "enable_prompt_embeds",
-        "mm_encoder_only",
-        "mm_tensor_",
-        "ec_transfer_config",
-    ),
-    "prompts and answers never reach Paceline's logs": (
-        "enable_log_requests",
-        "enable_log_outputs",
-    ),
-    "give it to Paceline itself, as a flag or a key of its configuration": (
-        "host",
-        "port",
-        "api_key",
-    ),
-}
+TLS_FLAGS = "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"
 
 
 class _Parser(FlexibleArgumentParser):
@@ -83,25 +42,129 @@ class _Parser(FlexibleArgumentParser):
 
 
 def parse(model: str, flags: Sequence[str]) -> Namespace:
+    parser = _parser()
+    arguments = _parse_words(parser, flags)
+    if faults := [*_refused(parser, arguments), *variable_faults()]:
+        raise StartupError(" ".join(faults))
+    arguments.model = model
+    _validate(arguments)
+    return arguments
+
+
+def all_faults(flags: Sequence[str], group_flags: Sequence[Sequence[str]] = ()) -> list[str]:
+    """What would stop a gateway or a worker on this machine. argparse names only the first."""
+    parser, faults = _parser(), variable_faults()
+    shared = _usable_words(parser, flags, faults)
+    for words in [[], *(_usable_words(parser, own, faults) for own in group_flags if own)]:
+        try:
+            arguments = _parse_words(parser, [*shared, *words])
+            if words:
+                faults += _server_flags_of_a_group(_parse_words(parser, shared), arguments)
+            else:
+                faults += [*tls_faults(arguments), *plugin_faults(arguments)]
+            _validate(arguments)
+        except StartupError as error:
+            faults.append(str(error))
+    return list(dict.fromkeys(faults))
+
+
+def tls_faults(arguments: Namespace) -> list[str]:
+    key, certificate, authorities, client_check, ciphers = (
+        getattr(arguments, f) for f in TLS_FLAGS
+    )
+    if not certificate:
+        asked = key or authorities or client_check or ciphers or arguments.enable_ssl_refresh
+        return ["The other --ssl flags need --ssl-certfile."] if asked else []
+    files = {"certfile": certificate, "keyfile": key, "ca-certs": authorities}
+    if missing := [name for name, path in files.items() if path and not Path(path).is_file()]:
+        return [f"--ssl-{name}: there is no file at {files[name]}." for name in missing]
+    try:
+        create_ssl_context(
+            certificate, key, "", ssl.PROTOCOL_TLS_SERVER, client_check, authorities, ciphers
+        )
+    except (OSError, ValueError) as error:
+        return [f"The --ssl flags cannot be used: {error}"]
+    return []
+
+
+def plugin_faults(arguments: Namespace) -> list[str]:
+    """Loads the parsers and the middleware that the flags name."""
+    faults = []
+    for name in arguments.middleware:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            faults.append(f"--middleware {name} cannot be loaded: {error}")
+    try:
+        init_parser_plugin(arguments)
+        reasoning = {"reasoning_parser": arguments.reasoning_parser}
+        chosen = Namespace(
+            **vars(arguments) | {"structured_outputs_config": Namespace(**reasoning)}
+        )
+        if arguments.tool_call_parser or not arguments.enable_auto_tool_choice:
+            validate_api_server_args(chosen)
+    except KeyError as error:
+        faults.append(f"Bad vLLM flag: {error.args[0]}")
+    return faults
+
+
+def _parser() -> _Parser:
     if not current_platform.device_type:
         # A gateway's node may have no platform at all, and the parser's defaults need one.
         current_platform.device_type = "cpu"
-    parser = make_arg_parser(_Parser(allow_abbrev=True))
+    parser: _Parser = make_arg_parser(_Parser(allow_abbrev=True))
     # vLLM's default seed is 0, with which all replicas would sample the same "random" answers. The
     # ranks of one replica still agree, because they get this seed through the engine's config.
     parser.set_defaults(seed=secrets.randbits(32))
-    arguments, defaults = parser.parse_args(list(flags)), parser.parse_args([])
+    return parser
+
+
+def _parse_words(parser: _Parser, flags: Sequence[str]) -> Namespace:
+    # A file's `false` becomes --no-FLAG. As in vLLM, it means nothing where there is no such form.
+    known = parser._option_string_actions
+    words = [w for w in flags if w in known or w.replace("--no-", "--", 1) not in known]
+    arguments: Namespace = parser.parse_args(words)
     if arguments.model_tag is not None:
-        raise StartupError(f"{arguments.model_tag!r} follows no flag. The model is {model!r}.")
-    for name, value in vars(arguments).items():
-        if value != getattr(defaults, name) and (reason := _reason_to_refuse(name, value)):
-            raise StartupError(f"--{name.replace('_', '-')} cannot be used: {reason}.")
-    arguments.model = model
+        raise StartupError(f"{arguments.model_tag!r} follows no flag.")
+    return arguments
+
+
+def _refused(parser: _Parser, arguments: Namespace) -> list[str]:
+    defaults = vars(parser.parse_args([]))
+    return [
+        f"--{name.replace('_', '-')} cannot be used: {reason}."
+        for name, value in vars(arguments).items()
+        if value != defaults[name] and (reason := reason_to_refuse(name, value, defaults[name]))
+    ]
+
+
+def _validate(arguments: Namespace) -> None:
     try:
         validate_parsed_serve_args(arguments)
     except (TypeError, ValueError) as error:
         raise StartupError(f"Bad vLLM flag: {error}") from error
-    return arguments
+
+
+def _usable_words(parser: _Parser, flags: Sequence[str], faults: list[str]) -> list[str]:
+    """Tries each flag alone, with its values. Those that fail go into `faults` instead."""
+    starts = [index for index, word in enumerate(flags) if is_flag(word) or not index]
+    usable: list[str] = []
+    for start, end in itertools.pairwise([*starts, len(flags)]):
+        try:
+            found = _refused(parser, _parse_words(parser, flags[start:end]))
+        except StartupError as error:
+            found = [str(error)]
+        faults += found
+        usable += [] if found else flags[start:end]
+    return usable
+
+
+def _server_flags_of_a_group(shared: Namespace, group: Namespace) -> list[str]:
+    return [
+        f"--{field.name.replace('_', '-')} is for the gateways, so it cannot be a group's flag."
+        for field in dataclasses.fields(FrontendArgs)
+        if getattr(shared, field.name) != getattr(group, field.name)
+    ]
 
 
 def gpus_needed(arguments: Namespace) -> int:
@@ -115,11 +178,3 @@ def check_gpus(arguments: Namespace, reserved: int) -> None:
             f"vLLM's flags call for {needed} GPUs for each replica, but Ray reserved {reserved}. "
             "Give the parallel sizes directly in vllm_args, as in --tensor-parallel-size 2."
         )
-
-
-def _reason_to_refuse(name: str, value: object) -> str | None:
-    if name == "enable_chunked_prefill" and value is False:
-        return "Paceline always cuts prompts into chunks"
-    if name == "distributed_executor_backend" and value in ("ray", "external_launcher"):
-        return "each replica runs its GPUs from one process tree; leave the flag out"
-    return next((why for why, starts in UNSUPPORTED.items() if name.startswith(starts)), None)

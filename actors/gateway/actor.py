@@ -14,9 +14,10 @@ from actors import metrics
 from actors.background import Background
 from actors.gateway.access import Keyring, configured_keys
 from actors.gateway.accounts import Accounts
-from actors.gateway.caller import ApiError
+from actors.gateway.errors import ApiError
 from actors.gateway.http import HttpApp
-from actors.gateway.listener import Listener, is_loopback
+from actors.gateway.listener import is_loopback
+from actors.gateway.memory import MemoryBudget
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.request_log import RequestLog
 from actors.gateway.streams import Streams
@@ -56,14 +57,22 @@ class GatewayActor:
         with lasting_objects():
             from actors.engine.frontend.api import ApiServer
             from actors.engine.frontend.client import RemoteCore
+            from actors.engine.frontend.helper.relay import Helper
 
-        try:
-            self._api = ApiServer(settings.model, settings.vllm_args)
-        except (OSError, ValueError) as error:
-            raise StartupError(str(error)) from error
+        limits, memory = settings.limits, MemoryBudget(settings.limits.memory_bytes)
+        with lasting_objects():
+            try:
+                self._api = ApiServer(
+                    settings.model, settings.vllm_args, limits, memory.total_bytes
+                )
+            except (OSError, ValueError) as error:
+                raise StartupError(str(error)) from error
+        self._helper = Helper(self._api, memory)
         self._background = Background()
+        self._background.start("return of freed memory", memory.return_freed_memory())
         self._endpoint = Endpoint(self, own_address(), timeouts.link_s, self._background)
         self._outcomes = Outcomes()
+        self._outcomes.memory.set_function(lambda: memory.used_bytes / memory.total_bytes)
         self._targets = settings.targets
         self._streams = Streams(
             self._endpoint,
@@ -74,24 +83,28 @@ class GatewayActor:
             fail=lambda generation_id, error: self._core.fail(generation_id, error),
             failover_s=timeouts.failover_s,
         )
-        self._core = RemoteCore(self._streams)
-        with lasting_objects():
-            vllm = await self._api.start(self._core, self._streams)
-        pages = {"/health": self._health, "/metrics": self._metrics, "/cluster": self._cluster}
+        self._helper.attach(self._streams)
+        self._core = RemoteCore(self._streams, self._helper.take_outputs)
+        pages = dict.fromkeys(("/health", "/ping"), self._health)
+        pages |= {"/metrics": self._metrics, "/cluster": self._cluster}
         registry, sinks, self._log = self._outcomes.registry, [*self._api.sinks], None
         if settings.request_log is not None:
             self._log = RequestLog(Path(settings.request_log), registry)
             self._background.start("request log", self._log.run())
             sinks.append(self._log.add)
         accounts = Accounts(self._api.model_name, keyring.tenants, registry, sinks)
-        self._http = HttpApp(
-            vllm, pages, keyring, settings.limits, self._outcomes, accounts, lambda: self._targets
-        )
-        self._listener = None
-        if settings.port is not None:
-            self._listener = Listener(
-                self._http, settings.host, settings.port, timeouts.gateway_drain_s
+
+        def door(vllm: ASGIApp) -> ASGIApp:
+            checks = keyring, limits, memory
+            return HttpApp(
+                vllm, self._helper, pages, *checks, self._outcomes, accounts, lambda: self._targets
             )
+
+        with lasting_objects():
+            self._http = await self._api.start(self._core, self._streams, door)
+        self._listener = self._api.listen(
+            self._http, settings.host, settings.port, timeouts.gateway_drain_s
+        )
         self._notice_s = timeouts.notice_s
         self._stopping = False
 
@@ -104,6 +117,8 @@ class GatewayActor:
             raise RuntimeError("The gateway no longer listens on its port. The log says why.")
         if self._api.broken:
             raise RuntimeError("The gateway can no longer deliver output. The log says why.")
+        if not self._helper.spawner.alive:
+            raise RuntimeError("The gateway can no longer start its process for heavy requests.")
 
     async def drain(self) -> None:
         if self._listener is not None:
@@ -121,13 +136,14 @@ class GatewayActor:
 
     def receive(self, link: Link, message: Message) -> None:
         if isinstance(message, Output):
-            self._core.accept(message.payload)
+            self._core.accept(message.payload, self._streams)
         self._streams.receive(link, message)
         if isinstance(message, Roster):
             self._targets = message.targets or self._targets
             self._outcomes.expect(self._targets)
-            if workers := self._streams.peers.workers.values():
-                self._api.follow([worker.engine for worker in workers])
+            if engines := [worker.engine for worker in self._streams.peers.workers.values()]:
+                self._api.follow(engines)
+                self._helper.follow(engines)
 
     def lost(self, link: Link) -> None:
         self._streams.lost(link)
@@ -135,6 +151,14 @@ class GatewayActor:
     async def answer(self, topic: Topic) -> bytes:
         families = [*self._outcomes.registry.collect(), *self._api.collect(self._streams.waiting)]
         return metrics.pack(families, gateway=name_of(self._endpoint.address))
+
+    async def cluster_if_ready(self) -> bytes | None:
+        """For `paceline serve`, which may lack the certificate that the port asks of clients."""
+        try:
+            await self._health()
+            return bytes((await self._cluster()).body)
+        except ApiError:
+            return None
 
     async def _health(self) -> Response:
         if self._stopping:
@@ -156,5 +180,6 @@ class GatewayActor:
         parts = await asyncio.gather(
             self.answer("metrics"), *(link.ask("metrics") for link in links if link is not None)
         )
-        page = await asyncio.to_thread(lambda: metrics.Page(filter(None, parts)).render())
+        hidden = self._api.hidden_metrics
+        page = await asyncio.to_thread(lambda: metrics.Page(filter(None, parts), hidden).render())
         return Response(page, media_type=CONTENT_TYPE_LATEST)

@@ -2,35 +2,16 @@
 
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from http import HTTPStatus
 from typing import Literal
 
+from actors.gateway.errors import ApiError
+from actors.gateway.memory import MemoryAccount
 from scheduler.gateway.streams import Siblings
 from scheduler.messages import Quota
 from scheduler.targets import DEFAULT_CLASS, Pace
 
 # From best to worst. A request has the worst outcome of its streams.
 Outcome = Literal["good", "done", "uneven", "late", "cancelled", "refused", "failed"]
-
-
-class ApiError(Exception):
-    """An error for the client. `kind` and `param` are the `type` and `param` of OpenAI's errors."""
-
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        kind: str | None = None,
-        param: str | None = None,
-        retry_after_s: int | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = HTTPStatus(status)
-        self.message = message
-        self.kind = kind or self.status.phrase.replace(" ", "") + "Error"
-        self.param = param
-        self.retry_after_s = retry_after_s
 
 
 @dataclass(slots=True)
@@ -63,6 +44,9 @@ class Caller:
     siblings: Siblings = field(default_factory=Siblings, compare=False)
     streams: list[StreamAccount] = field(default_factory=list)
     prompt_ids: set[str] = field(default_factory=set)
+    memory: MemoryAccount | None = None
+    media_bytes: int = 0
+    """What is charged to `memory` for decoded media, until they have been preprocessed."""
     admitted: bool = False
     """Whether one of the request's streams has been sent to a worker."""
     error: ApiError | None = None

@@ -1,4 +1,7 @@
-"""The ASGI application in front of vLLM's. It checks each request's route, key and limits."""
+"""The innermost middleware of vLLM's application. It checks each request's route, key and limits.
+
+Its answers pass through all of vLLM's own middleware, so they get CORS and request-id headers too.
+"""
 
 import asyncio
 import math
@@ -7,11 +10,15 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
+from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from actors.gateway.access import Asked, Keyring, check_body, choose_class, too_large
+from actors.gateway.access import Keyring, choose_class
 from actors.gateway.accounts import Accounts
-from actors.gateway.caller import CALLER, ApiError, Caller
+from actors.gateway.bodies import Asked, check_body, read_body
+from actors.gateway.caller import CALLER, Caller
+from actors.gateway.errors import ApiError
+from actors.gateway.memory import MemoryAccount, MemoryBudget
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.responses import HeldResponse, error_response
 from actors.replica import now_ms
@@ -25,33 +32,40 @@ VLLM_ROUTES = {
     "/v1/messages": "POST",
     "/v1/messages/count_tokens": "POST",
     "/v1/models": "GET",
+    "/v1/models/NAME": "GET",
     "/tokenize": "POST",
     "/detokenize": "POST",
+    "/version": "GET",
 }
 GENERATING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
-KEYLESS_ROUTES = ("/health", "/metrics")
+KEYLESS_ROUTES = ("/health", "/ping", "/metrics", "/version")
 REFUSAL_REASONS = {401: "unauthorized", 403: "unauthorized", 429: "gateway_full"}
-# Best-effort requests may fill a gateway only to this share of `open_requests`.
+# Best-effort requests may fill a gateway only to this share of `open_requests` and of its memory.
 BEST_EFFORT_SHARE = 0.75
-# vLLM parses a body on the event loop that also delivers tokens, and takes about 10 times as long
-# as `check_body` does. So bodies of 32 KiB or more go to vLLM one at a time, 20 times the check's
-# duration apart and at most 0.1 s. A burst of them then cannot stall every stream at once.
-LARGE_BODY_BYTES = 1 << 15
-SPACING_FACTOR = 20
-MAX_SPACING_S = 0.1
+# What a gateway holds for a request and for each of its streams, apart from the prompt.
+REQUEST_BYTES, STREAM_BYTES = 48 << 10, 16 << 10
+# Requests that take vLLM this long to read go to it one at a time, twice that time apart. A burst
+# of them then cannot stall every stream at once.
+SPACED_FROM_S = 0.003
+SPACING_FACTOR = 2
 
 Page = Callable[[], Awaitable[Response]]
 
 
 class HttpApp:
-    """Serves `pages` itself, and passes the requests for `VLLM_ROUTES` that it accepts to vLLM."""
+    """Serves `pages` itself, and passes the requests for `VLLM_ROUTES` that it accepts to vLLM.
+
+    `helper` takes the heavy ones, and answers as `vllm` would from another process.
+    """
 
     def __init__(
         self,
         vllm: ASGIApp,
+        helper: ASGIApp,
         pages: Mapping[str, Page],
         keyring: Keyring,
         limits: Limits,
+        memory: MemoryBudget,
         outcomes: Outcomes,
         accounts: Accounts,
         targets: Callable[[], Targets],
@@ -59,13 +73,15 @@ class HttpApp:
         self._targets = targets
         self._accounts = accounts
         self._vllm = vllm
+        self._helper = helper
         self._pages = pages
         self._keyring = keyring
         self._limits = limits
+        self._memory = memory
         self._outcomes = outcomes
         self._open_streams = 0
-        self._large_bodies = asyncio.Lock()
-        self._next_large_s = 0.0
+        self._turns = asyncio.Lock()
+        self._next_turn_s = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -84,17 +100,19 @@ class HttpApp:
             self._outcomes.refusals.labels(REFUSAL_REASONS.get(error.status, "bad_request")).inc()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
-        method, headers = scope["method"], Headers(scope=scope)
+        path, method, headers = get_route_path(scope), scope["method"], Headers(scope=scope)
+        if path.endswith("/") and path.rstrip("/") in VLLM_ROUTES:
+            return await self._vllm(scope, receive, send)  # It redirects to the route.
+        if path.startswith("/v1/models/"):
+            path = "/v1/models/NAME"
         if method == "OPTIONS" and path in VLLM_ROUTES:
-            # A browser's CORS preflight carries no key. vLLM's middleware answers it.
             return await self._vllm(scope, receive, send)
         caller = Caller() if path in KEYLESS_ROUTES else self._keyring.identify(headers)
         allowed = "GET" if path in self._pages else VLLM_ROUTES.get(path)
         if allowed is None:
             raise ApiError(404, f"The routes are {', '.join([*VLLM_ROUTES, *self._pages])}.")
-        if method != allowed:
-            raise ApiError(405, f"{path} takes {allowed}.")
+        if method != allowed and (method, path) != ("POST", "/ping"):
+            raise ApiError(405, f"{path} takes {allowed}.", headers={"Allow": allowed})
         if path in self._pages:
             return await (await self._pages[path]())(scope, receive, send)
         if method == "GET":
@@ -106,6 +124,11 @@ class HttpApp:
         except ApiError as error:
             self._count(error)
             await response.refuse(error)
+        except Exception:
+            if caller.error is None:
+                response.status = 500  # Starlette's outermost middleware sends it.
+                raise
+            await response.refuse(caller.error)
         finally:
             if path in GENERATING_ROUTES:
                 # Relies on vLLM's handlers leaving the response's id and usage in the state.
@@ -116,38 +139,38 @@ class HttpApp:
         self, caller: Caller, scope: Scope, receive: Receive, response: HeldResponse
     ) -> None:
         # One stream is reserved while the body is read, and the rest once it says how many.
-        reserved = self._reserve(1)
+        reserved, headers = self._reserve(1), Headers(scope=scope)
+        caller.memory = memory = MemoryAccount(self._memory)
         try:
-            body = await self._read_body(headers := Headers(scope=scope), receive)
+            memory.charge(REQUEST_BYTES, "another request")
+            body = await read_body(headers, receive, self._limits, memory)
             if body is None:
                 return
-            asked = await self._check(body)
+            asked = check_body(body, self._limits)
             choose_class(caller, headers.get("x-service-class"), asked.flex, self._targets())
             reserved += self._reserve(asked.streams - 1, caller.best_effort)
+            memory.share = BEST_EFFORT_SHARE if caller.best_effort else 1.0
+            memory.charge(STREAM_BYTES * asked.streams, "its streams")
+            await self._wait_for_turn(asked)
             # Once vLLM has taken the body, nothing here keeps it alive for the stream's duration.
-            unread = [body]
+            unread = [bytes(body.data)]
             del body
 
             async def replay() -> Message:
                 return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
             CALLER.set(caller)
-            await self._vllm(scope, replay, response.send)
+            await (self._helper if asked.heavy else self._vllm)(scope, replay, response.send)
             await response.finish()
         finally:
             self._open_streams -= reserved
+            memory.close()
 
-    async def _check(self, body: bytes) -> Asked:
-        """A large body first waits for its turn."""
-        if len(body) < LARGE_BODY_BYTES:
-            return check_body(body, self._limits)
-        async with self._large_bodies:
-            await asyncio.sleep(self._next_large_s - time.monotonic())
-            began_s = time.thread_time()
-            asked = check_body(body, self._limits)
-            spacing_s = min(SPACING_FACTOR * (time.thread_time() - began_s), MAX_SPACING_S)
-            self._next_large_s = time.monotonic() + spacing_s
-        return asked
+    async def _wait_for_turn(self, asked: Asked) -> None:
+        if asked.loop_s >= SPACED_FROM_S and not asked.heavy:
+            async with self._turns:
+                await asyncio.sleep(self._next_turn_s - time.monotonic())
+                self._next_turn_s = time.monotonic() + SPACING_FACTOR * asked.loop_s
 
     def _reserve(self, streams: int, best_effort: bool = False) -> int:
         """Counts more streams against `open_requests`, and returns how many to release later."""
@@ -161,17 +184,3 @@ class HttpApp:
             raise ApiError(429, message, retry_after_s=1)
         self._open_streams += streams
         return streams
-
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
-        """The whole body, or None if the client went away."""
-        declared = headers.get("content-length", "")
-        if declared.isdecimal() and int(declared[:20]) > self._limits.body_bytes:
-            raise too_large(self._limits)
-        body = bytearray()
-        while (message := await receive())["type"] == "http.request":
-            body += message.get("body", b"")
-            if len(body) > self._limits.body_bytes:
-                raise too_large(self._limits)
-            if not message.get("more_body"):
-                return bytes(body)
-        return None

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import hashlib
 import ipaddress
-import logging
 import socket
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from actors.settings import StartupError
 
@@ -57,20 +58,48 @@ def reserve_port(host: str, port: int) -> Iterator[None]:
         yield
 
 
+class _Connection(H11Protocol):
+    """h11 reads the body of a request that offers `Upgrade: h2c`, as Java's do. httptools drops it.
+
+    uvicorn times a connection out only if it is silent from the end of a response. This also covers
+    one that stops before or within its headers. Relies on uvicorn's `cycle` and keep-alive timer.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._time_out_if_idle()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._time_out_if_idle()
+
+    def _time_out_if_idle(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self._unset_keepalive_if_required()
+            self.timeout_keep_alive_task = self.loop.call_later(
+                self.timeout_keep_alive, self.transport.close
+            )
+
+
 class Listener:
-    def __init__(self, app: ASGIApp, host: str, port: int, drain_s: float) -> None:
+    def __init__(self, app: ASGIApp, host: str, port: int, drain_s: float, **options: Any) -> None:
+        """`options` are uvicorn's."""
         config = uvicorn.Config(
             app,
             interface="asgi3",
+            http=_Connection,
             lifespan="off",
             ws="none",
             log_config=None,
-            log_level=logging.WARNING,
             access_log=False,
             backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_S,
             timeout_graceful_shutdown=int(drain_s),
+            **{"timeout_keep_alive": KEEP_ALIVE_S} | options,
         )
+        config.load()
+        self.tls = config.ssl
+        self.refresher: Any = None
+        """What reloads `tls` when its files change, if anything does."""
         self._server = uvicorn.Server(config)
         self._serving = asyncio.create_task(self._server.serve([bind(host, port, shared=True)]))
 
@@ -80,5 +109,7 @@ class Listener:
 
     async def close(self) -> None:
         """Takes no more connections, and waits for the open requests."""
+        if self.refresher is not None:
+            self.refresher.stop()
         self._server.should_exit = True
         await self._serving

@@ -43,6 +43,9 @@ class Outcomes:
         self.open_streams = Gauge(
             "paceline_open_streams", "Streams queued or running.", registry=registry
         )
+        self.memory = Gauge(
+            "paceline_gateway_memory_ratio", "Share of the memory budget in use.", registry=registry
+        )
         self.failovers = Counter(
             "paceline_failovers", "Streams that lost their worker.", registry=registry
         )

@@ -5,14 +5,16 @@ import math
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from actors.gateway.caller import ApiError, Caller
+from actors.gateway.caller import Caller
+from actors.gateway.errors import ApiError
 
 
 class HeldResponse:
     """Holds back vLLM's response until the request has been admitted or refused.
 
     vLLM sends a stream's 200 before it submits the request. If the request is then refused, the
-    client gets the refusal's status in its place.
+    client gets the refusal's status in its place. Under --sse-keep-alive-interval, the first
+    keep-alive comment ends the hold, since a proxy would otherwise cut the connection.
     """
 
     def __init__(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,14 +38,19 @@ class HeldResponse:
         else:
             self._held.append(message)
             is_body = message["type"] == "http.response.body"
-            if is_body and (self._caller.admitted or not message.get("more_body")):
+            is_comment = is_body and message.get("body", b"")[:1] == b":"
+            if is_comment or (is_body and (self._caller.admitted or not message.get("more_body"))):
                 self._released, self._ended = True, not message.get("more_body")
                 while self._held:
                     await self._send(self._held.pop(0))
 
     async def refuse(self, error: ApiError) -> None:
-        self._caller.error, self._ended = error, True
-        await error_response(error)(*self._client)
+        self._caller.error = error
+        if self._released:
+            await self.finish()
+        elif not self._ended:
+            self._ended = True
+            await error_response(error)(*self._client)
 
     async def _send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
@@ -74,4 +81,4 @@ def error_response(error: ApiError) -> Response:
     detail = {"message": error.message, "type": error.kind, "param": error.param}
     retry = {} if error.retry_after_s is None else {"Retry-After": str(error.retry_after_s)}
     body = {"type": "error", "error": detail | {"code": error.status.value}}
-    return JSONResponse(body, error.status, retry)
+    return JSONResponse(body, error.status, retry | error.headers)

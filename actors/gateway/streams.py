@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ray.serve.handle import DeploymentHandle
 
 from actors.background import Background
-from actors.gateway.caller import CALLER, ApiError, Caller, Outcome, StreamAccount
+from actors.gateway.caller import CALLER, Caller, Outcome, StreamAccount
+from actors.gateway.errors import ApiError
 from actors.gateway.outcomes import Latencies, Outcomes
 from actors.gateway.peers import Peers
 from actors.links.admission_link import AdmissionLink
@@ -63,6 +64,7 @@ class OpenRequest:
     """What the gateway keeps for each stream, beside what `Failover` does."""
 
     encoded: bytes
+    seed: int | None
     caller: Caller
     account: StreamAccount
     payer: Payer
@@ -133,7 +135,9 @@ class Streams:
         )
         payer = Payer(caller.tenant, caller.weight, caller.best_effort, caller.quota)
         latencies = None if caller.best_effort else self._outcomes.latencies(caller.service_class)
-        request = OpenRequest(generation.request, caller, account, payer, latencies)
+        request = OpenRequest(
+            generation.request, generation.seed, caller, account, payer, latencies
+        )
         self._failover.open(ticket, request, now, caller.siblings)
         self._act()
 
@@ -277,6 +281,7 @@ class Streams:
             suspect=start.suspect,
             service_class=ticket.service_class,
             best_effort=ticket.best_effort,
+            seed=request.seed,
         )
         self.peers.link(start.worker).send(run)
 

@@ -18,12 +18,15 @@ import msgspec
 
 from actors.background import Background
 from actors.links import transports
-from actors.messages import Answer, Ask, Message, Topic, decode, encode
+from actors.messages import Answer, Ask, Message, Run, Topic, decode, encode
 
 logger = logging.getLogger("ray.serve")
 
 HEARTBEAT_S = 0.5
 MAX_UNSENT_MESSAGES = 100_000
+# An unsent request is only a reference to bytes in its gateway's memory budget, which a prompt's
+# choices share. A batch copies them, so it ends once it has this many.
+BATCH_BYTES = 4 << 20
 
 
 class Actor(Protocol):
@@ -185,6 +188,15 @@ class Link:
         if future is not None and not future.done():
             future.set_result(answer.body)
 
+    def _take_batch(self) -> list[Message]:
+        unsent, size = self._unsent, 0
+        for count, message in enumerate(unsent, 1):
+            if type(message) is Run and (size := size + len(message.request)) >= BATCH_BYTES:
+                self._unsent = unsent[count:]
+                return unsent[:count]
+        self._unsent = []
+        return unsent
+
     async def _carry(self) -> None:
         endpoint = self._endpoint
         cleanup = contextlib.ExitStack()
@@ -193,7 +205,7 @@ class Link:
                 carry = None if endpoint.remote else await transports.by_socket(self.peer, cleanup)
                 carry = carry or await transports.by_ray(self.peer, _deliver_in_this_process)
             while True:
-                batch, self._unsent = self._unsent, []
+                batch = self._take_batch()
                 self._wake.clear()
                 opener = None if self._known_to_peer else endpoint.address
                 async with asyncio.timeout(endpoint.timeout_s):

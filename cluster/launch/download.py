@@ -26,13 +26,19 @@ def model_exists(name: str) -> bool:
         return False
 
 
+def missing_folder(model: str) -> str | None:
+    """What to tell the user, if the name can only be a path and nothing is there."""
+    missing = model.startswith(("/", ".", "~")) and ":" not in model and not Path(model).exists()
+    return f"There is no model at {model}." if missing else None
+
+
 def fetch_model(config: Config) -> None:
     """Does nothing for a model that is already on disk, or that only vLLM knows how to fetch."""
     model, flags = config.model, config.vllm_args
     if Path(model).exists() or "://" in model or ":" in model:
         return
-    if model.startswith(("/", ".", "~")):
-        raise ConfigError(f"There is no model at {model}.")
+    if fault := missing_folder(model):
+        raise ConfigError(fault)
     revision, token = REVISION.value(flags), HF_TOKEN.value(flags) or None
     if isinstance(try_to_load_from_cache(model, "config.json", revision=revision), str):
         return

@@ -6,6 +6,7 @@ The driver cleans up and exits when its parent closes their connection, or dies.
 """
 
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -15,9 +16,11 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from pydantic import SecretStr
+
 from actors import ray_compat
+from actors.gateway.access import configured_keys
 from actors.settings import StartupError
-from cluster import status
 from cluster.config import Config, ConfigError
 from cluster.launch import events
 from cluster.launch.ownership import NAMESPACE, OwnedApplication
@@ -95,7 +98,10 @@ class Driver:
             self._send(events.StageBegan(description))
 
         node = ray.util.get_node_ip_address()
-        app = application(self._plan.config, node, self._application.variables)
+        config, variables = self._plan.config, self._application.variables
+        if self._plan.ray_address is not None:
+            config, variables = _with_keys_from_here(config), _vllm_variables() | variables
+        app = application(config, node, variables)
         with contextlib.ExitStack() as claim:
             if self._plan.ray_address is not None:
                 claim.enter_context(self._application.claim_name(announce))
@@ -108,8 +114,6 @@ class Driver:
     def _await_ready(self) -> dict[str, Any]:
         from ray import serve
 
-        config = self._plan.config
-        url, key = status.url_of(config), status.first_key(config)
         while True:
             self._check_joined_cluster()
             app = serve.status().applications[self._plan.name]
@@ -122,9 +126,9 @@ class Driver:
                     for name, part in app.deployments.items()
                     if name != "Admission"
                 )
-                with contextlib.suppress(status.UnreachableError):
-                    status.fetch(url, key, "/health")
-                    cluster: dict[str, Any] = status.fetch(url, key)
+                gateway = serve.get_deployment_handle("Gateway", self._plan.name)
+                if answer := gateway.cluster_if_ready.remote().result():
+                    cluster: dict[str, Any] = json.loads(answer)
                     if len(cluster["replicas"]) + len(cluster["gateways"]) >= expected:
                         return cluster
             time.sleep(STARTING_POLL_S)
@@ -149,6 +153,25 @@ class Driver:
         from ray import serve
 
         serve.get_deployment_handle("Gateway", self._plan.name).broadcast("drain").results()
+
+
+def _with_keys_from_here(config: Config) -> Config:
+    """The actors of a joined Ray have its environment, in which these keys may not be set."""
+    keys = [
+        key.model_copy(update={"key": SecretStr(secret), "env": None})
+        if (secret := key.reveal())
+        else key
+        for key in configured_keys(config.api_keys)
+    ]
+    return config.model_copy(update={"api_keys": keys})
+
+
+def _vllm_variables() -> dict[str, str]:
+    """Those of this process, except the ones that are a secret or that describe one machine."""
+    own = "VLLM_API_KEY", "VLLM_HOST_IP", "VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT"
+    return {
+        name: v for name, v in os.environ.items() if name.startswith("VLLM_") and name not in own
+    }
 
 
 def _check_gpus(config: Config) -> None:

@@ -5,21 +5,21 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 
+from actors.engine.refusals import variable_faults
 from actors.heap import lasting_objects
 from actors.settings import StartupError
-from cluster.config import Config
 
 BAD_FLAG = 2
 
 
 class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
-    """Runs in a child process, so that this one never imports vLLM. Nothing waits for it."""
+    """Runs in a child process, so that this one never imports vLLM."""
 
-    def __init__(self, config: Config) -> None:
-        flags = [[*config.vllm_args, *group.vllm_args] for group in config.groups.values()]
+    def __init__(self, flags: Sequence[str], group_flags: Sequence[Sequence[str]]) -> None:
         self._process = None
-        if any(flags):
+        if flags or any(group_flags):
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__],
                 stdin=subprocess.PIPE,
@@ -31,12 +31,24 @@ class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
             )
             assert self._process.stdin is not None
             with self._process.stdin as stdin:
-                json.dump([config.model, flags], stdin)
+                json.dump([flags, group_flags], stdin)
+
+    def faults(self) -> list[str]:
+        """Waits for the check."""
+        if self._process is None:
+            return variable_faults()
+        assert self._process.stdout is not None
+        lines = self._process.stdout.readlines()
+        if self._process.wait() not in (0, BAD_FLAG):
+            return ["vLLM's parser failed on these flags. `paceline serve --verbose` shows why."]
+        faults: list[str] = json.loads(lines[-1])
+        return faults
 
     def raise_if_failed(self) -> None:
-        if self._process is not None and self._process.poll() == BAD_FLAG:
-            assert self._process.stdout is not None
-            raise StartupError(json.loads(self._process.stdout.readlines()[-1]))
+        """Does not wait."""
+        ended = self._process is None or self._process.poll() == BAD_FLAG
+        if ended and (faults := self.faults()):
+            raise StartupError("\n".join(faults))
 
     def __exit__(self, *_: object) -> None:
         if self._process is not None:
@@ -46,12 +58,8 @@ class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
 
 if __name__ == "__main__":
     with lasting_objects():
-        from actors.engine.arguments import parse
+        from actors.engine.arguments import all_faults
 
-    model, flag_lists = json.load(sys.stdin)
-    try:
-        for flag_list in flag_lists:
-            parse(model, flag_list)
-    except StartupError as error:
-        print(json.dumps(str(error)))
-        sys.exit(BAD_FLAG)
+    found = all_faults(*json.load(sys.stdin))
+    print(json.dumps(found))
+    sys.exit(BAD_FLAG if found else 0)

@@ -38,7 +38,9 @@ class Launch:
         assert config.port is not None
         if config.request_log is not None:
             check_writable(Path(config.request_log))
-        with reserve_port(config.host, config.port), FlagCheck(config) as flag_check:
+        flags = config.vllm_args, [group.vllm_args for group in config.groups.values()]
+        with reserve_port(config.host, config.port), FlagCheck(*flags) as flag_check:
+            flag_check.raise_if_failed()
             if self._ray_address is None:
                 fetch_model(config)
             _interrupt_on_stop_signals()

@@ -102,7 +102,9 @@ class Gateway:
         self.tokens[name] = []
         sizes = {"prompt_tokens": 10, "max_tokens": 1000, "encoder_tokens": 0, "prefix_keys": ()}
         self.streams.start(
-            SimpleNamespace(id=name, prompt_id=name, request=request, priority=0, **sizes)
+            SimpleNamespace(
+                id=name, prompt_id=name, request=request, priority=0, seed=None, **sizes
+            )
         )
 
     def receive(self, link, message):

@@ -2,6 +2,7 @@ import os
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -57,3 +58,34 @@ def test_status_with_no_cluster():
 )
 def test_a_failed_start_gives_one_message(flags, cause):
     assert_one_message(paceline("serve", "--port", str(free_port()), *flags), cause)
+
+
+def test_the_version_and_the_short_help_flag():
+    assert paceline("--version").stdout.startswith(f"paceline {version('paceline')} (vLLM 0.")
+    assert "simulate" in paceline("-h").stdout and "--gap-ms" in paceline("serve", "-h").stdout
+
+
+@pytest.mark.engine
+def test_check_names_every_fault_of_a_line_and_its_file(tmp_path):
+    (config := tmp_path / "c.yaml").write_text(
+        "version: 1\ngap_mss: 1\napi_keys: [{env: UNSET_KEY}]\nvllm_args: [--dtype, float7]\n"
+    )
+    words = f"./nothing --check --config {config} --replicas two --max-modl-len 5 --name a/b"
+    result = paceline("serve", *words.split(), VLLM_SERVER_DEV_MODE="1")
+    assert result.returncode == 1
+    named = (
+        "--name replicas gap_mss UNSET_KEY ./nothing VLLM_SERVER_DEV_MODE --dtype --max-modl-len"
+    )
+    lines = result.stderr.splitlines()
+    assert all(name in line for name, line in zip(named.split(), lines, strict=True)), lines
+
+
+def test_check_passes_a_good_line_and_starts_and_writes_nothing(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as running:
+        words = f"--check --port {running.getsockname()[1]} --request-log {tmp_path}/log"
+        result = paceline("serve", *words.split())
+    assert (result.returncode, result.stdout, [*tmp_path.iterdir()]) == (
+        0,
+        "No faults found.\n",
+        [],
+    )

@@ -5,6 +5,7 @@ import queue
 import socket
 import threading
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from vllm.outputs import RequestError
@@ -108,16 +109,23 @@ class EngineLoop:
                 scheduler.expect(run, at_s * 1000)
                 self._core.add_request(request)
             case Abort(request_id):
-                self._core.abort_requests([request_id])
+                self._abort([request_id])
             case Disconnect(client):
                 requests = scheduler.requests.items()
-                self._core.abort_requests([k for k, r in requests if r.client_index == client])
+                self._abort([k for k, r in requests if r.client_index == client])
             case Granted(grant):
                 scheduler.pacer.accept(grant, scheduler.now_ms())
             case Resync():
                 self._snapshot = True
             case Drain():
                 self._draining = True
+
+    def _abort(self, request_ids: list[str]) -> None:
+        for request in filter(None, map(self._scheduler.requests.get, request_ids)):
+            # vLLM would still compile its grammar. Relies on `_grammar` being that job's future.
+            if isinstance(job := getattr(request.structured_output_request, "_grammar", 0), Future):
+                job.cancel()
+        self._core.abort_requests(request_ids)
 
     def _step(self) -> None:
         by_client, executed = self._core.step_fn()
@@ -169,6 +177,8 @@ class EngineLoop:
             incoming = wire.decode_request(run.request)
             incoming.request_id, incoming.client_index = run.id, run.client
             incoming.priority = run.priority
+            if run.seed is not None:
+                incoming.sampling_params.seed = run.seed
             length, longest = len(incoming.prompt_token_ids), self._ready.max_model_len
             if length + len(run.delivered) >= longest:
                 raise ValueError(f"The replica holds at most {longest} tokens of a request.")

@@ -3,50 +3,79 @@
 import logging
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 
 import torch
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
-from vllm.entrypoints.common.cli_args import init_parser_plugin
+from vllm.config.multimodal import MultiModalConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.logger import configure_logging_from_args
+from vllm.v1.metrics.stats import IterationStats
 
 from actors.engine import arguments as vllm_arguments
 from actors.engine.fingerprint import fingerprint
 from actors.engine.frontend.client import TASKS, ClusterLLM, RemoteCore, StreamOwner
 from actors.engine.frontend.config import gateway_config
+from actors.engine.frontend.listening import listen
 from actors.engine.frontend.media import restrict_fetching
 from actors.engine.frontend.tracing import send_span
 from actors.engine.logs import hide_client_text, without_message
 from actors.engine.stats import vllm_metrics
 from actors.gateway.accounts import Sink
+from actors.gateway.errors import ApiError
+from actors.gateway.listener import Listener
+from actors.gateway.responses import error_response
 from actors.messages import EngineReady
+from actors.settings import Limits, StartupError
 
 logger = logging.getLogger("ray.serve")
+
+# Beside its memory budget, a gateway and its helper each cache preprocessed media of up to this
+# share of it.
+MEDIA_CACHE_SHARE = 0.25
 
 
 class ApiServer:
     """vLLM's routes, tokenizer and output processing, over a `ClusterLLM`."""
 
-    def __init__(self, model: str, flags: Sequence[str]) -> None:
+    def __init__(self, model: str, flags: Sequence[str], limits: Limits, memory_bytes: int) -> None:
         self._arguments = vllm_arguments.parse(model, flags)
-        init_parser_plugin(self._arguments)
+        configure_logging_from_args(self._arguments)
+        if faults := vllm_arguments.plugin_faults(self._arguments):
+            raise StartupError(faults[0])
         self._config = gateway_config(self._arguments)
+        self._limits = limits
+        media = self._config.model_config.multimodal_config
+        if media and media.mm_processor_cache_gb == MultiModalConfig().mm_processor_cache_gb:
+            # vLLM's default of 4 GiB takes no account of a container's limit.
+            share_gb = MEDIA_CACHE_SHARE * memory_bytes / 2**30
+            media.mm_processor_cache_gb = min(media.mm_processor_cache_gb, share_gb)
         self._thread_failed = False
         self._configured_length = self._config.model_config.max_model_len
         self.model = fingerprint(self._arguments)
         # Not the config's name for it, which is a folder's path when the Hub is offline.
         self.model_name: str = (self._arguments.served_model_name or [model])[0]
+        self.hidden_metrics = ("vllm:",) if self._arguments.disable_log_stats else ()
         traced = self._config.observability_config.otlp_traces_endpoint is not None
         self.sinks: list[Sink] = [send_span] if traced else []
 
-    async def start(self, core: RemoteCore, cluster: StreamOwner) -> ASGIApp:
+    async def start(
+        self, core: RemoteCore, cluster: StreamOwner, door: Callable[[ASGIApp], ASGIApp] | None
+    ) -> ASGIApp:
+        """`door` becomes the innermost middleware. With none, there is no middleware at all."""
         restrict_fetching(self._arguments.allowed_media_domains or ())
         app = build_app(self._arguments, TASKS, self._config.model_config)
-        engine = ClusterLLM(self._config, core, cluster)
+        app.add_api_route("/v1/models/{name:path}", _one_model)
+        app.user_middleware = [*app.user_middleware, Middleware(door)] if door else []
+        app.middleware_stack = app.build_middleware_stack()
+        engine = ClusterLLM(self._config, core, cluster, self._limits)
         await init_app_state(engine, app.state, self._arguments, TASKS)
         # vLLM's error handler sets `should_exit` on this when its engine has died.
         app.state.server = SimpleNamespace(should_exit=False)
@@ -63,6 +92,16 @@ class ApiServer:
                 logger.warning("A request failed:\n%s", without_message(error))
 
         return app_with_private_logs
+
+    def listen(self, app: ASGIApp, host: str, port: int | None, drain_s: float) -> Listener | None:
+        return listen(app, self._arguments, host, port, drain_s)
+
+    def record_metrics(self, iteration_stats: IterationStats) -> None:
+        self._engine.logger_manager.record(scheduler_stats=None, iteration_stats=iteration_stats)
+
+    def record_metrics_with(self, recorder: object) -> None:
+        """Relies on vLLM's output handler finding its stat logger in `_logger_ref`."""
+        self._engine._logger_ref[0] = recorder
 
     @property
     def broken(self) -> bool:
@@ -107,3 +146,14 @@ class ApiServer:
             )
             family.add_metric([*labels.values(), *more.values()], waiting)
             yield family
+
+
+async def _one_model(name: str, request: Request) -> Response:
+    """OpenAI's route for one entry of /v1/models, which vLLM lacks."""
+    models = await request.app.state.openai_serving_models.show_available_models()
+    if not name:
+        return JSONResponse(models.model_dump())
+    for card in models.data:
+        if card.id == name:
+            return JSONResponse(card.model_dump())
+    return error_response(ApiError(404, f"The model `{name}` does not exist.", param="model"))

@@ -2,15 +2,16 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Protocol
 
 from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
-from vllm.exceptions import GracefulHTTPError
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.v1.engine import (
     EngineCoreEventType,
     EngineCoreOutput,
@@ -21,10 +22,14 @@ from vllm.v1.engine import (
 )
 
 from actors.engine import wire
+from actors.engine.frontend import costs
+from actors.engine.frontend.grammars import GrammarCheck
 from actors.engine.frontend.prefix_keys import prefix_keys
 from actors.engine.frontend.transfers import refuse_transfers
 from actors.engine.patching import replaced
-from actors.gateway.caller import CALLER, ApiError
+from actors.gateway.caller import CALLER
+from actors.gateway.errors import ApiError
+from actors.settings import Limits
 
 TASKS = ("generate",)
 
@@ -41,7 +46,8 @@ class Generation:
     priority: int
     prefix_keys: Sequence[int]
     prompt_id: str
-    """The same for all choices of one prompt."""
+    """The same for all choices of one prompt, as are `request` and `prefix_keys`."""
+    seed: int | None = None
 
 
 class StreamOwner(Protocol):
@@ -49,6 +55,8 @@ class StreamOwner(Protocol):
 
     def stop(self, job_id: str, *, cancelled: bool) -> None: ...
 
+
+class OutputReader(Protocol):
     def prefill_began(self, run_id: str, at_ms: float | None, cached_tokens: int) -> float | None:
         """Takes note of what an engine says of a run's start. Returns when its job arrived."""
 
@@ -74,12 +82,21 @@ class RemoteCore:
     engine_ranks_managed = (0,)
     resources = SimpleNamespace(engine_dead=False, stop_requested=False)
 
-    def __init__(self, cluster: StreamOwner) -> None:
+    def __init__(
+        self, cluster: StreamOwner, divert: Callable[[EngineCoreOutputs], None] | None = None
+    ) -> None:
+        """`divert` removes from each step the outputs that another process waits for."""
         self._cluster = cluster
+        self._divert = divert
+        self.first_choice: Generation | None = None
+        """Of the prompt that is being added. vLLM adds all its choices without yielding."""
+        self.charged_bytes = 0
+        """What the prompt that is being added has cost so far."""
+        self.vocabulary = 0
         # vLLM's output handler empties this on each turn of the event loop, so it stays short.
         self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
 
-    def accept(self, payload: bytes) -> None:
+    def accept(self, payload: bytes, reader: OutputReader) -> None:
         """Takes one step's outputs from a worker."""
         step = wire.decode_outputs(payload)
         # vLLM's latency metrics subtract one timestamp from another, and after a failover those
@@ -91,24 +108,29 @@ class RemoteCore:
             error = None if output.error is None else api_error(output.error.to_exception())
             finished = output.finish_reason is not None
             if output.events or output.prefill_stats:
-                self._retime_start(output, skew_s)
-            job_id = self._cluster.advance(
+                self._retime_start(output, skew_s, reader)
+            job_id = reader.advance(
                 output.request_id, output.new_token_ids, finished, error, now_s * 1000
             )
             if job_id is not None:
                 output.request_id = job_id
                 wanted.append(output)
         step.outputs = wanted
+        self.put(step)
+
+    def put(self, step: EngineCoreOutputs) -> None:
+        if self._divert is not None:
+            self._divert(step)
         self._outputs.put_nowait(step)
 
-    def _retime_start(self, output: EngineCoreOutput, skew_s: float) -> None:
+    def _retime_start(self, output: EngineCoreOutput, skew_s: float, reader: OutputReader) -> None:
         """Dates a request's QUEUED event from its arrival in the gateway. vLLM's queue times, in
         metrics, responses and spans, then include the wait for a replica."""
         events, stats = output.events or (), output.prefill_stats
         for event in events:
             event.timestamp += skew_s
         starts_ms = (e.timestamp * 1000 for e in events if e.type == EngineCoreEventType.SCHEDULED)
-        arrived_ms = self._cluster.prefill_began(
+        arrived_ms = reader.prefill_began(
             output.request_id, next(starts_ms, None), stats.num_cached_tokens if stats else 0
         )
         for event in events:
@@ -118,28 +140,46 @@ class RemoteCore:
     def fail(self, job_id: str, error: ApiError) -> None:
         ending = EngineCoreOutput(job_id, [], finish_reason=FinishReason.ERROR)
         ending.error = _Failure(error)
-        self._outputs.put_nowait(EngineCoreOutputs(outputs=[ending]))
+        self.put(EngineCoreOutputs(outputs=[ending]))
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
+        caller, params = CALLER.get(), request.sampling_params
+        # Raising would leave the request in vLLM's output processor for ever.
         try:
-            encoded = wire.encode_request(request)
+            costs.refuse_wide_sampling(params)
+            job = self.first_choice = self.first_choice or self._first_choice(request)
+            if size := costs.logprob_bytes(params, job.prompt_tokens, self.vocabulary):
+                self._charge(size, "its logprobs")
+            if params.seed is not None and not -(2**63) <= params.seed < 2**63:
+                raise OverflowError("seed")
+        except (GracefulHTTPError, VLLMValidationError) as error:
+            caller.error = caller.error or api_error(error)
         except (OverflowError, TypeError, ValueError) as error:
-            # Raising would leave the request in vLLM's output processor for ever.
-            refusal = CALLER.get().error = ApiError(400, f"A parameter is out of range: {error}")
-            self.fail(request.request_id, refusal)
+            caller.error = caller.error or ApiError(400, f"A parameter is out of range: {error}")
+        else:
+            self._cluster.start(replace(job, id=request.request_id, seed=params.seed))
             return
+        self.fail(request.request_id, caller.error)
+
+    def _first_choice(self, request: EngineCoreRequest) -> Generation:
+        """Relies on a prompt's choices differing only in their ids and seeds."""
+        encoded, tokens = wire.encode_request(request), len(request.prompt_token_ids)
+        self._charge(costs.prompt_bytes(encoded, tokens), "its prompt")
         media = request.mm_features or ()
-        job = Generation(
+        return Generation(
             id=request.request_id,
             request=encoded,
-            prompt_tokens=len(request.prompt_token_ids),
+            prompt_tokens=tokens,
             max_tokens=request.sampling_params.max_tokens,
             encoder_tokens=sum(item.mm_position.get_num_embeds() for item in media),
             priority=request.priority,
             prefix_keys=prefix_keys(request),
             prompt_id=request.external_req_id,
         )
-        self._cluster.start(job)
+
+    def _charge(self, size: int, what: str) -> None:
+        costs.charge(CALLER.get(), size, what)
+        self.charged_bytes += size
 
     async def get_output_async(self) -> EngineCoreOutputs:
         return await self._outputs.get()
@@ -159,23 +199,37 @@ class RemoteCore:
 class ClusterLLM(async_llm.AsyncLLM):
     """What vLLM's API server calls its engine. Every route generates through `add_request`."""
 
-    def __init__(self, config: VllmConfig, core: RemoteCore, cluster: StreamOwner) -> None:
+    def __init__(
+        self, config: VllmConfig, core: RemoteCore, cluster: StreamOwner, limits: Limits
+    ) -> None:
         self._cluster = cluster
+        self._grammars = GrammarCheck(limits, config.structured_outputs_config.backend)
+        core.vocabulary = config.model_config.get_vocab_size()
         # Relies on the constructor starting its engine through this one call, and no other way.
         factory = SimpleNamespace(make_async_mp_client=lambda **_: core)
         with replaced(async_llm, "EngineCoreClient", factory):
             super().__init__(config, executor_class=None, log_stats=True, log_requests=False)
+        costs.charge_for_tokenizing(self.renderer)
 
     async def add_request(
         self, request_id: str, prompt: Any, params: SamplingParams, *args: Any, **kwargs: Any
     ) -> Any:
+        caller = CALLER.get()
+        costs.release(caller, caller.media_bytes)
+        caller.media_bytes = 0
         try:
             refuse_transfers(params)
-            return await super().add_request(request_id, prompt, params, *args, **kwargs)
+            await self._grammars.refuse_if_costly(params)
+            outputs = await super().add_request(request_id, prompt, params, *args, **kwargs)
+            # Beam search adds thousands of prompts, one after another, for a single request.
+            weakref.finalize(outputs, costs.release, caller, self.engine_core.charged_bytes)
+            return outputs
         except Exception as error:
             # vLLM would report this inside a 200 stream. `HttpApp` makes it the response's status.
-            CALLER.get().error = api_error(error)
+            caller.error = caller.error or api_error(error)
             raise
+        finally:
+            self.engine_core.first_choice, self.engine_core.charged_bytes = None, 0
 
     async def abort(self, request_id: str | Iterable[str], internal: bool = False) -> None:
         """As vLLM's own, except that the streams count as cancelled: their client has left."""

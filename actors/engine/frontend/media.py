@@ -1,4 +1,4 @@
-"""Lets a gateway fetch media only from the hosts that the operator has named."""
+"""Lets a gateway fetch media only from the hosts that the operator has named, within its memory."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,33 @@ from vllm import envs
 from vllm.connections import HTTPConnection
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
+
+from actors.engine.frontend.costs import charge
+from actors.gateway.caller import CALLER, Caller
+
+
+def _charge(caller: Caller, size: int) -> None:
+    """Preprocessing makes about one more copy."""
+    charge(caller, 2 * size, "its media")
+    caller.media_bytes += 2 * size
+
+
+class _Charged:
+    """One of vLLM's budgets for a single request, which also charges the gateway's.
+
+    Relies on vLLM calling `charge` before it decodes an image, and for each piece of a download.
+    """
+
+    def __init__(self, budget: Any, caller: Caller) -> None:
+        self._budget = budget
+        self._caller = caller
+
+    def charge(self, size: int) -> None:
+        self._budget.charge(size)
+        _charge(self._caller, size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._budget, name)
 
 
 def restrict_fetching(allowed_hosts: Sequence[str]) -> None:
@@ -42,7 +69,18 @@ def restrict_fetching(allowed_hosts: Sequence[str]) -> None:
     @MEDIA_CONNECTOR_REGISTRY.register(envs.VLLM_MEDIA_CONNECTOR)
     class Connector(MediaConnector):
         def __init__(self, **options: Any) -> None:
+            self._caller = CALLER.get(Caller())
+            for name in "decoded_budget", "download_budget":
+                if options.get(name) is not None:
+                    options[name] = _Charged(options[name], self._caller)
             super().__init__(connection=connection, **options)
+
+        async def load_from_url_async(self, *arguments: Any, **options: Any) -> Any:
+            loaded = await super().load_from_url_async(*arguments, **options)
+            # A video's or a sound's size is known only now. Each comes as (array, details).
+            if isinstance(media := getattr(loaded, "media", loaded), tuple):
+                _charge(self._caller, media[0].nbytes)
+            return loaded
 
         # Relies on vLLM calling this before it fetches an http(s) URL.
         def _assert_url_in_allowed_media_domains(self, url_spec: Any) -> None:

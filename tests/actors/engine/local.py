@@ -17,10 +17,10 @@ from actors.engine.core.startup import start_engine
 from actors.engine.frontend.api import ApiServer
 from actors.engine.frontend.client import RemoteCore
 from actors.gateway.caller import CALLER
-from actors.gateway.listener import Listener
+from actors.gateway.memory import MemoryBudget
 from actors.links.frames import FRAME_HEADER
 from actors.messages import Abort, Output, Run, decode
-from actors.settings import EngineSettings
+from actors.settings import EngineSettings, Limits
 from benchmarks.harness.servers import free_port
 from cluster.config import DEFAULT_MODEL
 from scheduler.messages import Targets
@@ -42,7 +42,7 @@ class DirectLine:
     def start(self, job):
         self.started.append(job)
         CALLER.get().admitted = True
-        self._post(Run(job.id, job.request, job.priority, job.prefix_keys))
+        self._post(Run(job.id, job.request, job.priority, job.prefix_keys, seed=job.seed))
 
     def stop(self, job_id, *, cancelled):
         self._post(Abort(job_id))
@@ -56,7 +56,7 @@ class DirectLine:
     def sendall(self, frame):
         for message in decode(frame[FRAME_HEADER.size :]):
             if isinstance(message, Output):
-                self.core.accept(message.payload)
+                self.core.accept(message.payload, self)
 
     async def run_engine(self):
         while True:
@@ -92,7 +92,12 @@ class LocalServer:
 
 @contextlib.contextmanager
 def local_server(
-    *flags, model=DEFAULT_MODEL, chunk_size=None, steady_decode=True, token_major_mrope=None
+    *flags,
+    model=DEFAULT_MODEL,
+    chunk_size=None,
+    steady_decode=True,
+    token_major_mrope=None,
+    **limits,
 ):
     settings = EngineSettings(
         model, list(flags), Targets(), 0, 1, chunk_size, steady_decode, token_major_mrope
@@ -101,9 +106,14 @@ def local_server(
 
     @contextlib.asynccontextmanager
     async def serving():
-        api, engine = ApiServer(model, flags), start_engine(settings)
+        memory = MemoryBudget(limits.get("memory_bytes"))
+        api, engine = (
+            ApiServer(model, flags, Limits(**limits), memory.total_bytes),
+            start_engine(settings),
+        )
         line = DirectLine(engine)
-        listener = Listener(http_app(await api.start(line.core, line)), "127.0.0.1", port, 1)
+        app = await api.start(line.core, line, lambda vllm: http_app(vllm, memory=memory))
+        listener = api.listen(app, "127.0.0.1", port, 1)
         api.follow([engine.ready])
         stepping = asyncio.create_task(line.run_engine())
         try:

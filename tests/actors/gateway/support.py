@@ -3,12 +3,13 @@ from starlette.responses import Response
 from actors.gateway.access import Keyring
 from actors.gateway.accounts import Accounts
 from actors.gateway.http import HttpApp
+from actors.gateway.memory import MemoryBudget
 from actors.gateway.outcomes import Outcomes
 from actors.settings import Limits
 from scheduler.targets import Targets
 
 
-def http_app(vllm, keys=(), targets=None, sinks=(), **limits):
+def http_app(vllm, keys=(), targets=None, sinks=(), helper=None, memory=None, **limits):
     """The gateway's HTTP layer in front of `vllm`, which may be any ASGI application."""
 
     async def empty_page():
@@ -18,4 +19,5 @@ def http_app(vllm, keys=(), targets=None, sinks=(), **limits):
     keyring, outcomes = Keyring(keys), Outcomes()
     accounts = Accounts("model", keyring.tenants, outcomes.registry, sinks)
     in_force = targets or Targets()
-    return HttpApp(vllm, pages, keyring, Limits(**limits), outcomes, accounts, lambda: in_force)
+    checks = keyring, Limits(**limits), memory or MemoryBudget(limits.get("memory_bytes"))
+    return HttpApp(vllm, helper or vllm, pages, *checks, outcomes, accounts, lambda: in_force)

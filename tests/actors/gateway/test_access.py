@@ -1,12 +1,9 @@
-import json
-
 import pytest
 
-from actors.gateway.access import Keyring, check_body, configured_keys
-from actors.gateway.caller import ApiError, Caller
-from actors.settings import ApiKey, Limits, StartupError
-
-LIMITS = Limits(body_bytes=1000, json_depth=3, prompts=4, n=5, open_requests=100)
+from actors.gateway.access import Keyring, configured_keys
+from actors.gateway.caller import Caller
+from actors.gateway.errors import ApiError
+from actors.settings import ApiKey, StartupError
 
 
 def test_with_one_key_or_none_the_header_names_the_tenant():
@@ -45,34 +42,7 @@ def test_a_long_tenant_is_refused():
         Keyring([]).identify({"x-tenant": "t" * 129})
 
 
-@pytest.mark.parametrize(
-    ("body", "streams"),
-    [
-        ({"prompt": [1, 2, 3, 4, 5, 6]}, 1),
-        ({"prompt": [[1], [2]], "n": 5}, 10),
-        ({"prompt": [], "n": None}, 1),
-        ({"n": "many"}, 1),
-        ({"n": "nan"}, 1),
-    ],
-)
-def test_streams_are_counted(body, streams):
-    assert check_body(json.dumps(body).encode(), LIMITS).streams == streams
-
-
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [
-        (b'{"a": [[[]]]}', "json_depth"),
-        (b'{"n": 6.0}', r"\(n\)"),
-        (b'{"n": "inf"}', r"\(n\)"),
-        (b'{"n": 1' + b"0" * 400 + b"}", r"\(n\)|JSON"),
-        (b'{"prompt": "\xff"}', "JSON"),
-        (b'{"prompt": "\\ud800"}', "JSON"),
-        (b"[]", "object"),
-        (b'{"modalities": ["text", "audio"]}', "Speech"),
-    ],
-)
-def test_a_bad_body_is_a_400_that_says_why(body, cause):
-    with pytest.raises(ApiError, match=cause) as caught:
-        check_body(body, LIMITS)
-    assert caught.value.status == 400
+def test_either_header_may_hold_the_right_key():
+    keyring = Keyring([ApiKey(key="k")])
+    assert keyring.identify({"authorization": "Bearer stale", "x-api-key": "k"}) == Caller()
+    assert keyring.identify({"authorization": "Bearer k", "x-api-key": "stale"}) == Caller()

@@ -8,7 +8,9 @@ import pytest
 from starlette.responses import Response, StreamingResponse
 
 from actors.gateway import http
-from actors.gateway.caller import CALLER, ApiError
+from actors.gateway.caller import CALLER
+from actors.gateway.errors import ApiError
+from actors.gateway.memory import MemoryBudget
 from actors.settings import ApiKey
 from tests.actors.gateway.support import http_app
 
@@ -120,8 +122,7 @@ def test_a_full_gateway_answers_429_until_a_stream_ends():
 
 
 def test_a_large_body_waits_behind_another_and_a_small_one_does_not(monkeypatch):
-    monkeypatch.setattr(http, "SPACING_FACTOR", 1e12)
-    monkeypatch.setattr(http, "MAX_SPACING_S", 3600)
+    monkeypatch.setattr(http, "SPACING_FACTOR", 1e6)
 
     async def scenario():
         async with client_of(http_app(Response())) as client:
@@ -129,8 +130,8 @@ def test_a_large_body_waits_behind_another_and_a_small_one_does_not(monkeypatch)
             def post(tokens):
                 return client.post("/v1/completions", json={"prompt": [7] * tokens})
 
-            assert (await post(http.LARGE_BODY_BYTES)).is_success
-            second = asyncio.create_task(post(http.LARGE_BODY_BYTES))
+            assert (await post(30_000)).is_success
+            second = asyncio.create_task(post(30_000))
             for _ in range(50):
                 assert (await post(10)).is_success
                 await asyncio.sleep(0)
@@ -138,3 +139,58 @@ def test_a_large_body_waits_behind_another_and_a_small_one_does_not(monkeypatch)
             second.cancel()
 
     asyncio.run(scenario())
+
+
+def test_bodies_share_one_memory_budget_and_give_it_back():
+    async def scenario():
+        memory, held, may_end = MemoryBudget(4 << 20), asyncio.Event(), asyncio.Event()
+
+        async def vllm(*asgi):
+            held.set()
+            await may_end.wait()
+            await Response()(*asgi)
+
+        async with client_of(http_app(vllm, memory=memory)) as client:
+
+            def post(size):
+                return client.post("/v1/completions", json={"prompt": "a" * size})
+
+            first = asyncio.create_task(post(700_000))
+            await held.wait()
+            refused = await post(700_000)
+            assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+            may_end.set()
+            assert (await first).is_success and (await post(700_000)).is_success
+            never = await post(2_000_000)
+            assert never.status_code == 413 and "memory_bytes" in never.text
+        assert memory.used_bytes == 0
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("drips", [False, True])
+def test_an_upload_that_stops_or_only_drips_is_timed_out(drips):
+    async def upload():
+        yield b'{"prompt": "'
+        for _ in range(3000):
+            await asyncio.sleep(0.01 if drips else 30)
+            yield b"a"
+
+    async def scenario():
+        async with client_of(http_app(Response(), upload_s=0.1)) as client:
+            return await client.post("/v1/completions", content=upload())
+
+    response = asyncio.run(scenario())
+    assert response.status_code == 408 and "upload_s" in response.text
+
+
+def test_a_keep_alive_comment_reaches_the_client_while_its_request_is_queued():
+    async def queued(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+        CALLER.get().error = ApiError(429, "It waited too long.")
+
+    response = call(vllm=queued, json={})
+    assert (
+        response.text.startswith(": keep-alive\n\nevent: error\n") and "too long" in response.text
+    )

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from actors.engine import arguments
+from actors.engine import arguments, refusals
 from actors.engine.core import device, startup
 from actors.engine.fingerprint import fingerprint
 from actors.settings import EngineSettings, StartupError
@@ -108,7 +108,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(flags, named):
 
 def test_every_refused_flag_is_one_that_vllm_has():
     names = vars(arguments.parse(DEFAULT_MODEL, []))
-    for starts in arguments.UNSUPPORTED.values():
+    for starts in refusals.UNSUPPORTED.values():
         assert all(any(name.startswith(start) for name in names) for start in starts)
 
 

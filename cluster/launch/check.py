@@ -1,0 +1,48 @@
+"""`paceline serve --check`: every fault that can be found without a model, a device or a port."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from actors.gateway.access import key_faults
+from actors.vllm_flags import split_api_keys
+from cluster.config import ConfigError, validate
+from cluster.launch.download import missing_folder
+from cluster.launch.flag_check import FlagCheck
+
+
+def faults_of(values: Mapping[str, Any]) -> list[str]:
+    """Each part is checked as far as it can be read, so that one fault hides no other."""
+    groups = values.get("groups")
+    group_flags = map(_flags, groups.values()) if isinstance(groups, dict) else ()
+    with FlagCheck(_flags(values), list(group_flags)) as flag_check:
+        return [*_config_faults(values), *_file_faults(values), *flag_check.faults()]
+
+
+def _config_faults(values: Mapping[str, Any]) -> list[str]:
+    try:
+        return key_faults(validate(values).api_keys)
+    except ConfigError as error:
+        # pydantic compares settings with one another only once each is valid alone.
+        rest = {name: value for name, value in values.items() if name not in error.settings}
+        return error.faults + (_config_faults(rest) if len(rest) < len(values) else [])
+
+
+def _file_faults(values: Mapping[str, Any]) -> list[str]:
+    faults = []
+    if isinstance(model := values.get("model"), str) and (fault := missing_folder(model)):
+        faults.append(fault)
+    if isinstance(name := values.get("request_log"), str):
+        log = Path(name).expanduser()
+        if log.is_dir() or not os.access(log if log.exists() else log.parent, os.W_OK):
+            faults.append(f"Cannot write the request log {log}.")
+    return faults
+
+
+def _flags(section: object) -> list[str]:
+    words = section.get("vllm_args") if isinstance(section, Mapping) else None
+    try:
+        return split_api_keys(list(map(str, words)))[1] if isinstance(words, list) else []
+    except ValueError:
+        return []  # The configuration's own check names this.

@@ -1,0 +1,64 @@
+"""Paceline and `vllm serve`, started with the same flags, on the modelled GPU and behind TLS."""
+
+import contextlib
+import ssl
+import subprocess
+from typing import NamedTuple
+
+import httpx
+import pytest
+
+from benchmarks.harness.servers import BIN, Server, free_port, modelled_flags, spawn
+from cluster.config import DEFAULT_MODEL
+
+KEY, ORIGIN, NAME = "s3cret", "https://app.example", "acme/chat"
+
+
+class Side(NamedTuple):
+    server: Server
+    client: httpx.Client
+    tls: ssl.SSLContext
+
+
+@pytest.fixture(scope="package")
+def both(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parity")
+    key, certificate, config = folder / "key.pem", folder / "cert.pem", folder / "vllm.yaml"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True)
+    config.write_text(
+        "max-model-len: 32768\ndisable-log-stats: false\nenable-lora: false\n"
+        "allowed-media-domains: []\nenable-request-id-headers: true\nhost: 127.0.0.1\n"
+    )
+    flags = [
+        *modelled_flags(),
+        *("--config", config, "--api-key", KEY, "--served-model-name", NAME, "alias"),
+        *("--root-path", "/llm", "--allowed-origins", f'["{ORIGIN}"]'),
+        *("--ssl-keyfile", key, "--ssl-certfile", certificate, "--sse-keep-alive-interval", "1"),
+        *("--middleware", "tests.cluster.parity.middleware.stamp", "--response-role", "helper"),
+        *("--fingerprint-mode", "custom", "--fingerprint-value", "ours"),
+    ]
+    tls = ssl.create_default_context(cafile=certificate)
+    with contextlib.ExitStack() as stack:
+        sides = []
+        for program in "paceline", "vllm":
+            port = free_port()
+            command = [BIN / program, "serve", DEFAULT_MODEL, "--port", str(port), *flags]
+            server = stack.enter_context(spawn(command, port, VLLM_MAX_STOP_STRINGS="2"))
+            client = httpx.Client(
+                base_url=f"https://127.0.0.1:{port}",
+                headers={"Authorization": f"Bearer {KEY}", "Origin": ORIGIN},
+                verify=tls,
+                timeout=300,
+                trust_env=False,
+            )
+            sides.append(Side(server, stack.enter_context(client), tls))
+        sides[0].server.await_ready("is serving HuggingFaceTB/SmolLM2-135M-Instruct at https://")
+        sides[1].server.await_ready("Application startup complete")
+        yield sides
+
+
+@pytest.fixture
+def ours(both):
+    return both[0]
