@@ -35,6 +35,10 @@ from actors.settings import GatewaySettings, StartupError, Timeouts
 
 logger = logging.getLogger("ray.serve")
 
+# gRPC's own handlers would hang the forks that `spawner.py` makes. Relies on Serve importing this
+# module before it starts a replica's gRPC server, which is when gRPC reads the variable.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+
 
 class GatewayActor:
     async def __init__(  # type: ignore[misc]

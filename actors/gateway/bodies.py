@@ -1,6 +1,7 @@
 """Reads a request's body within the limits, and judges its cost without building its values."""
 
 import asyncio
+import codecs
 import itertools
 import math
 from array import array
@@ -46,6 +47,7 @@ class Body:
         self._limits = limits
         self._quotes = self._containers = self._depth = 0
         self._backslash = b""
+        self._utf8 = codecs.getincrementaldecoder("utf-8")()
 
     @property
     def memory_bytes(self) -> int:
@@ -57,6 +59,10 @@ class Body:
         if len(self.data) + len(piece) > limits.body_bytes:
             raise too_large(limits)
         self.data += piece
+        try:
+            self._utf8.decode(piece)
+        except UnicodeDecodeError:
+            raise ApiError(400, "The body is not valid JSON: it is not UTF-8.") from None
         # With these two escapes gone, every quote begins or ends a string.
         plain = (self._backslash + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
         self._backslash = b"\\" if plain.endswith(b"\\") else b""

@@ -50,7 +50,7 @@ def both(tmp_path_factory):
                 base_url=f"https://127.0.0.1:{port}",
                 headers={"Authorization": f"Bearer {KEY}", "Origin": ORIGIN},
                 verify=tls,
-                timeout=300,
+                timeout=120,
                 trust_env=False,
             )
             sides.append(Side(server, stack.enter_context(client), tls))

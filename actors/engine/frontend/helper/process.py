@@ -1,6 +1,7 @@
 """The helper process's own side: vLLM's routes, with the gateway in place of the cluster."""
 
 import asyncio
+import os
 import socket
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,6 +55,7 @@ class _Server:
         core = RemoteCore(self)
         app = await self._api.start(core, self, door=None)
         self._api.record_metrics_with(self)
+        self._send(protocol.Ready(os.getpid()))
         while (message := await self._channel.receive()) and not self._api.broken:
             match message:
                 case protocol.Outputs(step):

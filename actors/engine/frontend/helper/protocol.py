@@ -42,8 +42,14 @@ class Engines(NamedTuple):
     engines: list[EngineReady]
 
 
+class Ready(NamedTuple):
+    """From the helper, as are all that follow."""
+
+    pid: int
+
+
 class Started(NamedTuple):
-    """From the helper, as are all that follow. The choices of a prompt share its bytes."""
+    """The choices of a prompt share its bytes."""
 
     request: int
     generations: list[Generation]

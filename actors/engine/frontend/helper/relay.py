@@ -21,6 +21,7 @@ from actors.messages import EngineReady
 
 # An idle helper is ended after this long, which returns all its memory. A new one takes about 1 s.
 IDLE_S = 10
+START_S = 120
 # Starting this many streams takes the gateway a few milliseconds.
 STARTS_AT_ONCE = 64
 SCOPE_KEYS = "type", "http_version", "method", "scheme", "path", "root_path", "query_string"
@@ -130,8 +131,11 @@ class Helper:
             channel.send(protocol.Received(number, {"type": "http.disconnect"}))
 
     async def _read(self, channel: protocol.Channel) -> None:
+        ready = None
         try:
-            while (message := await channel.receive()) is not None:
+            with contextlib.suppress(TimeoutError):
+                ready = await asyncio.wait_for(channel.receive(), START_S)
+            while ready and (message := await channel.receive()) is not None:
                 match message:
                     case protocol.Started(number, generations):
                         await self._start(number, generations)
