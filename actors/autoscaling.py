@@ -22,7 +22,7 @@ def by_demand(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     demands = (context.aggregated_metrics or {}).get("demand", {})
     if not demands:
         return context.target_num_replicas, {}
-    wanted = math.ceil(sum(demands.values()))
+    wanted = max(math.ceil(sum(demands.values())), context.total_num_requests > 0)
     if len(demands) < context.target_num_replicas:
         # Some workers have not reported yet, so the sum may be too low. Do not scale down on it.
         wanted = max(wanted, context.target_num_replicas)

@@ -39,12 +39,34 @@ class WorkerJoined(_Message):
     pid: int
     node: str
     engine: EngineReady
+    model: str = ""
+    """The name by which clients ask for its model."""
+
+
+class ModelTerms(msgspec.Struct, frozen=True):
+    """A model's name for clients, and those of its latency targets that are not the cluster's."""
+
+    name: str = ""
+    gap_ms: float | None = None
+    ttft_ms: float | None = None
+    labelled: bool = False
+    """It is one of `models`, so its metrics have the label `model`."""
 
 
 class GatewayJoined(_Message):
+    """A gateway joins once for each model, over a link for each."""
+
     address: str
     pid: int
     node: str
+    model: ModelTerms = ModelTerms()
+    fingerprint: str = ""
+
+
+class Unusable(_Message):
+    """Admission to a worker: why no gateway sends it requests."""
+
+    reason: str
 
 
 class Roster(_Message):
@@ -182,6 +204,7 @@ Message = (
     | EngineFailed
     | WorkerJoined
     | GatewayJoined
+    | Unusable
     | Roster
     | Submit
     | Cancel

@@ -42,6 +42,10 @@ def pack(metrics: Iterable[Metric], **labels: str) -> bytes:
     return msgspec.msgpack.encode(families)
 
 
+def labelled(metrics: Iterable[Metric], **labels: str) -> list[Metric]:
+    return unpack(pack(metrics, **labels)) if labels else list(metrics)
+
+
 def unpack(packed: bytes) -> list[Metric]:
     metrics = []
     for family in msgspec.msgpack.decode(packed, type=list[_Family]):

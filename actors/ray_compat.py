@@ -219,3 +219,22 @@ def startup_failure(message: str) -> str | None:
     if "failed to start" not in message and "Error" not in message:
         return None
     return re.sub(r"\x1b\[[0-9;]*m", "", message).rpartition("StartupError: ")[2].strip()
+
+
+def with_version(deployment: Any, version: str) -> Any:
+    """Makes Serve restart this deployment's replicas only when `version` or their options change.
+
+    Serve would restart every deployment at any change to an application's arguments. Relies on it
+    doing so by assigning one `version` to each one's `_deployment_config`.
+    """
+    from ray.serve._private.config import DeploymentConfig
+
+    class KeepsItsVersion(DeploymentConfig):
+        def __setattr__(self, name: str, value: object) -> None:
+            if name != "version":
+                super().__setattr__(name, value)
+
+    config = deployment._deployment_config.model_copy(update={"version": version})
+    config.__class__ = KeepsItsVersion
+    deployment._deployment_config = config
+    return deployment

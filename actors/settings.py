@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from actors.messages import ModelTerms
 from scheduler.admission.bounds import QueueLimits
 from scheduler.targets import DEFAULT_CLASS, FLEX_CLASS, ServiceClass, Targets
 
@@ -184,9 +185,17 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
-class GatewaySettings:
+class ModelSettings:
+    terms: ModelTerms
     model: str
     vllm_args: list[str]
+    may_sleep: bool
+    """All its groups may scale to zero."""
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    models: list[ModelSettings]
     host: str
     port: int | None
     api_keys: list[ApiKey]

@@ -56,6 +56,9 @@ HF_TOKEN = VllmFlag("--hf-token", "--hf-t")
 LOAD_FORMAT = VllmFlag("--load-format", "--loa")
 REVISION = VllmFlag("--revision", "--rev")
 SERVED_MODEL_NAME = VllmFlag("--served-model-name", "--ser")
+TOKENIZER = VllmFlag("--tokenizer", "--tokenizer")
+TOKENIZER_REVISION = VllmFlag("--tokenizer-revision", "--tokenizer-r")
+ENABLE_LORA = VllmFlag("--enable-lora", "--enable-lora")
 SSL_CERTFILE = VllmFlag("--ssl-certfile", "--ssl-certf")
 
 # A replica runs on as many GPUs as the product of these sizes, which vLLM calls its world size.

@@ -1,6 +1,9 @@
 """Turns a configuration into Serve deployments."""
 
+import hashlib
 import math
+from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 import ray
@@ -8,11 +11,14 @@ from ray import serve
 
 from actors import autoscaling, ray_compat, settings
 from actors.admission.actor import AdmissionActor
+from actors.deployments import worker_deployment
 from actors.gateway.actor import GatewayActor
-from actors.replica import worker_deployment
+from actors.messages import ModelTerms
 from actors.worker.actor import WorkerActor
 from cluster.config import Config, ConfigError, WorkerGroup
+from cluster.identity import pinned
 from scheduler.gateway.sizing import gateways_for
+from scheduler.targets import Targets
 
 # Serve kills a stopping actor this long after its drain time, so that it can hand its streams over.
 SHUTDOWN_MARGIN_S = 10
@@ -29,7 +35,7 @@ def application(
     `variables` are added to every actor's environment.
     """
     environment = ray_compat.REPLICA_ENVIRONMENT | (variables or {})
-    timeouts = config.timeouts
+    timeouts, queue_limits = config.timeouts, config.limits.for_queue()
     admission = serve.deployment(
         AdmissionActor,
         name="Admission",
@@ -37,29 +43,55 @@ def application(
         max_ongoing_requests=1000,
         # On any other node, admission would keep Ray's autoscaler from removing that node.
         **_options(config, environment, timeouts.drain_s, resources=HEAD_NODE),
-    ).bind(config.limits.for_queue(), timeouts, config.classes)
-    workers = [
-        _worker(config, name, group, environment, admission)
-        for name, group in config.groups.items()
-    ]
+    )
+    admission = _versioned(admission, queue_limits, timeouts, config.classes).bind(
+        queue_limits, timeouts, config.classes
+    )
+    models = {name: pinned(model) for name, model in config.each_model().items()}
+    replicas = [(model, group) for model in models.values() for group in model.groups.values()]
+    served, workers = [], {}
+    for name, model in models.items():
+        own = config.models.get(name)
+        terms = ModelTerms(name, own and own.gap_ms, own and own.ttft_ms, labelled=bool(own))
+        # The models' CPU replicas share their nodes.
+        others = sum(_most_replicas(m, group) for m, group in replicas if m is not model)
+        workers[name] = [
+            _worker(model, terms, key, others, environment, admission) for key in model.groups
+        ]
+        scales = [group.autoscaling for group in model.groups.values()]
+        may_sleep = all(scale and not scale.min_replicas for scale in scales)
+        served.append(settings.ModelSettings(terms, model.model, model.vllm_args, may_sleep))
+
     node = HEAD_NODE if config.port else {}
     if gateway_node:
         node = {ray_compat.node_resource(gateway_node): SLIVER}
     gateway = settings.GatewaySettings(
-        *(config.model, config.vllm_args, config.host, config.port, config.api_keys),
+        *(served, config.host, config.port, config.api_keys),
         *(config.limits, config.targets, config.request_log),
     )
-    return serve.deployment(
+    deployment = serve.deployment(
         serve.ingress()(GatewayActor),
         name="Gateway",
-        num_replicas=config.gateways or _default_gateways(config, node),
+        num_replicas=config.gateways or _default_gateways(replicas, node),
+        user_config={"adapters": {name: model.adapters for name, model in models.items()}},
         # The gateway enforces its own limit. Serve's would hide waiting requests from admission.
         max_ongoing_requests=2 * config.limits.open_requests,
         max_surge_percent=100,
         **_options(
             config, environment, timeouts.notice_s + timeouts.gateway_drain_s, resources=node
         ),
-    ).bind(gateway, timeouts, admission, workers)
+    )
+    # Admission tells gateways and workers of new targets, so those restart nobody.
+    secrets = [key.key and key.key.get_secret_value() for key in config.api_keys]
+    groups = [list(model.groups) for model in models.values()]
+    parts = replace(gateway, targets=Targets()), secrets, timeouts, groups
+    return _versioned(deployment, *parts).bind(gateway, timeouts, admission, workers)
+
+
+def _versioned(deployment: serve.Deployment, *parts: object) -> Any:
+    """Its replicas are replaced when one of `parts` changes, or Paceline's own version."""
+    digest = hashlib.sha256(repr((version("paceline"), parts)).encode()).hexdigest()
+    return ray_compat.with_version(deployment, digest)
 
 
 def _options(
@@ -78,11 +110,13 @@ def _options(
 
 def _worker(
     config: Config,
+    terms: ModelTerms,
     name: str,
-    group: WorkerGroup,
+    other_replicas: int,
     environment: dict[str, str],
     admission: serve.Application,
 ) -> serve.Application:
+    group = config.groups[name]
     on_gpu = _on_gpu(config, group)
     devices = config.devices_per_replica(group)
     if not on_gpu and devices > 1:
@@ -91,13 +125,15 @@ def _worker(
 
     scale: dict[str, Any] = {"num_replicas": replicas}
     if group.autoscaling is not None:
-        scale = {"autoscaling_config": group.autoscaling.model_dump() | autoscaling.POLICY}
+        # It starts with a replica even if it may have none, so that a fault shows at once.
+        first = {} if group.autoscaling.min_replicas else {"initial_replicas": 1}
+        scale = {"autoscaling_config": group.autoscaling.model_dump() | first | autoscaling.POLICY}
     engine = settings.EngineSettings(
         model=config.model,
         vllm_args=[*config.vllm_args, *group.vllm_args],
         targets=config.targets,
         gpus=devices if on_gpu else 0,
-        node_share=_node_share(group, replicas),
+        node_share=_node_share(group, replicas + other_replicas),
         chunk_size=group.chunk_size or config.chunk_size,
         steady_decode=config.steady_decode,
         token_major_mrope=config.token_major_mrope,
@@ -109,18 +145,22 @@ def _worker(
     }
     if group.accelerator_type is not None:
         placement["accelerator_type"] = group.accelerator_type
-    return serve.deployment(
+    deployment = serve.deployment(
         WorkerActor,
-        name=worker_deployment(name),
+        name=worker_deployment(name, terms.name if terms.labelled else None),
         **scale,
         **_options(config, environment, config.timeouts.drain_s, **placement),
-    ).bind(name, engine, config.timeouts, admission)
+    )
+    # A running engine keeps its share of the node when another model comes or goes.
+    parts = replace(engine, targets=Targets(), node_share=0), config.timeouts, terms.name
+    return _versioned(deployment, *parts).bind(name, engine, config.timeouts, admission, terms)
 
 
-def _default_gateways(config: Config, node_resources: dict[str, float]) -> int:
-    groups = [group for group in config.groups.values() if _on_gpu(config, group)]
+def _default_gateways(
+    groups: list[tuple[Config, WorkerGroup]], node_resources: dict[str, float]
+) -> int:
     cores = [node.get("CPU", 0) for node in _nodes() if node.keys() >= node_resources.keys()]
-    return gateways_for(sum(_most_replicas(config, group) for group in groups), sum(cores))
+    return gateways_for(sum(_most_replicas(*each) for each in groups if _on_gpu(*each)), sum(cores))
 
 
 def _on_gpu(config: Config, group: WorkerGroup) -> bool:

@@ -44,7 +44,7 @@ def _common_options(
         _option("Print the version.", "--version", "-v", callback=_print_version, is_eager=True),
     ] = False,
 ) -> None:
-    """Serve one model on many GPUs, with every stream at a steady pace."""
+    """Serve models on many GPUs, with every stream at a steady pace."""
 
 
 @contextlib.contextmanager
@@ -199,7 +199,7 @@ def serve(
 
         from cluster.launch.launcher import Launch
 
-        Launch(settings, name, ray_address, verbose).run()
+        Launch(settings, name, ray_address, verbose, config).run()
 
 
 def _check(values: dict[str, Any], faults: list[str]) -> None:

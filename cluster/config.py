@@ -1,10 +1,12 @@
 """The one schema for the flags, `--config`, the Serve `args` and the chart's values."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -14,6 +16,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from actors import vllm_flags
+from actors.deployments import worker_deployment
 from actors.settings import (
     DEFAULT_GROUP,
     ApiKey,
@@ -22,10 +25,12 @@ from actors.settings import (
     TargetSettings,
     Timeouts,
 )
+from actors.vllm_flags import values_at
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 GroupName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?$")]
+ServedName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:/@+-]{0,127}$")]
 
 
 class ConfigError(ValueError):
@@ -39,8 +44,8 @@ class ConfigError(ValueError):
 
 
 class Autoscaling(Section):
-    min_replicas: PositiveInt = 1
-    """The group never shrinks below this many replicas."""
+    min_replicas: NonNegativeInt = 1
+    """The group never shrinks below this many replicas. At 0, a request wakes it."""
     max_replicas: PositiveInt
     """The group never grows above this many replicas."""
     upscale_delay_s: float = Field(default=10, ge=0)
@@ -53,6 +58,18 @@ class Autoscaling(Section):
         if self.min_replicas > self.max_replicas:
             raise ValueError("min_replicas is above max_replicas")
         return self
+
+
+def _no_keys(words: list[str]) -> list[str]:
+    if vllm_flags.split_api_keys(words)[0]:
+        raise ValueError("keys apply to the whole cluster, so put them in `api_keys`")
+    return words
+
+
+def _one_count(section: Any) -> Any:
+    if section.replicas is not None and section.autoscaling is not None:
+        raise ValueError("give either `replicas` or `autoscaling`")
+    return section
 
 
 class WorkerGroup(Section):
@@ -71,18 +88,34 @@ class WorkerGroup(Section):
     vllm_args: list[str] = Field(default=[])
     """vLLM flags for this group's engines, after the top-level ones."""
 
-    @field_validator("vllm_args")
-    @classmethod
-    def _no_keys(cls, words: list[str]) -> list[str]:
-        if vllm_flags.split_api_keys(words)[0]:
-            raise ValueError("keys apply to the whole cluster, so put them in `api_keys`")
-        return words
+    _no_keys = field_validator("vllm_args")(_no_keys)
+    _one_count = model_validator(mode="after")(_one_count)
 
-    @model_validator(mode="after")
-    def _one_count(self) -> Self:
-        if self.replicas is not None and self.autoscaling is not None:
-            raise ValueError("give either `replicas` or `autoscaling`")
-        return self
+
+Groups = Annotated[dict[GroupName, WorkerGroup], Field(min_length=1)]
+Adapters = dict[ServedName, Annotated[str, Field(min_length=1)]]
+
+
+class Model(Section):
+    model: str = Field(min_length=1)
+    """A Hugging Face model, or a folder that every node can read."""
+    vllm_args: list[str] = Field(default=[])
+    """vLLM flags for this model, after the top-level ones."""
+    adapters: Adapters = Field(default={})
+    """Its LoRA adapters, as at the top level."""
+    replicas: PositiveInt | None = None
+    """The number of its replicas. The default is the top-level `replicas`, or one."""
+    autoscaling: Autoscaling | None = None
+    """Scales the model with its load, in place of `replicas`."""
+    groups: Groups | None = None
+    """Its worker groups. Those with no count of their own take one of the two above."""
+    gap_ms: PositiveFloat | None = None
+    """Overrides the top-level `gap_ms`, for this model."""
+    ttft_ms: PositiveFloat | None = None
+    """Overrides the top-level `ttft_ms`, for this model."""
+
+    _no_keys = field_validator("vllm_args")(_no_keys)
+    _one_count = model_validator(mode="after")(_one_count)
 
 
 class Config(TargetSettings):
@@ -92,6 +125,10 @@ class Config(TargetSettings):
     """A Hugging Face model, or a folder that every node can read."""
     vllm_args: list[str] = Field(default=[])
     """vLLM's own flags, as a list in which each flag and each value is a separate item."""
+    adapters: Adapters = Field(default={})
+    """LoRA adapters by name. Each is a folder, or a Hugging Face `owner/name[@revision]`."""
+    models: dict[ServedName, Model] = Field(default={}, max_length=64)
+    """Several models by their names for clients, in place of `model`, `adapters` and `groups`."""
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """What the workers run on. `auto` takes GPUs if Ray has any."""
     replicas: PositiveInt | None = None
@@ -112,9 +149,7 @@ class Config(TargetSettings):
     """The keys that clients may use. Default: `PACELINE_API_KEY` or `VLLM_API_KEY`, if set."""
     request_log: str | None = Field(default=None, min_length=1)
     """A file on each gateway's node, to which it adds a JSON line for every request."""
-    groups: dict[GroupName, WorkerGroup] = Field(
-        default={DEFAULT_GROUP: WorkerGroup()}, min_length=1
-    )
+    groups: Groups = Field(default={DEFAULT_GROUP: WorkerGroup()})
     """Worker groups by name, one for each GPU type."""
     limits: Limits = Limits()
     """A request that exceeds one of these gets a 4xx error that names the limit."""
@@ -137,11 +172,61 @@ class Config(TargetSettings):
 
     @model_validator(mode="after")
     def _usable_groups(self) -> Self:
-        for name, group in self.groups.items():
-            self.devices_per_replica(group)
-            if len(self.groups) > 1 and not (group.replicas or group.autoscaling or self.replicas):
-                raise ValueError(f"with several groups, {name} needs `replicas` or `autoscaling`")
+        for model in self.each_model().values():
+            for name, group in model.groups.items():
+                model.devices_per_replica(group)
+                counted = group.replicas or group.autoscaling or model.replicas
+                if len(model.groups) > 1 and not counted:
+                    raise ValueError(
+                        f"with several groups, {name} needs `replicas` or `autoscaling`"
+                    )
         return self
+
+    @model_validator(mode="after")
+    def _usable_models(self) -> Self:
+        for key in ("model", "adapters", "groups") if self.models else ():
+            if getattr(self, key) != Config.model_fields[key].default:
+                raise ValueError(f"with `models`, `{key}` belongs inside each of them")
+        if self.models and vllm_flags.SERVED_MODEL_NAME.value(self.vllm_args):
+            raise ValueError("with `models`, each key is a name: leave --served-model-name out")
+        models = self.each_model()
+        names = [*models, *(name for model in models.values() for name in model.adapters)]
+        plain = [worker_deployment(DEFAULT_GROUP, name) for name in models]
+        for listed in names, plain:
+            if twice := [name for name, count in Counter(listed).items() if count > 1]:
+                raise ValueError(f"two models or adapters would have the name {twice[0]}")
+        for name, model in models.items():
+            if model.adapters and not any(map(vllm_flags.ENABLE_LORA.matches, model.vllm_args)):
+                raise ValueError(f"the adapters of {name} need --enable-lora in `vllm_args`")
+        return self
+
+    def each_model(self) -> dict[str, "Config"]:
+        """By the name that clients use, the configuration of a cluster with that model alone."""
+        if not self.models:
+            return {vllm_flags.SERVED_MODEL_NAME.value(self.vllm_args) or self.model: self}
+        return {name: self._alone(name, model) for name, model in self.models.items()}
+
+    def _alone(self, name: str, model: Model) -> "Config":
+        count = {"replicas": model.replicas, "autoscaling": model.autoscaling}
+        groups = {
+            key: group if group.replicas or group.autoscaling else group.model_copy(update=count)
+            for key, group in (model.groups or self.groups).items()
+        }
+        # A model's own --served-model-name gives it further names.
+        own, flag = model.vllm_args, vllm_flags.SERVED_MODEL_NAME
+        aliases = [
+            w for i, word in enumerate(own) if flag.matches(word) for w in values_at(own, i + 1)
+        ]
+        return self.model_copy(
+            update={
+                "models": {},
+                "model": model.model,
+                "vllm_args": [*self.vllm_args, *own, flag.name, *dict.fromkeys([name, *aliases])],
+                "adapters": model.adapters,
+                "groups": groups,
+                "replicas": self.replicas or 1,
+            }
+        )
 
     @model_validator(mode="after")
     def _known_classes(self) -> Self:

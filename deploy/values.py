@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, create_model
 
 from actors.settings import ApiKey
-from cluster.config import Config, GroupName, WorkerGroup
+from cluster.config import Autoscaling, Config, GroupName, WorkerGroup
 
 # The API server checks what is inside one of Kubernetes's own objects.
 Object = dict[str, Any]
@@ -118,15 +118,23 @@ class _KeySource(_Section):
     secret: SecretKey
 
 
+class _Autoscaling(Autoscaling):
+    # The chart sets the counts in `deployments`, where a gateway cannot see that it must wake one.
+    min_replicas: PositiveInt = 1
+    """The group never shrinks below this many replicas."""
+
+
 def schema() -> dict[str, Any]:
     key = _extend(_KeySource, ApiKey, {"key", "env"})
     # A pod holds one replica, so its selectors and resources take the place of Ray's.
     placement = {"accelerator_type", "resources", "cpus"}
-    group = _extend(WorkerPod, WorkerGroup, placement, vllm_args=Flags)
+    group = _extend(
+        WorkerPod, WorkerGroup, placement, vllm_args=Flags, autoscaling=_Autoscaling | None
+    )
     values = _extend(
         Kubernetes,
         Config,
-        {"host", "port"},
+        {"host", "port", "models"},
         # With `auto`, the choice would depend on which pods happened to be up first.
         device=Literal["gpu", "cpu"],
         # The chart makes a pod for each gateway, so it must know their number.
@@ -137,6 +145,6 @@ def schema() -> dict[str, Any]:
     )
     document: dict[str, Any] = values.model_json_schema()
     # Without this, the schema would accept any group or class whose name breaks the pattern.
-    for named in ("groups", "classes"):
+    for named in ("groups", "classes", "adapters"):
         document["properties"][named]["additionalProperties"] = False
     return document

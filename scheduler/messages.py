@@ -63,6 +63,8 @@ class Ticket:
     quota: Quota | None = None
     quota_tokens: int = 0
     """What it takes from the quota at once: its prompt, unless another choice has paid for that."""
+    adapter: int = 0
+    """The id of its LoRA adapter, or 0 for the base model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +132,18 @@ class BestEffortLoad(NamedTuple):
     backlog_ms: float
 
 
+class AdapterLoad(NamedTuple):
+    """The LoRA adapters on a replica."""
+
+    slots: int
+    """How many different adapters its running requests can have."""
+    in_use: Sequence[int]
+    """Those of its requests that have a latency target, started or not."""
+    loaded: Sequence[int]
+    load_ms: float
+    """How long a load holds up a step."""
+
+
 @dataclass(frozen=True, slots=True)
 class Report:
     """A replica's state. Totals are absolute, so the next report makes up for a lost one.
@@ -172,6 +186,9 @@ class Report:
     classes: dict[str, int] = field(default_factory=dict)
     """How many of the `running` requests are in each service class."""
     best_effort: BestEffortLoad | None = None
+    adapters: AdapterLoad | None = None
+    context_length: int | None = None
+    """The most tokens that the engine allows a request, whatever its cache could hold."""
 
     @property
     def all_running(self) -> int:

@@ -173,6 +173,11 @@ class Tuning:
     """A class counts as in use for this long after one of its requests was placed."""
     preemption_cost: float = 0.05
     """The cost of taking blocks from best-effort requests, which then repeat their prefill."""
+    adapter_slot_cost: float = 1.0
+    """The cost of taking a replica's adapter slot. It gathers an adapter's requests, until they
+    are about to miss deadlines there."""
+    adapter_load_cost: float = 0.03
+    """For each stream whose gap a load would overrun, and once more for the request itself."""
     best_effort_spare_blocks: float = 0.05
     """Best-effort work leaves this share of a KV cache free. With less, most new prompts would
     preempt some of it; with more, it has too few streams to fill a step."""

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from cluster.config import Config
+from benchmarks.harness.servers import EMBEDDER, RERANKER
+from cluster.config import DEFAULT_MODEL, Config
 from cluster.launch.download import fetch_model
 from cluster.launch.private_ray import ENVIRONMENT
 
@@ -34,9 +35,10 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _model(request):
-    """Fetches the default model once, so that no server that a test starts need ask the hub."""
+    """Fetches the models once, so that no server that a test starts need ask the hub."""
     if any(item.get_closest_marker("engine") for item in request.session.items):
-        fetch_model(Config())
+        for model in DEFAULT_MODEL, EMBEDDER, RERANKER:
+            fetch_model(Config(model=model))
         os.environ["HF_HUB_OFFLINE"] = "1"
 
 

@@ -9,39 +9,30 @@ import msgspec
 
 from actors import metrics
 from actors.admission import status
+from actors.admission.model import ModelAdmission
 from actors.admission.starting import StartingReplicas
 from actors.background import Background
 from actors.links.link import Endpoint, Link
 from actors.messages import (
     SPAN_TOKENS,
-    Cancel,
-    CutOff,
     GatewayJoined,
-    Granted,
-    Jittered,
     Message,
-    Placed,
-    Refused,
-    Reported,
-    Roster,
-    Submit,
     Topic,
-    Used,
     WorkerJoined,
 )
 from actors.ray_compat import name_of, prepare_replica
-from actors.replica import now_ms, own_address
+from actors.replica import own_address
 from actors.settings import Classes, TargetSettings, Timeouts
 from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
 from scheduler.admission.lag import Lag
-from scheduler.messages import Refusal
+from scheduler.admission.quotas import Quotas
 from scheduler.targets import Targets
 from scheduler.tuning import TUNING
 
 
 class AdmissionActor:
-    """Holds a link to each gateway and worker. It stores nothing that they cannot tell it again."""
+    """Holds each model that anyone has joined. It stores nothing that they cannot tell it again."""
 
     async def __init__(  # type: ignore[misc]
         self, limits: QueueLimits, timeouts: Timeouts, classes: Classes | None = None
@@ -52,12 +43,12 @@ class AdmissionActor:
         self._starting = StartingReplicas()
         # The wall clock orders this actor after the one that it replaces, with nothing stored.
         epoch = time.time_ns() // 10**6
-        self._core = Admission(Targets(), limits, epoch, SPAN_TOKENS, Lag())
-        self._links: dict[str, Link] = {}
-        self._addresses: dict[Link, str] = {}
-        self._workers: dict[str, WorkerJoined] = {}
-        self._gateways: dict[str, GatewayJoined] = {}
-        self._deciding = False
+        quotas = Quotas()
+        self._new_core = lambda: Admission(self._targets, limits, epoch, SPAN_TOKENS, Lag(), quotas)
+        self._targets = Targets()
+        self._models: dict[str, ModelAdmission] = {}
+        self._members: dict[Link, tuple[ModelAdmission, str]] = {}
+        self._undecided: set[ModelAdmission] = set()
         self._background = Background()
         self._endpoint = Endpoint(self, own_address(), timeouts.link_s, self._background)
         self._background.start("grant timer", self._tick())
@@ -67,7 +58,9 @@ class AdmissionActor:
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Serve calls this at start-up, and again whenever the latency targets change."""
-        self._core.retarget(TargetSettings.model_validate(self._configured | user_config).targets)
+        self._targets = TargetSettings.model_validate(self._configured | user_config).targets
+        for model in self._models.values():
+            model.retarget(self._targets)
         self._announce()
 
     async def address(self) -> str:
@@ -79,71 +72,61 @@ class AdmissionActor:
             await self._endpoint.close()
 
     def receive(self, link: Link, message: Message) -> None:
-        match message:
-            case Reported(report):
-                if self._core.report(self._addresses[link], report, now_ms()):
-                    self._announce()
-            case Submit(ticket):
-                if refusal := self._core.submit(ticket, now_ms()):
-                    link.send(Refused(refusal))
-            case Cancel(ticket_id):
-                self._core.cancel(ticket_id)
-            case Used(usages):
-                self._core.used(usages, now_ms())
-            case CutOff(workers):
-                self._core.cut_off(self._addresses[link], workers)
-            case Jittered(peak_ms):
-                self._core.jittered(peak_ms)
-            case WorkerJoined(address):
-                self._adopt(link, address)
-                self._workers[address] = message
-            case GatewayJoined(address):
-                self._adopt(link, address)
-                self._gateways[address] = message
-                self._announce()
-        if not self._deciding:
+        if isinstance(message, WorkerJoined | GatewayJoined):
+            self._join(link, message)
+            return
+        model, address = self._members[link]
+        if model.receive(address, message):
+            self._announce()
+        if not self._undecided:
             # One pass of decisions serves all the messages that have come in this turn.
-            self._deciding = True
             self._background.soon("placement of requests", self._decide)
+        self._undecided.add(model)
 
     def lost(self, link: Link) -> None:
-        if (address := self._addresses.pop(link, None)) is None:
-            return
-        del self._links[address]
-        if self._gateways.pop(address, None):
-            self._core.drop_gateway(address)
-        if self._workers.pop(address, None):
-            self._core.remove_replica(address)
-        if not self._endpoint.closed:
-            self._announce()
+        if member := self._members.pop(link, None):
+            model, address = member
+            model.leave(address)
+            if not model.links:
+                del self._models[model.terms.name]
+            if not self._endpoint.closed:
+                self._announce()
 
     async def answer(self, topic: Topic) -> bytes:
         starting = await self._starting.by_group()
-        cluster = status.describe(self._core, self._workers, self._gateways, starting, os.getpid())
+        models = list(self._models.values())
+        cluster = status.describe(models, self._targets, starting, os.getpid())
         if topic == "status":
             return msgspec.json.encode(cluster)
-        return metrics.pack(status.gauges(cluster), admission=name_of(self._endpoint.address))
+        labelled = any(model.terms.labelled for model in models)
+        name = name_of(self._endpoint.address)
+        return metrics.pack(status.gauges(cluster, labelled), admission=name)
 
-    def _adopt(self, link: Link, address: str) -> None:
-        if stale := self._links.get(address):
+    def _join(self, link: Link, joined: WorkerJoined | GatewayJoined) -> None:
+        name = joined.model if isinstance(joined, WorkerJoined) else joined.model.name
+        if name in self._models and (stale := self._models[name].links.get(joined.address)):
             stale.close()
-        self._links[address], self._addresses[link] = link, address
+        if name not in self._models:
+            self._models[name] = ModelAdmission(name, self._new_core())
+        model = self._models[name]
+        self._members[link] = model, joined.address
+        model.join(link, joined)
+        model.retarget(self._targets)
+        if isinstance(joined, GatewayJoined):
+            self._announce()
 
     def _announce(self) -> None:
-        serving = [self._workers[worker] for worker in self._core.serving()]
-        roster = Roster(serving, list(self._links), self._core.targets)
-        for gateway in self._gateways:
-            self._links[gateway].send(roster)
+        everyone = list(dict.fromkeys(address for _, address in self._members.values()))
+        for model in self._models.values():
+            model.announce(everyone)
 
     def _decide(self) -> None:
-        self._deciding = False
-        for decision in self._core.decide(now_ms()):
-            message = Refused(decision) if isinstance(decision, Refusal) else Placed(decision)
-            self._links[decision.gateway].send(message)
+        while self._undecided:
+            self._undecided.pop().decide()
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TUNING.admission_tick_ms / 1000)
-            self._decide()
-            for worker, grant, demand in self._core.renew_grants(now_ms()):
-                self._links[worker].send(Granted(grant, demand))
+            for model in self._models.values():
+                model.decide()
+                model.renew_grants()

@@ -1,17 +1,28 @@
 """Admission's picture of the cluster, as JSON for `/cluster` and as gauges for `/metrics`."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
-from actors.messages import GatewayJoined, WorkerJoined
+from actors.admission.model import ModelAdmission
+from actors.deployments import is_group_of
+from actors.messages import WorkerJoined
 from actors.ray_compat import name_of
 from scheduler.admission.core import Admission, ReplicaView
 from scheduler.targets import ServiceClass, Targets
 
+# A field of a queue's status: (metric name, help).
+QUEUE_GAUGES = {
+    "queued": ("queued_requests", "Requests in the queue."),
+    "queued_tokens": ("queued_tokens", "Prompt tokens in the queue."),
+    "queued_best_effort": (
+        "queued_best_effort_requests",
+        "Best-effort requests in a queue of their own.",
+    ),
+}
 # Metric name: (field of a replica's status, the factor to the metric's unit, help).
 REPLICA_GAUGES = {
     "memory_bytes": ("memory_bytes", 1, "Device memory that the replica probed."),
@@ -30,30 +41,41 @@ REPLICA_GAUGES = {
 
 
 def describe(
-    admission: Admission,
-    workers: Mapping[str, WorkerJoined],
-    gateways: Mapping[str, GatewayJoined],
-    starting: Mapping[str, int],
-    pid: int,
+    models: Sequence[ModelAdmission], targets: Targets, starting: Mapping[str, int], pid: int
 ) -> dict[str, Any]:
-    targets = admission.targets
+    queues = {model.terms.name: _queue(model.core) for model in models}
+    totals = {field: sum(queue[field] for queue in queues.values()) for field in QUEUE_GAUGES}
+    gateways = {address: g for model in models for address, g in model.gateways.items()}
     return {
         "admission": {
             "pid": pid,
-            "queued": admission.queued_requests,
-            "queued_tokens": admission.queued_tokens,
-            "jitter_ms": admission.jitter_ms,
-            "queued_best_effort": admission.queued_best_effort,
+            **totals,
+            "jitter_ms": max((model.core.jitter_ms for model in models), default=0.0),
             "gap_ms": targets.gap_ms,
             "ttft_ms": targets.ttft_ms,
         },
+        "models": queues,
         "classes": {name: _service_class(name, targets) for name in targets.class_names},
         "starting": starting,
         "gateways": [
             {"id": name_of(address), "pid": gateway.pid, "node": gateway.node}
             for address, gateway in gateways.items()
         ],
-        "replicas": [_replica(view, workers[view.id]) for view in admission.replicas()],
+        "replicas": [
+            _replica(view, model.workers[view.id], model.unusable.get(view.id))
+            for model in models
+            for view in model.core.replicas()
+        ],
+    }
+
+
+def _queue(core: Admission) -> dict[str, Any]:
+    return {
+        "queued": core.queued_requests,
+        "queued_tokens": core.queued_tokens,
+        "queued_best_effort": core.queued_best_effort,
+        "gap_ms": core.targets.gap_ms,
+        "ttft_ms": core.targets.ttft_ms,
     }
 
 
@@ -63,15 +85,16 @@ def _service_class(name: str, targets: Targets) -> dict[str, Any]:
     return dataclasses.asdict(ServiceClass(targets.of(name).gap_ms, targets.of(name).ttft_ms))
 
 
-def _replica(view: ReplicaView, worker: WorkerJoined) -> dict[str, Any]:
+def _replica(view: ReplicaView, worker: WorkerJoined, problem: str | None) -> dict[str, Any]:
     report = view.report
     return {
         "id": name_of(view.id),
+        "model": worker.model,
         "group": worker.group,
         "pid": worker.pid,
         "engine_pid": worker.engine.pid,
         "node": worker.node,
-        "state": "draining" if report.draining else "ready",
+        "state": "draining" if report.draining else "unusable" if problem else "ready",
         "device": worker.engine.device,
         "memory_bytes": worker.engine.memory_bytes or 0,
         "chunk_size": report.chunk_size,
@@ -88,30 +111,33 @@ def _replica(view: ReplicaView, worker: WorkerJoined) -> dict[str, Any]:
         "missing_gap": report.missing_gap,
         "step_time": dataclasses.asdict(report.step_time),
         "step_error": report.step_error,
-        "warnings": worker.engine.warnings,
+        "warnings": [*worker.engine.warnings, *filter(None, [problem])],
+        "max_model_len": worker.engine.max_model_len,
+        "adapters": len(report.adapters.loaded) if report.adapters else 0,
     }
 
 
-def gauges(cluster: Mapping[str, Any]) -> Iterator[Metric]:
-    queue, replicas = cluster["admission"], cluster["replicas"]
-    yield GaugeMetricFamily("paceline_queued_requests", "Requests in the queue.", queue["queued"])
-    yield GaugeMetricFamily(
-        "paceline_queued_tokens", "Prompt tokens in the queue.", queue["queued_tokens"]
-    )
-    yield GaugeMetricFamily(
-        "paceline_queued_best_effort_requests",
-        "Best-effort requests in a queue of their own.",
-        queue["queued_best_effort"],
-    )
-    states = GaugeMetricFamily("paceline_replicas", "Replicas, by state.", labels=["state"])
-    for state in ("ready", "draining"):
-        states.add_metric([state], sum(replica["state"] == state for replica in replicas))
-    states.add_metric(["starting"], sum(cluster["starting"].values()))
+def gauges(cluster: Mapping[str, Any], labelled: bool) -> Iterator[Metric]:
+    """With `labelled`, each series has its model's name."""
+    replicas, label = cluster["replicas"], ["model"] * labelled
+    queues = cluster["models"] if labelled else {"": cluster["admission"]}
+    for field, (name, description) in QUEUE_GAUGES.items():
+        gauge = GaugeMetricFamily(f"paceline_{name}", description, labels=label)
+        for model, queue in queues.items():
+            gauge.add_metric([model], queue[field])
+        yield gauge
+    states = GaugeMetricFamily("paceline_replicas", "Replicas, by state.", labels=["state", *label])
+    for model in queues:
+        own = [replica["state"] for replica in replicas if model in ("", replica["model"])]
+        for state in ("ready", "draining", "unusable"):
+            states.add_metric([state, model], own.count(state))
+        groups = cluster["starting"].items()
+        starting = [count for group, count in groups if not model or is_group_of(group, model)]
+        states.add_metric(["starting", model], sum(starting))
     yield states
     for name, (field, factor, description) in REPLICA_GAUGES.items():
-        gauge = GaugeMetricFamily(
-            f"paceline_replica_{name}", description, labels=["replica", "group"]
-        )
-        for replica in replicas:
-            gauge.add_metric([replica["id"], replica["group"]], replica[field] * factor)
+        labels = ["replica", "group", *label]
+        gauge = GaugeMetricFamily(f"paceline_replica_{name}", description, labels=labels)
+        for r in replicas:
+            gauge.add_metric([r["id"], r["group"], r["model"]], r[field] * factor)
         yield gauge

@@ -8,12 +8,13 @@ import re
 import secrets
 import ssl
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from uvicorn.config import create_ssl_context
 from vllm.entrypoints.common.cli_args import (
+    BaseFrontendArgs,
     FrontendArgs,
     init_parser_plugin,
     make_arg_parser,
@@ -28,6 +29,9 @@ from actors.settings import StartupError
 from actors.vllm_flags import PARALLEL_SIZES, is_flag
 
 TLS_FLAGS = "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"
+SERVER_FLAGS = {field.name for field in dataclasses.fields(FrontendArgs)}
+# Those of them that are the same for all of a gateway's models.
+LISTENER_FLAGS = SERVER_FLAGS - {field.name for field in dataclasses.fields(BaseFrontendArgs)}
 
 
 class _Parser(FlexibleArgumentParser):
@@ -51,20 +55,28 @@ def parse(model: str, flags: Sequence[str]) -> Namespace:
     return arguments
 
 
-def all_faults(flags: Sequence[str], group_flags: Sequence[Sequence[str]] = ()) -> list[str]:
-    """What would stop a gateway or a worker on this machine. argparse names only the first."""
+def all_faults(
+    flags: Sequence[str], models: Sequence[tuple[Sequence[str], Sequence[Sequence[str]]]]
+) -> list[str]:
+    """What would stop a gateway or a worker on this machine. argparse names only the first.
+
+    `models` has each model's own flags, and those of each of its groups.
+    """
     parser, faults = _parser(), variable_faults()
     shared = _usable_words(parser, flags, faults)
-    for words in [[], *(_usable_words(parser, own, faults) for own in group_flags if own)]:
-        try:
-            arguments = _parse_words(parser, [*shared, *words])
-            if words:
-                faults += _server_flags_of_a_group(_parse_words(parser, shared), arguments)
-            else:
-                faults += [*tls_faults(arguments), *plugin_faults(arguments)]
-            _validate(arguments)
-        except StartupError as error:
-            faults.append(str(error))
+    top = _parse_words(parser, shared)
+    faults += tls_faults(top)
+    for own, groups in models:
+        words = [*shared, *_usable_words(parser, own, faults)]
+        model = _parse_words(parser, words)
+        faults += [*plugin_faults(model), *_misplaced(top, model, "model", LISTENER_FLAGS)]
+        for group in [[], *groups]:
+            arguments = _parse_words(parser, [*words, *_usable_words(parser, group, faults)])
+            faults += _misplaced(model, arguments, "group", SERVER_FLAGS)
+            try:
+                _validate(arguments)
+            except StartupError as error:
+                faults.append(str(error))
     return list(dict.fromkeys(faults))
 
 
@@ -159,11 +171,11 @@ def _usable_words(parser: _Parser, flags: Sequence[str], faults: list[str]) -> l
     return usable
 
 
-def _server_flags_of_a_group(shared: Namespace, group: Namespace) -> list[str]:
+def _misplaced(outer: Namespace, inner: Namespace, level: str, names: Collection[str]) -> list[str]:
     return [
-        f"--{field.name.replace('_', '-')} is for the gateways, so it cannot be a group's flag."
-        for field in dataclasses.fields(FrontendArgs)
-        if getattr(shared, field.name) != getattr(group, field.name)
+        f"--{name.replace('_', '-')} is for the gateways, so it cannot be a {level}'s own flag."
+        for name in sorted(names)
+        if getattr(outer, name) != getattr(inner, name)
     ]
 
 

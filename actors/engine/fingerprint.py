@@ -12,12 +12,14 @@ MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".gguf", ".model")
 
 
 def fingerprint(arguments: Namespace) -> str:
-    """The same in a gateway and a worker, whatever their devices. Call it after the download."""
+    """The same in a gateway and a worker, whatever their devices, data types and quantization.
+
+    Call it after the download.
+    """
     tokenizer = arguments.tokenizer or arguments.model
     parts = (
         _version(arguments.model, arguments.revision, arguments.download_dir),
         _version(tokenizer, arguments.tokenizer_revision or arguments.revision, None),
-        arguments.quantization,
         arguments.hf_overrides,
     )
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
@@ -25,7 +27,7 @@ def fingerprint(arguments: Namespace) -> str:
 
 def _version(name: str, revision: str | None, cache: str | None) -> str:
     if Path(name).exists():
-        return _sample(Path(name))
+        return sample_of(Path(name))
     for folder in (None, cache):
         config = try_to_load_from_cache(name, "config.json", folder, revision)
         if isinstance(config, str):
@@ -33,7 +35,7 @@ def _version(name: str, revision: str | None, cache: str | None) -> str:
     return f"{name}@{revision}"
 
 
-def _sample(path: Path) -> str:
+def sample_of(path: Path) -> str:
     """Hashes samples of each file. Hashing it all takes minutes, and training changes it all."""
     digest = hashlib.blake2b()
     for file in sorted(path.iterdir()) if path.is_dir() else [path]:

@@ -44,11 +44,7 @@ UNSUPPORTED = {
         "profiler_config",
         "weight_transfer_config",
     ),
-    "LoRA adapters are not supported; merge the adapter into the model": (
-        "enable_lora",
-        "lora_modules",
-        "default_mm_loras",
-    ),
+    "name the adapter as a request's `model` instead": ("default_mm_loras",),
     "a request must be self-contained, so that it can fail over to another worker": (
         "enable_prompt_embeds",
         "mm_encoder_only",
@@ -68,13 +64,15 @@ UNSUPPORTED = {
 
 UNSUPPORTED_VARIABLES = {
     "only the documented routes are served": (
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
         "VLLM_ENABLE_COHERE_API",
         "VLLM_SERVER_DEV_MODE",
     ),
     "prompts and answers never reach Paceline's logs": (
         "VLLM_DEBUG_LOG_API_SERVER_RESPONSE",
         "VLLM_REQUEST_BODY_LOG_LEVEL",
+    ),
+    "it would reach one gateway only; change `adapters` in the configuration": (
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     ),
     "a stored response would be found on only one gateway": ("VLLM_ENABLE_RESPONSES_API_STORE",),
     "gateways run vLLM's Python server": ("VLLM_USE_RUST_FRONTEND",),
@@ -98,7 +96,7 @@ def variable_faults() -> list[str]:
 
 def reason_to_refuse(name: str, value: object, default: object) -> str | None:
     if name == "enable_chunked_prefill" and value is False:
-        return "Paceline always cuts prompts into chunks"
+        return "Paceline cuts prompts into chunks wherever the model allows it"
     if name == "distributed_executor_backend" and value in ("ray", "external_launcher"):
         return "each replica runs its GPUs from one process tree; leave the flag out"
     if not value and not default:

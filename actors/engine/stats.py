@@ -1,12 +1,13 @@
 """An engine's metrics, and the split of vLLM's own series between engines and gateways."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 
 from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
 from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
@@ -30,9 +31,15 @@ ENGINE_FAMILIES = (
 )
 
 
-def vllm_metrics(*, engine: bool) -> Iterator[Metric]:
-    """The `vllm:*` families of this process that are an engine's, or else those of a gateway."""
-    for metric in REGISTRY.collect():
+def vllm_collectors() -> list[Collector]:
+    """Those that are registered now. Relies on the registry's `_collector_to_names`."""
+    registered = REGISTRY._collector_to_names.items()
+    return [c for c, names in registered if any(name.startswith("vllm:") for name in names)]
+
+
+def vllm_metrics(collectors: Iterable[Collector], *, engine: bool) -> Iterator[Metric]:
+    """The `vllm:*` families that are an engine's, or else those of a gateway."""
+    for metric in (metric for collector in collectors for metric in collector.collect()):
         if metric.name.startswith("vllm:") and metric.name.startswith(ENGINE_FAMILIES) == engine:
             yield metric
 
@@ -94,4 +101,4 @@ class EngineStats:
         self._vllm.record(stats, None)
 
     def pack(self) -> bytes:
-        return metrics.pack([*self._tally.collect(), *vllm_metrics(engine=True)])
+        return metrics.pack([*self._tally.collect(), *vllm_metrics([REGISTRY], engine=True)])

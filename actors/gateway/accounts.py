@@ -78,7 +78,7 @@ class Accounts:
     ) -> None:
         """`metadata` is vLLM's `RequestResponseMetadata`, or None if vLLM made none."""
         record = self._record(caller, arrived_ms, status, metadata)
-        if record.completion_tokens:
+        if record.completion_tokens or record.first_token_ms is not None:
             if len(self._labelled) < self._most_labels:
                 self._labelled.add(record.tenant)
             tenant = record.tenant if record.tenant in self._labelled else OTHER_TENANTS
@@ -100,8 +100,8 @@ class Accounts:
         output_tokens = sum([stream.output_tokens for stream in streams])
         return Record(
             timestamp=datetime.fromtimestamp(time.time() - (ended_ms - arrived_ms) / 1000, UTC),
-            id=metadata and metadata.request_id,
-            model=self._model,
+            id=metadata.request_id if metadata else _pooling_id(caller),
+            model=caller.model or self._model,
             tenant=caller.tenant or UNNAMED_TENANT,
             service_class=caller.service_class,
             replica=next((name_of(s.worker) for s in streams if s.worker), None),
@@ -117,6 +117,11 @@ class Accounts:
             status=status,
             outcome=_outcome(caller, status),
         )
+
+
+def _pooling_id(caller: Caller) -> str | None:
+    """Relies on vLLM numbering a pooling request's inputs after its response's id."""
+    return next((prompt_id.rpartition("-")[0] for prompt_id in caller.prompt_ids), None)
 
 
 def _outcome(caller: Caller, status: int | None) -> Outcome:

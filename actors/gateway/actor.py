@@ -4,8 +4,9 @@ import asyncio
 import logging
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, Gauge
 from ray.serve.handle import DeploymentHandle
 from starlette.responses import Response
 from starlette.types import ASGIApp
@@ -13,31 +14,31 @@ from starlette.types import ASGIApp
 from actors import metrics
 from actors.background import Background
 from actors.gateway.access import Keyring, configured_keys
-from actors.gateway.accounts import Accounts
+from actors.gateway.catalog import Catalog
 from actors.gateway.errors import ApiError
 from actors.gateway.http import HttpApp
 from actors.gateway.listener import is_loopback
 from actors.gateway.memory import MemoryBudget
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.request_log import RequestLog
-from actors.gateway.streams import Streams
 from actors.heap import lasting_objects
 from actors.links.link import Endpoint, Link
-from actors.messages import (
-    Message,
-    Output,
-    Roster,
-    Topic,
-)
+from actors.messages import Message, Topic
 from actors.ray_compat import name_of, prepare_replica
 from actors.replica import own_address
-from actors.settings import GatewaySettings, StartupError, Timeouts
+from actors.settings import GatewaySettings, ModelSettings, StartupError, Timeouts
+
+if TYPE_CHECKING:
+    from actors.gateway.model import ServedModel
 
 logger = logging.getLogger("ray.serve")
 
 # gRPC's own handlers would hang the forks that `spawner.py` makes. Relies on Serve importing this
 # module before it starts a replica's gRPC server, which is when gRPC reads the variable.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+
+# A model that could not be loaded is tried again this often.
+RETRY_S = 60
 
 
 class GatewayActor:
@@ -46,9 +47,9 @@ class GatewayActor:
         settings: GatewaySettings,
         timeouts: Timeouts,
         admission: DeploymentHandle,
-        _workers: list[DeploymentHandle],
+        workers: dict[str, list[DeploymentHandle]],
     ) -> None:
-        """`_workers` only makes Serve deploy them, and stop them after the gateways."""
+        """`workers` has each model's groups. Serve deploys them, and stops them after gateways."""
         prepare_replica()
         keys = configured_keys(settings.api_keys)
         keyring = Keyring(keys)
@@ -57,71 +58,111 @@ class GatewayActor:
 
         # Here, so that whoever only builds the Serve application need not import vLLM.
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        os.environ.pop("VLLM_API_KEY", None)  # The door checks it, for every route.
+        os.environ.pop("VLLM_API_KEY", None)  # `HttpApp` checks it, for every route.
         with lasting_objects():
-            from actors.engine.frontend.api import ApiServer
-            from actors.engine.frontend.client import RemoteCore
-            from actors.engine.frontend.helper.relay import Helper
+            from actors.gateway.model import Shared
 
-        limits, memory = settings.limits, MemoryBudget(settings.limits.memory_bytes)
+        self._settings, self._workers = settings, workers
+        self._memory = memory = MemoryBudget(settings.limits.memory_bytes)
+        self._catalog = Catalog()
+        self._models: list[ServedModel] = []
+        self._adapters: dict[str, dict[str, str]] = {}
         with lasting_objects():
-            try:
-                self._api = ApiServer(
-                    settings.model, settings.vllm_args, limits, memory.total_bytes
-                )
-            except (OSError, ValueError) as error:
-                raise StartupError(str(error)) from error
-        self._helper = Helper(self._api, memory)
-        self._background = Background()
-        self._background.start("return of freed memory", memory.return_freed_memory())
-        self._endpoint = Endpoint(self, own_address(), timeouts.link_s, self._background)
+            prepared = [model for own in settings.models if (model := self._prepare(own))]
+        if not prepared:
+            raise StartupError(next(iter(self._catalog.broken.values())))
+
+        self._background = background = Background()
+        background.start("return of freed memory", memory.return_freed_memory())
+        self._endpoint = Endpoint(self, own_address(), timeouts.link_s, background)
         self._outcomes = Outcomes()
-        self._outcomes.memory.set_function(lambda: memory.used_bytes / memory.total_bytes)
-        self._targets = settings.targets
-        self._streams = Streams(
-            self._endpoint,
-            admission,
-            self._background,
-            self._api.model,
-            self._outcomes,
-            fail=lambda generation_id, error: self._core.fail(generation_id, error),
-            failover_s=timeouts.failover_s,
+        Gauge(
+            "paceline_gateway_memory_ratio",
+            "Share of the memory budget in use.",
+            registry=self._outcomes.registry,
+        ).set_function(lambda: memory.used_bytes / memory.total_bytes)
+        self._log = None
+        if settings.request_log is not None:
+            self._log = RequestLog(Path(settings.request_log), self._outcomes.registry)
+            background.start("request log", self._log.run())
+        sinks = [self._log.add] if self._log else []
+        self._shared = Shared(
+            self._endpoint, admission, background, timeouts.failover_s, keyring.tenants, sinks
         )
-        self._helper.attach(self._streams)
-        self._core = RemoteCore(self._streams, self._helper.take_outputs)
+        with lasting_objects():
+            for model in prepared:
+                await self._start(model)
+        if not self._models:
+            raise StartupError(next(iter(self._catalog.broken.values())))
+        background.start("retry of models", self._retry_models())
+
         pages = dict.fromkeys(("/health", "/ping"), self._health)
         pages |= {"/metrics": self._metrics, "/cluster": self._cluster}
-        registry, sinks, self._log = self._outcomes.registry, [*self._api.sinks], None
-        if settings.request_log is not None:
-            self._log = RequestLog(Path(settings.request_log), registry)
-            self._background.start("request log", self._log.run())
-            sinks.append(self._log.add)
-        accounts = Accounts(self._api.model_name, keyring.tenants, registry, sinks)
-
-        def door(vllm: ASGIApp) -> ASGIApp:
-            checks = keyring, limits, memory
-            return HttpApp(
-                vllm, self._helper, pages, *checks, self._outcomes, accounts, lambda: self._targets
-            )
-
-        with lasting_objects():
-            self._http = await self._api.start(self._core, self._streams, door)
-        self._listener = self._api.listen(
+        checks = keyring, settings.limits, memory, self._outcomes
+        api = self._models[0].api
+        self._http = api.front(
+            lambda vllm: HttpApp(vllm, self._catalog, pages, *checks), self._cards
+        )
+        self._listener = api.listen(
             self._http, settings.host, settings.port, timeouts.gateway_drain_s
         )
         self._notice_s = timeouts.notice_s
         self._stopping = False
 
+    def _prepare(self, own: ModelSettings) -> "ServedModel | None":
+        from actors.gateway.model import ServedModel
+
+        try:
+            return ServedModel(own, self._settings, self._memory)
+        except Exception as error:
+            self._broke(own, error)
+            return None
+
+    async def _start(self, model: "ServedModel") -> None:
+        name, labelled = model.settings.terms.name, model.settings.terms.labelled
+        try:
+            outcomes = Outcomes() if labelled else self._outcomes
+            await model.start(self._shared, outcomes, self._workers[name][0])
+        except Exception as error:
+            model.helper.spawner.close()
+            self._broke(model.settings, error)
+            return
+        self._models.append(model)
+        self._catalog.destinations.append(model.destination)
+        self._catalog.broken.pop(name, None)
+        model.join()
+        await model.set_adapters(self._adapters.get(name, {}))
+
+    def _broke(self, own: ModelSettings, error: Exception) -> None:
+        logger.error("The model %s cannot be loaded.", own.terms.name, exc_info=error)
+        self._catalog.broken[own.terms.name] = str(error)
+
+    async def _retry_models(self) -> None:
+        from actors.gateway.model import is_loadable
+
+        while True:
+            await asyncio.sleep(RETRY_S)
+            for own in [m for m in self._settings.models if m.terms.name in self._catalog.broken]:
+                # Its slow part, asking the Hub, is done on a thread, and cached for the next line.
+                if await asyncio.to_thread(is_loadable, own) and (model := self._prepare(own)):
+                    await self._start(model)
+
     async def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._http
+
+    async def reconfigure(self, user_config: dict[str, Any]) -> None:
+        """Serve calls this at start-up, and again whenever the adapters change."""
+        self._adapters = user_config.get("adapters", {})
+        for model in self._models:
+            await model.set_adapters(self._adapters.get(model.settings.terms.name, {}))
 
     async def check_health(self) -> None:
         self._background.check()
         if self._listener is not None and self._listener.died:
             raise RuntimeError("The gateway no longer listens on its port. The log says why.")
-        if self._api.broken:
+        if any(model.api.broken for model in self._models):
             raise RuntimeError("The gateway can no longer deliver output. The log says why.")
-        if not self._helper.spawner.alive:
+        if not all(model.helper.spawner.alive for model in self._models):
             raise RuntimeError("The gateway can no longer start its process for heavy requests.")
 
     async def drain(self) -> None:
@@ -139,51 +180,54 @@ class GatewayActor:
             await self._endpoint.close()
 
     def receive(self, link: Link, message: Message) -> None:
-        if isinstance(message, Output):
-            self._core.accept(message.payload, self._streams)
-        self._streams.receive(link, message)
-        if isinstance(message, Roster):
-            self._targets = message.targets or self._targets
-            self._outcomes.expect(self._targets)
-            if engines := [worker.engine for worker in self._streams.peers.workers.values()]:
-                self._api.follow(engines)
-                self._helper.follow(engines)
+        for model in self._models:
+            if model.streams.owns(link):
+                model.receive(link, message)
 
     def lost(self, link: Link) -> None:
-        self._streams.lost(link)
+        for model in self._models:
+            model.streams.lost(link)
 
     async def answer(self, topic: Topic) -> bytes:
-        families = [*self._outcomes.registry.collect(), *self._api.collect(self._streams.waiting)]
+        families, terms = [], [model.settings.terms for model in self._models]
+        for model, own in zip(self._models, terms, strict=True):
+            labels = {"model": own.name} if own.labelled else {}
+            families += metrics.labelled(model.collect(), **labels)
+        if terms[0].labelled:
+            families += self._outcomes.collect_for_no_model()
         return metrics.pack(families, gateway=name_of(self._endpoint.address))
 
     async def cluster_if_ready(self) -> bytes | None:
         """For `paceline serve`, which may lack the certificate that the port asks of clients."""
-        try:
-            await self._health()
-            return bytes((await self._cluster()).body)
-        except ApiError:
-            return None
+        link = self._models[0].streams.admission.link
+        status = await link.ask("status") if link else None
+        unusable = status is not None and b'"state":"unusable"' in status
+        return status if unusable or all(m.streams.can_serve for m in self._models) else None
+
+    async def _cards(self) -> list[dict[str, Any]]:
+        return [card for model in self._models for card in await model.api.cards()]
 
     async def _health(self) -> Response:
         if self._stopping:
             raise ApiError(503, "This gateway is stopping.")
-        if self._api.broken or not self._streams.can_serve:
+        if not any(model.can_serve for model in self._models):
             raise ApiError(503, "No replica is ready.")
         return Response()
 
     async def _cluster(self) -> Response:
-        link = self._streams.admission.link
+        link = self._models[0].streams.admission.link
         if link is None or (status := await link.ask("status")) is None:
             raise ApiError(503, "The admission actor is not answering.", retry_after_s=1)
         return Response(status, media_type="application/json")
 
     async def _metrics(self) -> Response:
-        peers = self._streams.peers
+        first = self._models[0]
+        peers = first.streams.peers
         others = [address for address in peers.everyone if address != self._endpoint.address]
-        links = [self._streams.admission.link, *map(peers.link, others)]
+        links = [first.streams.admission.link, *map(peers.link, others)]
         parts = await asyncio.gather(
             self.answer("metrics"), *(link.ask("metrics") for link in links if link is not None)
         )
-        hidden = self._api.hidden_metrics
+        hidden = first.api.hidden_metrics
         page = await asyncio.to_thread(lambda: metrics.Page(filter(None, parts), hidden).render())
         return Response(page, media_type=CONTENT_TYPE_LATEST)

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import itertools
 import math
+import re
 from array import array
 from typing import Any, NamedTuple
 
@@ -31,6 +32,10 @@ HEAVY_S = 0.06
 HEAVY_TEXT_BYTES = 1 << 20
 BYTES_PER_TOKEN, USUAL_ANSWER_TOKENS = 3, 1000
 
+# Compressed audio grows about tenfold as it is decoded.
+COPIES_OF_AUDIO, FORM_BYTE_S = 12, 2e-8
+
+_MODEL_FIELD = re.compile(rb'; name="?model"?\r\n(?:[^\r]{1,200}\r\n){0,4}\r\n([^\r]{0,256})\r\n')
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
@@ -44,7 +49,7 @@ class Body:
     def __init__(self, limits: Limits) -> None:
         self.data = bytearray()
         self.items = self.numbers = self.text_bytes = 0
-        self._limits = limits
+        self.limits = limits
         self._quotes = self._containers = self._depth = 0
         self._backslash = b""
         self._utf8 = codecs.getincrementaldecoder("utf-8")()
@@ -55,7 +60,7 @@ class Body:
         return COPIES_OF_BODY * len(self.data) + values_bytes
 
     def add(self, piece: bytes) -> None:
-        limits = self._limits
+        limits = self.limits
         if len(self.data) + len(piece) > limits.body_bytes:
             raise too_large(limits)
         self.data += piece
@@ -84,6 +89,30 @@ class Body:
                 f"The body has over {limits.json_items} arrays, objects and strings (json_items).",
             )
 
+    def check(self) -> "Asked":
+        return check_body(self, self.limits)
+
+
+class Form(Body):
+    """A multipart body with an audio file."""
+
+    @property
+    def memory_bytes(self) -> int:
+        return COPIES_OF_AUDIO * len(self.data)
+
+    def add(self, piece: bytes) -> None:
+        if len(self.data) + len(piece) > self.limits.body_bytes:
+            raise too_large(self.limits)
+        self.data += piece
+
+    def check(self) -> "Asked":
+        """vLLM parses the form, and checks the name again. This one only chooses where."""
+        named = _MODEL_FIELD.search(self.data)
+        loop_s = FORM_BYTE_S * len(self.data)
+        return Asked(
+            1, False, loop_s, loop_s > HEAVY_S, named and named[1].decode(errors="replace")
+        )
+
 
 def _is_base64(string: bytes) -> bool:
     """Only a guess, which decides nothing but where the request is handled."""
@@ -94,14 +123,12 @@ def too_large(limits: Limits) -> ApiError:
     return ApiError(413, f"The body is over the limit of {limits.body_bytes} bytes (body_bytes).")
 
 
-async def read_body(
-    headers: Headers, receive: Receive, limits: Limits, memory: MemoryAccount
-) -> Body | None:
-    """The whole body, charged to `memory` as it comes, or None if the client went away."""
-    declared = headers.get("content-length", "")
+async def read_body(body: Body, headers: Headers, receive: Receive, memory: MemoryAccount) -> bool:
+    """Fills `body`, and charges `memory` as it goes. False if the client went away."""
+    declared, limits = headers.get("content-length", ""), body.limits
     if declared.isdecimal() and int(declared[:20]) > limits.body_bytes:
         raise too_large(limits)
-    body, now_s = Body(limits), asyncio.get_running_loop().time
+    now_s = asyncio.get_running_loop().time
     began_s = now_s()
     while True:
         behind_s = began_s + len(body.data) / SLOWEST_BYTES_PER_S
@@ -115,7 +142,7 @@ async def read_body(
                 headers={"Connection": "close"},
             ) from None
         if message["type"] != "http.request":
-            return None
+            return False
         data = message.get("body", b"")
         for start in range(0, len(data), PIECE_BYTES):
             charged = body.memory_bytes
@@ -124,7 +151,7 @@ async def read_body(
             if len(body.data) > PIECE_BYTES:
                 await asyncio.sleep(0)
         if not message.get("more_body"):
-            return body
+            return True
 
 
 class Asked(NamedTuple):
@@ -135,12 +162,19 @@ class Asked(NamedTuple):
     loop_s: float
     """About how long vLLM would keep the event loop, to read the request and write its response."""
     heavy: bool
+    model: str | None
 
 
 class _Fields(msgspec.Struct):
     """Decoding this checks the whole body's syntax, and skips every other value."""
 
     prompt: msgspec.Raw = msgspec.Raw(b"null")
+    model: msgspec.Raw = msgspec.Raw(b"null")
+    input: msgspec.Raw = msgspec.Raw(b"null")
+    documents: msgspec.Raw = msgspec.Raw(b"null")
+    items: msgspec.Raw = msgspec.Raw(b"null")
+    text_2: msgspec.Raw = msgspec.Raw(b"null")
+    data_2: msgspec.Raw = msgspec.Raw(b"null")
     n: msgspec.Raw = msgspec.Raw(b"null")
     modalities: msgspec.Raw = msgspec.Raw(b"null")
     service_tier: msgspec.Raw = msgspec.Raw(b"null")
@@ -163,7 +197,11 @@ def check_body(body: Body, limits: Limits) -> Asked:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None
 
-    prompts = _prompts(fields.prompt)
+    # The Responses API's `input` may be a list of objects too, and is then one conversation.
+    documents = fields.documents, fields.items, fields.text_2, fields.data_2
+    prompts = max(
+        _prompts(fields.prompt), _prompts(fields.input), *(_prompts(d, b'"[{') for d in documents)
+    )
     if prompts > limits.prompts:
         message = f"{prompts} prompts are over the limit of {limits.prompts} (prompts)."
         raise ApiError(400, message, param="prompt")
@@ -177,13 +215,14 @@ def check_body(body: Body, limits: Limits) -> Asked:
     loop_s = BYTE_S * len(body.data) + ITEM_S * body.items + NUMBER_S * body.numbers
     loop_s += STREAM_S * streams + LOGPROB_S * n * _logprobs(fields, body, prompts)
     heavy = loop_s > HEAVY_S or body.text_bytes > HEAVY_TEXT_BYTES
-    return Asked(streams, _value(fields.service_tier) == FLEX_CLASS, loop_s, heavy)
+    flex, model = _value(fields.service_tier) == FLEX_CLASS, _value(fields.model)
+    return Asked(streams, flex, loop_s, heavy, model if isinstance(model, str) else None)
 
 
-def _prompts(prompt: msgspec.Raw) -> int:
+def _prompts(prompt: msgspec.Raw, openings: bytes = b'"[') -> int:
     """A list of strings or of lists is several prompts. A list of token ids is one."""
     text = bytes(prompt).lstrip()
-    if not text.startswith(b"[") or text[1:].lstrip()[:1] not in (b'"', b"["):
+    if not text.startswith(b"[") or text[1:].lstrip()[:1] not in openings:
         return 1
     return len(msgspec.json.decode(text, type=list[msgspec.Raw]))
 

@@ -44,6 +44,8 @@ class Caller:
     siblings: Siblings = field(default_factory=Siblings, compare=False)
     streams: list[StreamAccount] = field(default_factory=list)
     prompt_ids: set[str] = field(default_factory=set)
+    model: str | None = None
+    """The adapter that it asked for, if it asked for one."""
     memory: MemoryAccount | None = None
     media_bytes: int = 0
     """What is charged to `memory` for decoded media, until they have been preprocessed."""

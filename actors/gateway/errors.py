@@ -26,3 +26,7 @@ class ApiError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+def unknown_model(name: str) -> ApiError:
+    return ApiError(404, f"The model `{name}` does not exist.", param="model")

@@ -4,9 +4,10 @@ Its answers pass through all of vLLM's own middleware, so they get CORS and requ
 """
 
 import asyncio
+import contextlib
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -14,30 +15,18 @@ from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from actors.gateway.access import Keyring, choose_class
-from actors.gateway.accounts import Accounts
-from actors.gateway.bodies import Asked, check_body, read_body
+from actors.gateway.bodies import Asked, Body, Form, read_body
 from actors.gateway.caller import CALLER, Caller
+from actors.gateway.catalog import FORM_ROUTE, MODEL_ROUTES, WORK_ROUTES, Catalog, Destination
 from actors.gateway.errors import ApiError
 from actors.gateway.memory import MemoryAccount, MemoryBudget
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.responses import HeldResponse, error_response
 from actors.replica import now_ms
 from actors.settings import Limits
-from scheduler.targets import Targets
 
-VLLM_ROUTES = {
-    "/v1/chat/completions": "POST",
-    "/v1/completions": "POST",
-    "/v1/responses": "POST",
-    "/v1/messages": "POST",
-    "/v1/messages/count_tokens": "POST",
-    "/v1/models": "GET",
-    "/v1/models/NAME": "GET",
-    "/tokenize": "POST",
-    "/detokenize": "POST",
-    "/version": "GET",
-}
-GENERATING_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+VLLM_ROUTES = dict.fromkeys(MODEL_ROUTES, "POST")
+VLLM_ROUTES |= dict.fromkeys(("/v1/models", "/v1/models/NAME", "/version"), "GET")
 KEYLESS_ROUTES = ("/health", "/ping", "/metrics", "/version")
 REFUSAL_REASONS = {401: "unauthorized", 403: "unauthorized", 429: "gateway_full"}
 # Best-effort requests may fill a gateway only to this share of `open_requests` and of its memory.
@@ -53,27 +42,23 @@ Page = Callable[[], Awaitable[Response]]
 
 
 class HttpApp:
-    """Serves `pages` itself, and passes the requests for `VLLM_ROUTES` that it accepts to vLLM.
+    """Serves `pages` itself, and passes the requests that it accepts to their models.
 
-    `helper` takes the heavy ones, and answers as `vllm` would from another process.
+    `vllm` has the routes that are no one model's.
     """
 
     def __init__(
         self,
         vllm: ASGIApp,
-        helper: ASGIApp,
+        catalog: Catalog,
         pages: Mapping[str, Page],
         keyring: Keyring,
         limits: Limits,
         memory: MemoryBudget,
         outcomes: Outcomes,
-        accounts: Accounts,
-        targets: Callable[[], Targets],
     ) -> None:
-        self._targets = targets
-        self._accounts = accounts
         self._vllm = vllm
-        self._helper = helper
+        self._catalog = catalog
         self._pages = pages
         self._keyring = keyring
         self._limits = limits
@@ -117,41 +102,30 @@ class HttpApp:
             return await (await self._pages[path]())(scope, receive, send)
         if method == "GET":
             return await self._vllm(scope, receive, send)
-        response, arrived_ms = HeldResponse(caller, scope, receive, send), now_ms()
-        state = scope.setdefault("state", {})
-        try:
-            await self._post(caller, scope, receive, response)
-        except ApiError as error:
-            self._count(error)
-            await response.refuse(error)
-        except Exception:
-            if caller.error is None:
-                response.status = 500  # Starlette's outermost middleware sends it.
-                raise
-            await response.refuse(caller.error)
-        finally:
-            if path in GENERATING_ROUTES:
-                # Relies on vLLM's handlers leaving the response's id and usage in the state.
-                metadata = state.get("request_metadata")
-                self._accounts.close(caller, arrived_ms, response.status, metadata, headers)
+        return await self._post(path, caller, scope, receive, send)
 
     async def _post(
-        self, caller: Caller, scope: Scope, receive: Receive, response: HeldResponse
+        self, path: str, caller: Caller, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        # One stream is reserved while the body is read, and the rest once it says how many.
-        reserved, headers = self._reserve(1), Headers(scope=scope)
+        response, arrived_ms = HeldResponse(caller, scope, receive, send), now_ms()
+        headers, state = Headers(scope=scope), scope.setdefault("state", {})
         caller.memory = memory = MemoryAccount(self._memory)
+        # With one model, even a request whose body is refused is on that model's account.
+        model = None if self._catalog.has_several else self._catalog.destinations[0]
+        reserved = 0
         try:
+            # One stream is reserved while the body is read, and the rest once it says how many.
+            reserved += self._reserve(1)
             memory.charge(REQUEST_BYTES, "another request")
-            body = await read_body(headers, receive, self._limits, memory)
-            if body is None:
+            body = (Form if path == FORM_ROUTE else Body)(self._limits)
+            if not await read_body(body, headers, receive, memory):
                 return
-            asked = check_body(body, self._limits)
-            choose_class(caller, headers.get("x-service-class"), asked.flex, self._targets())
+            asked = body.check()
+            caller.model, model = asked.model, self._catalog.find(path, asked.model)
+            choose_class(caller, headers.get("x-service-class"), asked.flex, model.targets())
             reserved += self._reserve(asked.streams - 1, caller.best_effort)
             memory.share = BEST_EFFORT_SHARE if caller.best_effort else 1.0
             memory.charge(STREAM_BYTES * asked.streams, "its streams")
-            await self._wait_for_turn(asked)
             # Once vLLM has taken the body, nothing here keeps it alive for the stream's duration.
             unread = [bytes(body.data)]
             del body
@@ -159,12 +133,40 @@ class HttpApp:
             async def replay() -> Message:
                 return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
-            CALLER.set(caller)
-            await (self._helper if asked.heavy else self._vllm)(scope, replay, response.send)
-            await response.finish()
+            with self._within_share(model, asked.streams, memory.held_bytes):
+                await self._wait_for_turn(asked)
+                CALLER.set(caller)
+                await (model.helper if asked.heavy else model.app)(scope, replay, response.send)
+                await response.finish()
+        except ApiError as error:
+            self._count(error)
+            await response.refuse(error)
         finally:
             self._open_streams -= reserved
             memory.close()
+            if model and path in WORK_ROUTES:
+                if caller.model not in model.adapters:
+                    caller.model = None
+                # Relies on vLLM's handlers leaving the response's id and usage in the state.
+                metadata = state.get("request_metadata")
+                model.accounts.close(caller, arrived_ms, response.status, metadata, headers)
+
+    @contextlib.contextmanager
+    def _within_share(self, model: Destination, streams: int, size: int) -> Iterator[None]:
+        """One of several models may hold no more of the gateway than it leaves free."""
+        free_streams = self._limits.open_requests - self._open_streams
+        free_bytes = self._memory.total_bytes - self._memory.used_bytes
+        too_much = model.open_streams > free_streams or model.body_bytes > free_bytes
+        if too_much and self._catalog.has_several:
+            message = "This model has its share of the gateway (open_requests, memory_bytes)."
+            raise ApiError(429, message, retry_after_s=1)
+        model.open_streams += streams
+        model.body_bytes += size
+        try:
+            yield
+        finally:
+            model.open_streams -= streams
+            model.body_bytes -= size
 
     async def _wait_for_turn(self, asked: Asked) -> None:
         if asked.loop_s >= SPACED_FROM_S and not asked.heavy:

@@ -66,7 +66,7 @@ class MemoryAccount:
         self.share = 1.0
         """How much of the budget may be in use for a charge to succeed."""
         self._budget = budget
-        self._held = 0
+        self.held_bytes = 0
         self._closed = False
 
     def charge(self, size: int, what: str) -> None:
@@ -76,25 +76,25 @@ class MemoryAccount:
         with budget.lock:
             if self._closed:
                 return
-            if self._held + size > room:
+            if self.held_bytes + size > room:
                 raise ApiError(
                     413,
-                    f"With {what}, this request needs {(self._held + size) >> 20} MiB, which is "
-                    f"over the gateway's limit of {room >> 20} MiB (memory_bytes).",
+                    f"With {what}, this request needs {(self.held_bytes + size) >> 20} MiB, "
+                    f"which is over the gateway's limit of {room >> 20} MiB (memory_bytes).",
                 )
             if budget.used_bytes + size > room:
                 message = f"This gateway has no memory free for {what} (memory_bytes)."
                 raise ApiError(429, message, retry_after_s=1)
-            self._held += size
+            self.held_bytes += size
             budget.add(size)
 
     def release(self, size: int) -> None:
         with self._budget.lock:
             if not self._closed:
-                self._held -= size
+                self.held_bytes -= size
                 self._budget.add(-size)
 
     def close(self) -> None:
         with self._budget.lock:
-            self.release(self._held)
+            self.release(self.held_bytes)
             self._closed = True

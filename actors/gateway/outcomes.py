@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.metrics_core import Metric
 
 from actors.gateway.caller import Outcome
 from actors.metrics import LATENCY_BUCKETS_S
@@ -43,9 +44,6 @@ class Outcomes:
         self.open_streams = Gauge(
             "paceline_open_streams", "Streams queued or running.", registry=registry
         )
-        self.memory = Gauge(
-            "paceline_gateway_memory_ratio", "Share of the memory budget in use.", registry=registry
-        )
         self.failovers = Counter(
             "paceline_failovers", "Streams that lost their worker.", registry=registry
         )
@@ -72,6 +70,11 @@ class Outcomes:
                 self.latencies(name)
             for outcome in set(get_args(Outcome)).difference(unused):
                 self.requests.labels(outcome, name)
+
+    def collect_for_no_model(self) -> list[Metric]:
+        """What a gateway of several models counts before it knows a request's, or for them all."""
+        own = "paceline_refusals", "paceline_gateway_", "paceline_request_log_"
+        return [metric for metric in self.registry.collect() if metric.name.startswith(own)]
 
     def latencies(self, service_class: str) -> Latencies:
         return Latencies(*[histogram.labels(service_class) for histogram in self._histograms])

@@ -42,8 +42,11 @@ class Peers:
             self._links[address] = self._endpoint.connect(address, self._answered)
         return self._links[address]
 
+    def has(self, link: Link) -> bool:
+        return self._links.get(link.peer) is link
+
     def forget(self, link: Link) -> bool:
         """Drops a closed link, and says whether it was one of these."""
-        if mine := self._links.get(link.peer) is link:
+        if mine := self.has(link):
             del self._links[link.peer]
         return mine

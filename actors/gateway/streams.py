@@ -27,6 +27,7 @@ from actors.messages import (
     Jittered,
     Leaving,
     Message,
+    ModelTerms,
     Output,
     Placed,
     Refused,
@@ -73,19 +74,22 @@ class OpenRequest:
 
 
 class Streams:
-    """Every open stream of one gateway, and the links that they travel on."""
+    """One model's open streams in a gateway, and the links that they travel on."""
 
     def __init__(
         self,
         endpoint: Endpoint,
         admission: DeploymentHandle,
-        background: Background,
         model: str,
         outcomes: Outcomes,
         fail: Callable[[str, ApiError], None],
         failover_s: float,
+        terms: ModelTerms | None = None,
+        pooling: bool = False,
     ) -> None:
-        """`fail` ends the HTTP response of the generation with a given id."""
+        """`model` is a fingerprint. `fail` ends the HTTP response of a generation, by its id."""
+        self._terms = terms or ModelTerms()
+        self._pooling = pooling
         self._address = endpoint.address
         self._outcomes = outcomes
         self._fail = fail
@@ -95,12 +99,21 @@ class Streams:
         self.peers = Peers(endpoint, model, self._worker_answered)
         self.admission = AdmissionLink(endpoint, admission, self._join)
         outcomes.open_streams.set_function(lambda: len(self._failover))
+
+    def begin(self, background: Background) -> None:
         background.start("link to admission", self.admission.run())
         background.start("failover timer", self._tick())
 
     @property
     def can_serve(self) -> bool:
         return bool(self._failover.reachable)
+
+    @property
+    def open_streams(self) -> int:
+        return len(self._failover)
+
+    def owns(self, link: Link) -> bool:
+        return link is self.admission.link or self.peers.has(link)
 
     @property
     def waiting(self) -> int:
@@ -132,6 +145,7 @@ class Streams:
             weight=caller.weight,
             quota=caller.quota,
             quota_tokens=account.prompt_tokens,
+            adapter=generation.adapter,
         )
         payer = Payer(caller.tenant, caller.weight, caller.best_effort, caller.quota)
         latencies = None if caller.best_effort else self._outcomes.latencies(caller.service_class)
@@ -169,9 +183,24 @@ class Streams:
             else:
                 request.latencies.token(request.account.pace, now_ms)
         if finished:
+            if pooled := self._pooling and error is None:
+                # An embedding or a score is due when a first token would be.
+                pace = request.account.pace
+                request.latencies.token(pace, now_ms) if request.latencies else pace.token(now_ms)
             request.caller.error = request.caller.error or error
-            self._ended(request, None if tokens else "failed")
+            self._ended(request, None if tokens or pooled else "failed")
         return stream.ticket.id
+
+    def outgrow(self, run_id: str, tokens: list[int], now_ms: float) -> str | None:
+        if (stream := self._failover.running(run_id)) is None:
+            return None
+        ticket, written = stream.ticket, len(stream.delivered) + len(tokens)
+        longest = max((w.engine.max_model_len for w in self.peers.workers.values()), default=0)
+        if written >= ticket.max_tokens or ticket.prompt_tokens + written >= longest:
+            return None
+        if generation_id := self.advance(run_id, tokens, False, None, now_ms):
+            self._failover.outgrown(stream, now_ms)
+        return generation_id
 
     def _ended(self, request: OpenRequest, outcome: Outcome | None) -> None:
         """With no `outcome`, the stream was served to its end."""
@@ -224,7 +253,9 @@ class Streams:
         self._act()
 
     def _join(self) -> None:
-        self.admission.send(GatewayJoined(self._address, os.getpid(), node_address()))
+        self.admission.send(
+            GatewayJoined(self._address, os.getpid(), node_address(), self._terms, self.peers.model)
+        )
         self._failover.admission_joined(now_ms())
         self._act()
 

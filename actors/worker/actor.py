@@ -27,11 +27,13 @@ from actors.messages import (
     Granted,
     Leaving,
     Message,
+    ModelTerms,
     Output,
     Reported,
     Resync,
     Run,
     Topic,
+    Unusable,
     WorkerJoined,
 )
 from actors.ray_compat import name_of, prepare_replica
@@ -53,7 +55,12 @@ class WorkerActor:
     """Holds the engine process. To the engine, each gateway's link is a numbered client."""
 
     async def __init__(  # type: ignore[misc]
-        self, group: str, settings: EngineSettings, timeouts: Timeouts, admission: DeploymentHandle
+        self,
+        group: str,
+        settings: EngineSettings,
+        timeouts: Timeouts,
+        admission: DeploymentHandle,
+        model: ModelTerms = ModelTerms(),  # noqa: B008
     ) -> None:
         prepare_replica()
         self._engine = await EngineProcess.start(settings)
@@ -67,7 +74,11 @@ class WorkerActor:
         self._busy = self._stopped = False
         self._demand = 0.0
         self._watchdog = Watchdog(timeouts.stall_s)
-        self._joined = WorkerJoined(own_address(), group, os.getpid(), node_address(), ready)
+        self._joined = WorkerJoined(
+            own_address(), group, os.getpid(), node_address(), ready, model.name
+        )
+        self._labels = {"replica": name_of(own_address())}
+        self._labels |= {"model": model.name} if model.labelled else {}
         self._background = background = Background()
         self._endpoint = Endpoint(self, own_address(), timeouts.link_s, background)
         self._admission = AdmissionLink(self._endpoint, admission, self._join)
@@ -77,6 +88,9 @@ class WorkerActor:
 
     async def check_health(self) -> None:
         self._background.check()
+
+    async def wake(self) -> None:
+        """A call that waits for a replica makes Serve scale a deployment up from zero."""
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"demand": self._demand}
@@ -107,6 +121,8 @@ class WorkerActor:
                 self._start(self._quarantine.leave(lambda run: run.id == run_id))
             case Cleared(run_id):
                 self._start(self._quarantine.leave(lambda run: run.id == run_id))
+            case Unusable(reason):
+                logger.error("This worker gets no requests. %s", reason)
             case Granted(demand=demand):
                 self._demand = demand
                 self._engine.send(message)
@@ -120,8 +136,7 @@ class WorkerActor:
     async def answer(self, topic: Topic) -> bytes:
         self._scrapes.append(scrape := self._endpoint.loop.create_future())
         self._engine.send(Ask(0, topic))
-        name = name_of(self._endpoint.address)
-        return metrics.pack(metrics.unpack(await scrape), replica=name)
+        return metrics.pack(metrics.unpack(await scrape), **self._labels)
 
     async def _await_engine(self) -> EngineReady:
         match await self._engine.receive():

@@ -34,6 +34,7 @@ T = TypeVar("T")
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 START_S = 400
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 MODELLED_EXECUTOR = "benchmarks.harness.modelled_gpu.worker.ModelledExecutor"
 # Above Ray's workers' and below those that the kernel hands out, either of which a starting cluster
 # could take before its gateway listens. Each process starts elsewhere, and repeats none soon.
@@ -181,7 +182,8 @@ def paceline(
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         json.dump({"version": 1} | (config or {}), file)
         file.flush()
-        command = [str(BIN / "paceline"), "serve", model, "--verbose", "--config", file.name]
+        named = [] if "models" in (config or {}) else [model]
+        command = [str(BIN / "paceline"), "serve", *named, "--verbose", "--config", file.name]
         with spawn([*command, "--port", str(port), *flags], port, **variables) as server:
             yield server.await_ready("Paceline is serving")
 

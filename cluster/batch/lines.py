@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 import webencodings  # type: ignore[import-untyped]
 
-from actors.gateway.http import GENERATING_ROUTES
+from actors.gateway.catalog import BATCH_ROUTES
 
 READ_BYTES = 2**20
 # As large as the gateway's default limit on a body.
@@ -88,8 +88,8 @@ def parse(line: Line) -> BatchRequest:
         raise BadLineError("It needs a `custom_id` that is a string.")
     if fields.get("method", "POST") not in ("POST", "post"):
         raise BadLineError("Its `method` must be POST.", custom_id)
-    if fields.get("url") not in GENERATING_ROUTES:
-        raise BadLineError(f"Its `url` must be one of {', '.join(GENERATING_ROUTES)}.", custom_id)
+    if fields.get("url") not in BATCH_ROUTES:
+        raise BadLineError(f"Its `url` must be one of {', '.join(BATCH_ROUTES)}.", custom_id)
     if not isinstance(body := fields.get("body"), dict):
         raise BadLineError("It needs a `body` that is an object.", custom_id)
     # The output holds whole answers, and has no place for a stream's events.

@@ -6,17 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from actors.gateway.access import key_faults
-from actors.vllm_flags import split_api_keys
 from cluster.config import ConfigError, validate
 from cluster.launch.download import missing_folder
-from cluster.launch.flag_check import FlagCheck
+from cluster.launch.flag_check import FlagCheck, sections
 
 
 def faults_of(values: Mapping[str, Any]) -> list[str]:
     """Each part is checked as far as it can be read, so that one fault hides no other."""
-    groups = values.get("groups")
-    group_flags = map(_flags, groups.values()) if isinstance(groups, dict) else ()
-    with FlagCheck(_flags(values), list(group_flags)) as flag_check:
+    with FlagCheck(values) as flag_check:
         return [*_config_faults(values), *_file_faults(values), *flag_check.faults()]
 
 
@@ -31,18 +28,11 @@ def _config_faults(values: Mapping[str, Any]) -> list[str]:
 
 def _file_faults(values: Mapping[str, Any]) -> list[str]:
     faults = []
-    if isinstance(model := values.get("model"), str) and (fault := missing_folder(model)):
-        faults.append(fault)
+    for section in (values, *sections(values, "models")):
+        if isinstance(model := section.get("model"), str) and (fault := missing_folder(model)):
+            faults.append(fault)
     if isinstance(name := values.get("request_log"), str):
         log = Path(name).expanduser()
         if log.is_dir() or not os.access(log if log.exists() else log.parent, os.W_OK):
             faults.append(f"Cannot write the request log {log}.")
     return faults
-
-
-def _flags(section: object) -> list[str]:
-    words = section.get("vllm_args") if isinstance(section, Mapping) else None
-    try:
-        return split_api_keys(list(map(str, words)))[1] if isinstance(words, list) else []
-    except ValueError:
-        return []  # The configuration's own check names this.

@@ -50,7 +50,8 @@ def fetch_model(config: Config) -> None:
         # config.json comes last, because its presence marks the download as complete. Files are
         # fetched one by one, because `snapshot_download` fails on mirrors that cannot list commits.
         for name in sorted(wanted, key=lambda name: name == "config.json"):
-            if "/" not in name:
+            # sentence-transformers keeps how a model pools in folders such as 1_Pooling.
+            if "/" not in name or fnmatch.fnmatch(name, "[0-9]_*/*"):
                 hf_hub_download(model, name, revision=revision, token=token)
     except errors.GatedRepoError:
         raise ConfigError(f"{model} is gated. Accept its terms, and set HF_TOKEN.") from None

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -49,6 +50,8 @@ class Driver:
                 self._send(events.Serving(self._await_ready()))
                 while not self._finish_requests.wait(SERVING_POLL_S):
                     self._check_joined_cluster()
+                    if self._plan.config is not self._deployed:
+                        self._run_application()
                 self._drain()
                 self._send(events.RequestsFinished())
             except (StartupError, ConfigError) as error:
@@ -60,8 +63,11 @@ class Driver:
 
     def _listen_to_parent(self) -> None:
         with contextlib.suppress(EOFError, OSError):
-            while isinstance(self._parent.recv(), events.FinishRequests):
-                self._finish_requests.set()
+            while message := self._parent.recv():
+                if isinstance(message, events.Redeploy):
+                    self._plan = replace(self._plan, config=message.config)
+                else:
+                    self._finish_requests.set()
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _send(self, event: events.DriverEvent) -> None:
@@ -89,27 +95,32 @@ class Driver:
         self._send(events.RayStarted(ray_compat.own_raylet_pids()))
 
     def _deploy(self, cleanup: contextlib.ExitStack) -> None:
-        import ray
         from ray import serve
-
-        from cluster.application import application
 
         def announce(description: str) -> None:
             self._send(events.StageBegan(description))
 
-        node = ray.util.get_node_ip_address()
-        config, variables = self._plan.config, self._application.variables
-        if self._plan.ray_address is not None:
-            config, variables = _with_keys_from_here(config), _vllm_variables() | variables
-        app = application(config, node, variables)
         with contextlib.ExitStack() as claim:
             if self._plan.ray_address is not None:
                 claim.enter_context(self._application.claim_name(announce))
                 cleanup.callback(self._application.delete)
             serve.start(proxy_location="Disabled")
-            # With no route prefix, it cannot take a route from another application.
-            target = serve.RunTarget(app, name=self._plan.name, route_prefix=None)
-            serve.run_many([target], wait_for_applications_running=False)
+            self._run_application()
+
+    def _run_application(self) -> None:
+        import ray
+        from ray import serve
+
+        from cluster.application import application
+
+        self._deployed = config = self._plan.config
+        variables = self._application.variables
+        if self._plan.ray_address is not None:
+            config, variables = _with_keys_from_here(config), _vllm_variables() | variables
+        app = application(config, ray.util.get_node_ip_address(), variables)
+        # With no route prefix, it cannot take a route from another application.
+        target = serve.RunTarget(app, name=self._plan.name, route_prefix=None)
+        serve.run_many([target], wait_for_applications_running=False)
 
     def _await_ready(self) -> dict[str, Any]:
         from ray import serve
@@ -180,8 +191,9 @@ def _check_gpus(config: Config) -> None:
 
     gpus = int(ray.cluster_resources().get("GPU", 0))
     needed = sum(
-        config.devices_per_replica(group) * (group.replicas or config.replicas or 1)
-        for group in config.groups.values()
+        model.devices_per_replica(group) * (group.replicas or model.replicas or 1)
+        for model in config.each_model().values()
+        for group in model.groups.values()
     )
     if needed > gpus and (config.device == "gpu" or (config.device == "auto" and gpus)):
         raise StartupError(f"These replicas need {needed} GPUs, and this machine has {gpus}.")

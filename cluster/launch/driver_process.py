@@ -38,7 +38,7 @@ class DriverProcess(contextlib.AbstractContextManager["DriverProcess"]):
         # Ray records its driver's command line, so API keys must not travel there.
         self.send(plan)
 
-    def send(self, message: events.LaunchPlan | events.FinishRequests) -> None:
+    def send(self, message: events.LaunchPlan | events.FinishRequests | events.Redeploy) -> None:
         with contextlib.suppress(OSError):  # The driver has died, which `receive` reports.
             self._connection.send(message)
 

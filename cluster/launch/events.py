@@ -26,6 +26,13 @@ class FinishRequests:
 
 
 @dataclass(frozen=True)
+class Redeploy:
+    """Tells the driver of a configuration that differs only in its adapters."""
+
+    config: Config
+
+
+@dataclass(frozen=True)
 class RayStarted:
     vital_pids: list[int]
     """The processes without which Ray is dead on this machine."""

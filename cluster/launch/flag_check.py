@@ -5,11 +5,13 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any
 
 from actors.engine.refusals import variable_faults
 from actors.heap import lasting_objects
 from actors.settings import StartupError
+from actors.vllm_flags import split_api_keys
 
 BAD_FLAG = 2
 
@@ -17,9 +19,12 @@ BAD_FLAG = 2
 class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
     """Runs in a child process, so that this one never imports vLLM."""
 
-    def __init__(self, flags: Sequence[str], group_flags: Sequence[Sequence[str]]) -> None:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        """`config` need not be valid. Whatever flags can be found in it are checked."""
+        flags, models = _flags(config), sections(config, "models") or [config | {"vllm_args": []}]  # type: ignore[operator]
+        each = [(_flags(model), list(map(_flags, sections(model, "groups")))) for model in models]
         self._process = None
-        if flags or any(group_flags):
+        if flags or any(own or any(groups) for own, groups in each):
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__],
                 stdin=subprocess.PIPE,
@@ -31,7 +36,7 @@ class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
             )
             assert self._process.stdin is not None
             with self._process.stdin as stdin:
-                json.dump([flags, group_flags], stdin)
+                json.dump([flags, each], stdin)
 
     def faults(self) -> list[str]:
         """Waits for the check."""
@@ -54,6 +59,19 @@ class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
         if self._process is not None:
             self._process.kill()
             self._process.wait()
+
+
+def sections(parent: Mapping[str, Any], key: str) -> list[Mapping[str, Any]]:
+    named = parent.get(key)
+    return [s for s in named.values() if isinstance(s, Mapping)] if isinstance(named, dict) else []
+
+
+def _flags(section: Mapping[str, Any]) -> list[str]:
+    words = section.get("vllm_args")
+    try:
+        return split_api_keys(list(map(str, words)))[1] if isinstance(words, list) else []
+    except ValueError:
+        return []  # The configuration's own check names this.
 
 
 if __name__ == "__main__":

@@ -12,8 +12,9 @@ from actors import ray_compat
 from actors.gateway.listener import reserve_port
 from actors.gateway.request_log import check_writable
 from actors.settings import StartupError
-from cluster.config import Config
+from cluster.config import Config, ConfigError
 from cluster.launch import events
+from cluster.launch.adapter_watch import AdapterWatch
 from cluster.launch.download import fetch_model
 from cluster.launch.driver_process import DriverProcess
 from cluster.launch.flag_check import FlagCheck
@@ -26,7 +27,16 @@ POLL_S = 0.25
 class Launch:
     """Ctrl-C stops the cluster at once. SIGTERM first lets the open requests finish."""
 
-    def __init__(self, config: Config, name: str, ray_address: str | None, verbose: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        name: str,
+        ray_address: str | None,
+        verbose: bool,
+        file: Path | None = None,
+    ) -> None:
+        """`file` is where `config` came from."""
+        self._adapters = AdapterWatch(file, config) if file else None
         self._config = config
         self._name = name
         self._ray_address = ray_address
@@ -38,11 +48,12 @@ class Launch:
         assert config.port is not None
         if config.request_log is not None:
             check_writable(Path(config.request_log))
-        flags = config.vllm_args, [group.vllm_args for group in config.groups.values()]
-        with reserve_port(config.host, config.port), FlagCheck(*flags) as flag_check:
+        models = config.each_model().values()
+        with reserve_port(config.host, config.port), FlagCheck(config.model_dump()) as flag_check:
             flag_check.raise_if_failed()
             if self._ray_address is None:
-                fetch_model(config)
+                for model in models:
+                    fetch_model(model)
             _interrupt_on_stop_signals()
             with self._logs() as (log, ray_folder), Screen(self._verbose) as screen:
                 screen.show_stage("Joining Ray" if self._ray_address else "Starting Ray")
@@ -73,6 +84,12 @@ class Launch:
                     screen.show_summary(self._config, cluster, self._log_name)
                 case events.RequestsFinished():
                     return
+            try:
+                if self._adapters and (changed := self._adapters.changed()):
+                    driver.send(events.Redeploy(changed))
+                    screen.note("The adapters have changed.")
+            except ConfigError as error:
+                screen.note(f"The adapters stay as they are: {error}")
             if sigterm_came:
                 sigterm_came = False
                 screen.show_stage("Finishing the open requests")

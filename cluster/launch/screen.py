@@ -8,7 +8,6 @@ from typing import Any
 from rich.console import Console
 
 from actors.gateway.listener import is_loopback
-from actors.vllm_flags import SERVED_MODEL_NAME
 from cluster import status
 from cluster.config import Config
 
@@ -32,14 +31,21 @@ class Screen(contextlib.AbstractContextManager["Screen"]):
             self._console.print(f"{description}...")
         self._stage = description
 
+    def note(self, text: str) -> None:
+        self._console.print(text)
+
     def show_summary(self, config: Config, cluster: dict[str, Any], log_name: str) -> None:
         self._stop_spinner()
         say, url, has_key = self._console.print, status.url_of(config), status.first_key(config)
-        say(f"\nPaceline is serving {config.model} at {url}\n", style="bold green")
+        say(
+            f"\nPaceline is serving {', '.join(config.models) or config.model} at {url}\n",
+            style="bold green",
+        )
         for replica in cluster["replicas"]:
             memory = status.gigabytes(replica["memory_bytes"])
+            model = f" of {replica['model']}" if config.models else ""
             say(
-                f"  replica {replica['id']}: {replica['device']}, {memory}, "
+                f"  replica {replica['id']}{model}: {replica['device']}, {memory}, "
                 f"chunks up to {replica['chunk_size']} tokens, gap {replica['gap_ms']:.0f} ms"
             )
             for warning in replica["warnings"]:
@@ -48,7 +54,7 @@ class Screen(contextlib.AbstractContextManager["Screen"]):
             warning = f"Warning: anyone who reaches {config.host} can use it. Set --api-key."
             say(f"\n{warning}", style="yellow")
         request = {
-            "model": SERVED_MODEL_NAME.value(config.vllm_args) or config.model,
+            "model": next(iter(config.each_model())),
             "messages": [{"role": "user", "content": "Hello!"}],
         }
         key = ' -H "Authorization: Bearer $PACELINE_API_KEY"' if has_key else ""

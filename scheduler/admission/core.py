@@ -39,14 +39,23 @@ class Admission:
     """
 
     def __init__(
-        self, targets: Targets, limits: QueueLimits, epoch: int, span_tokens: int, lag: Lag
+        self,
+        targets: Targets,
+        limits: QueueLimits,
+        epoch: int,
+        span_tokens: int,
+        lag: Lag,
+        quotas: Quotas | None = None,
     ) -> None:
-        """`epoch` must be higher than that of any admission actor before this one."""
+        """`epoch` must be higher than that of any admission actor before this one.
+
+        Each model has an `Admission` of its own. They share only the keys' `quotas`.
+        """
         self._limits = limits
         self._fleet = Fleet(targets, lag, limits.prefix_keys, span_tokens)
         self._queue = Queue()
         self._granter = Granter(self._fleet, self._queue, epoch)
-        self._quotas = quotas = Quotas()
+        self._quotas = quotas = quotas or Quotas()
         self._timely = Dispatcher(self._fleet, self._queue, self._granter, quotas, limits)
         self._best_effort = BestEffortDispatcher(self._fleet, Queue(), self._granter, quotas)
         self._dispatchers: tuple[Turns, Turns] = self._timely, self._best_effort

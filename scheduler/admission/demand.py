@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from scheduler.admission.ledger import Replica
 from scheduler.tuning import TUNING
 
+# A replica whose recent prefill is below this share of its time counts as idle.
+IDLE_SHARE = 1e-5
+
 
 def replicas_wanted(
     replicas: Sequence[Replica], queued_requests: int, queued_tokens: int, now_ms: float
@@ -21,6 +24,10 @@ def replicas_wanted(
 def _use(replica: Replica, queued_requests: float, queued_tokens: float, now_ms: float) -> float:
     """The use of whichever resource is scarcest, where 1 is all of it."""
     report, forecast, step_time = replica.report, replica.forecast(now_ms), replica.report.step_time
+    busy = forecast.requests or queued_requests or replica.recent_prefill_share(now_ms) > IDLE_SHARE
+    if not busy:
+        # Exactly 0 lets a group scale to zero. Best-effort work keeps one replica, and adds none.
+        return IDLE_SHARE if replica.has_best_effort else 0.0
     # A full step of a mixture of experts can have a fixed cost above a tight ceiling.
     usable_ms = max(forecast.ceiling_ms - step_time.base_ms, forecast.ceiling_ms / 10)
 

@@ -148,7 +148,8 @@ class Dispatcher(Turns):
         tight_class = ticket.service_class if waiter.tightness else None
         self._searches += 1
         offers = []
-        for replica in placement.shortlist(replicas, matches, self._searches, tight_class):
+        listed = placement.shortlist(replicas, matches, self._searches, tight_class, ticket.adapter)
+        for replica in listed:
             cached = self._fleet.cached_tokens(ticket, matches, replica.bit)
             offer = placement.offer(waiter, replica, cached, now_ms, insist=insist)
             if offer and not (offer.late and self._takes_kept_room(waiter, offer, now_ms)):

@@ -19,6 +19,7 @@ class Charge(NamedTuple):
     prompt_tokens: int
     blocks: int
     service_class: str
+    adapter: int = 0
 
 
 class Effect(NamedTuple):

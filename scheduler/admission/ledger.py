@@ -45,10 +45,24 @@ class Replica:
 
     @property
     def kv_tokens(self) -> int:
-        """The longest request that the replica's KV cache can hold."""
-        if layout := self.report.kv_layout:
-            return layout.longest_request(self.report.total_blocks)
-        return self.report.total_blocks * self.report.block_size
+        """The longest request that the replica can hold."""
+        report = self.report
+        tokens = report.total_blocks * report.block_size
+        if layout := report.kv_layout:
+            tokens = layout.longest_request(report.total_blocks)
+        return min(tokens, report.context_length or tokens)
+
+    @property
+    def adapters_in_use(self) -> set[int]:
+        reported = self.report.adapters.in_use if self.report.adapters else ()
+        return {*reported, *[charge.adapter for charge in self.charges.values()]} - {0}
+
+    def load_ms_for(self, adapter: int) -> float:
+        """0 if the adapter is loaded here, or is about to be."""
+        held = self.report.adapters
+        if not adapter or held is None or adapter in held.loaded or adapter in self.adapters_in_use:
+            return 0.0
+        return held.load_ms
 
     @property
     def lifetime_ms(self) -> float:
@@ -105,6 +119,8 @@ class Replica:
         else:
             blocks = blocks_for(new_tokens + output_tokens, report.block_size)
         work_ms = report.step_time.chunk_ms(cached_tokens, new_tokens)
+        if ticket.adapter:
+            work_ms += self.load_ms_for(ticket.adapter)
         return blocks, work_ms + report.step_time.encoder_token_ms * ticket.encoder_tokens
 
     def target_for(self, service_class: str) -> float:

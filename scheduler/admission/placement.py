@@ -38,11 +38,16 @@ class _Timing(NamedTuple):
 
 
 def shortlist(
-    replicas: Sequence[Replica], matches: list[Match], turn: int, tight_class: str | None = None
+    replicas: Sequence[Replica],
+    matches: list[Match],
+    turn: int,
+    tight_class: str | None = None,
+    adapter: int = 0,
 ) -> Sequence[Replica]:
     """The replicas worth weighing: the lightest, the best cached, and one more in rotation.
 
-    A request of a `tight_class` also gets the lightest of those that are already that tight.
+    A request of a `tight_class` also gets the lightest of those that are already that tight, and
+    one with an `adapter` the lightest that use it or have a slot free.
     """
     if len(replicas) <= TUNING.weigh_all_up_to:
         return replicas
@@ -54,6 +59,9 @@ def shortlist(
     if tight_class is not None:
         alike = (r for r in rest if r.requests_as_tight_as(r.target_for(tight_class)))
         chosen += islice(alike, TUNING.lightest_weighed)
+    if adapter:
+        chosen += islice((r for r in rest if adapter in r.adapters_in_use), TUNING.lightest_weighed)
+        chosen += islice((r for r in rest if _free_slots(r) > 0), TUNING.lightest_weighed)
     return [*chosen, rest[turn % len(rest)]]
 
 
@@ -68,7 +76,15 @@ def offer(
     if fullness > 1:
         return None
 
+    needs_a_slot = ticket.adapter and ticket.adapter not in replica.adapters_in_use
+    if needs_a_slot and _free_slots(replica) <= 0 and not insist:
+        return None
+
     late, cost, starts_in_ms, tightest = _timing(waiter, replica, forecast, work_ms, now_ms)
+    if needs_a_slot:
+        cost += TUNING.adapter_slot_cost * (1 + 1 / max(_free_slots(replica), 1)) / 2
+        if replica.load_ms_for(ticket.adapter):
+            cost += TUNING.adapter_load_cost * (1 + forecast.requests)
     cost += forecast.requests * TUNING.stream_cost + fullness**4 * TUNING.pressure_cost
     if replica.clearing and replica.clearing.ticket is not ticket:
         cost += TUNING.clearing_cost
@@ -81,6 +97,12 @@ def offer(
     )
     new_tokens = ticket.prompt_tokens - cached_tokens
     return Offer(late, cost, replica.bit, replica, new_tokens, work_ms, blocks, ready, fullness)
+
+
+def _free_slots(replica: Replica) -> int:
+    """A replica without LoRA has one, so that its engine can refuse the request by name."""
+    held = replica.report.adapters
+    return held.slots - len(replica.adapters_in_use) if held else 1
 
 
 def _tightening_cost(

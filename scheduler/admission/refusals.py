@@ -7,7 +7,7 @@ from scheduler.messages import Reason, Refusal, Ticket
 
 def too_large(ticket: Ticket, kv_tokens: int) -> Refusal:
     message = (
-        f"The prompt has {ticket.prompt_tokens:,} tokens, and the largest replica's KV cache holds "
+        f"The prompt has {ticket.prompt_tokens:,} tokens, and the largest replica holds "
         f"{kv_tokens:,}, output included. Shorten the prompt."
     )
     return Refusal(ticket.id, ticket.gateway, Reason.TOO_LARGE, message)

@@ -104,6 +104,7 @@ class Turns(abc.ABC):
             ticket.prompt_tokens,
             offer.blocks,
             ticket.service_class,
+            ticket.adapter,
         )
         replica.charge(ticket, charge, now_ms)
         cached_tokens = ticket.prompt_tokens - offer.new_tokens

@@ -165,6 +165,10 @@ class Failover(Generic[T]):
             self._end(stream)
         return stream
 
+    def outgrown(self, stream: Stream[T], now_ms: float) -> None:
+        """Its worker has ended it at that worker's context length, and another's is longer."""
+        self._move(stream, Loss.STOPPED, len(self._serving), now_ms)
+
     def worker_lost(self, worker: str, loss: Loss, now_ms: float) -> int:
         """Moves a worker's streams, and returns how many of them it had begun."""
         fleet_size = len(self._serving | {worker})

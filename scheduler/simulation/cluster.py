@@ -52,6 +52,7 @@ def ticket_for(job: Job, gateway: str) -> Ticket:
         cached_tokens=request.cached_tokens,
         service_class=job.service_class,
         best_effort=job.best_effort,
+        adapter=request.adapter,
     )
 
 

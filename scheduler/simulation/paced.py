@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import chain
 
 from scheduler.messages import Report
 from scheduler.simulation.engine import SimulatedEngine
@@ -11,6 +12,7 @@ from scheduler.simulation.workload import MAX_TOKENS, Profile
 from scheduler.step_time import StepShape
 from scheduler.targets import Targets
 from scheduler.worker import best_effort
+from scheduler.worker.adapters import AdapterCache
 from scheduler.worker.best_effort import Work
 from scheduler.worker.chunks import Chunk, Decodes, Prefill
 from scheduler.worker.kv_space import Room
@@ -35,6 +37,9 @@ class PacedEngine(SimulatedEngine):
         """Oldest first. Those that are not in `decoding` are sitting steps out."""
         self._decoding_prompt_tokens = 0
         self._untimed: deque[tuple[StepShape, float]] = deque()
+        slots = profile.adapter_slots
+        self._adapters = AdapterCache(slots, slots) if slots else None
+        self._loading_ms = 0.0
         self._calibrate()
 
     @property
@@ -56,8 +61,14 @@ class PacedEngine(SimulatedEngine):
         self._take_out(job)
         self._forget(job)
 
+    def begin_step(self, now_ms: float) -> None:
+        self._loading_ms = 0.0
+        super().begin_step(now_ms)
+        self._step_ms += self._loading_ms
+        self.step_ends_ms += self._loading_ms
+
     def end_step(self) -> None:
-        self._time(self._shape, self._step_ms)
+        self._time(self._shape, self._step_ms - self._loading_ms)
         super().end_step()
 
     def skip_decode_steps(self, until_ms: float) -> None:
@@ -70,8 +81,15 @@ class PacedEngine(SimulatedEngine):
             self.reporter.evicted([key for key in cache.changed_keys if key not in cache])
             cache.changed_keys.clear()
         timely, others = self._work()
+        jobs = chain(self.decoding, self.prefilling, self.waiting)
+        in_use = (job.request.adapter for job in jobs if not job.best_effort)
         return self.reporter.report(
-            *timely, cache.free_blocks, now_ms, best_effort=others, snapshot=snapshot
+            *timely,
+            cache.free_blocks,
+            now_ms,
+            best_effort=others,
+            adapters=self._adapters.report(in_use) if self._adapters else None,
+            snapshot=snapshot,
         )
 
     def _calibrate(self) -> None:
@@ -97,6 +115,7 @@ class PacedEngine(SimulatedEngine):
         for chunk in chunks:
             if jobs[chunk.id] not in self.prefilling:
                 self._start(jobs[chunk.id])
+                self._load(jobs[chunk.id].request.adapter)
         self.cache.take(self._decode_blocks)
         for chunk in chunks:
             self._compute(jobs[chunk.id], chunk.tokens)
@@ -126,7 +145,20 @@ class PacedEngine(SimulatedEngine):
         running = len(self.decoding) + len(self.prefilling) + self.paused
         # vLLM's token budget holds a chunk beside every decode.
         budget_tokens = self.profile.chunk_size + self.profile.max_sequences - len(self.decoding)
-        return Room(self.cache.free_blocks, self.profile.max_sequences - running, budget_tokens)
+        room = Room(self.cache.free_blocks, self.profile.max_sequences - running, budget_tokens)
+        if self._adapters is None:
+            return room
+        return room._replace(adapters=self._running_adapters(), adapter_slots=self._adapters.slots)
+
+    def _running_adapters(self) -> frozenset[int]:
+        jobs = chain(self.decoding, self.prefilling, self._best_effort_streams)
+        return frozenset([job.request.adapter for job in jobs]) - {0}
+
+    def _load(self, adapter: int) -> None:
+        if adapter and self._adapters and not self._adapters.use(adapter):
+            self._adapters.make_room(self._running_adapters())
+            self._adapters.loaded(adapter, self.profile.adapter_load_ms)
+            self._loading_ms += self.profile.adapter_load_ms
 
     def _preempt_until_decodes_fit(self) -> None:
         while self._decode_blocks > self.cache.free_blocks:
@@ -217,4 +249,5 @@ def _prefill(job: Job, held_blocks: int, started: bool) -> Prefill:
         generated_tokens=job.generated,
         priority=job.request.priority,
         prefix_keys=job.request.prefix_keys,
+        adapter=job.request.adapter,
     )

@@ -34,6 +34,7 @@ class Request(NamedTuple):
     cached_tokens: int = 0
     """Prompt tokens that a log recorded as cached, fewer than `prompt_tokens`. No replica prefills
     them. The log does not say who shares them, so they take KV blocks of their own."""
+    adapter: int = 0
 
 
 class EndlessJob(NamedTuple):
@@ -115,6 +116,8 @@ class Profile:
     """Where the step times come from, as a phrase for the planner's output."""
     only_class: str = ""
     """A peer's router sends only this service class here, as in a fleet that is split in two."""
+    adapter_slots: int = 0
+    adapter_load_ms: float = 0.0
 
     @property
     def kv_tokens(self) -> int:

@@ -41,7 +41,8 @@ def must_preempt(pacer: Pacer, timely: Work, best_effort_streams: int, room: Roo
     left = _room_after(pacer, timely, room)
     # Any best-effort stream that stays may need a block in this very step.
     spoken_for = pacer.reserved_blocks(timely.decodes) + best_effort_streams
-    return left.free_sequences < 0 or left.free_blocks < spoken_for
+    lacks_slots = left.free_sequences < 0 or len(left.adapters) > left.adapter_slots
+    return lacks_slots or left.free_blocks < spoken_for
 
 
 def fill(
@@ -126,4 +127,5 @@ def _room_after(pacer: Pacer, timely: Work, room: Room) -> Room:
     return room._replace(
         free_blocks=room.free_blocks - sum(map(pacer.reservations.to_finish, prompts)),
         free_sequences=room.free_sequences - sum([not prompt.started for prompt in prompts]),
+        adapters=room.adapters.union([prompt.adapter for prompt in prompts if prompt.adapter]),
     )

@@ -28,6 +28,7 @@ class Prefill:
     media: Sequence[tuple[int, int]] = ()
     """(start, tokens) of each item that is not encoded yet, in prompt order."""
     prefix_keys: Sequence[int] = ()
+    adapter: int = 0
 
     @property
     def remaining_tokens(self) -> int:

@@ -18,6 +18,9 @@ class Room(NamedTuple):
     free_sequences: int
     budget_tokens: int
     """The engine's token budget, less the decodes' tokens."""
+    adapters: frozenset[int] = frozenset()
+    """The LoRA adapters of the requests that have started."""
+    adapter_slots: int = 0
 
 
 class Reservations:
@@ -88,6 +91,7 @@ class StepSpace:
         self._free_blocks = room.free_blocks - reservations.for_decodes(decodes)
         self._unclaimed_blocks = self._free_blocks - sum(claims)
         self._free_sequences = room.free_sequences
+        self._adapters, self._adapter_slots = room.adapters, room.adapter_slots
         self.empty = not claims and not decodes.requests
 
     def start(self, prompt: Prefill) -> bool:
@@ -97,6 +101,10 @@ class StepSpace:
         waived = self._reservations.not_essential(prompt) if self.empty else 0
         if self._free_sequences <= 0 or needed - waived > self._unclaimed_blocks:
             return False
+        if prompt.adapter and prompt.adapter not in self._adapters:
+            if len(self._adapters) >= self._adapter_slots:
+                return False
+            self._adapters |= {prompt.adapter}
         self._unclaimed_blocks -= needed
         self._free_sequences -= 1
         self.empty = False

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from scheduler.messages import Grant, Report
+from scheduler.messages import AdapterLoad, Grant, Report
 from scheduler.tuning import TUNING
 from scheduler.worker.best_effort import Work, load_of
 from scheduler.worker.chunks import Decodes, Prefill
@@ -14,7 +14,15 @@ from scheduler.worker.sharing import without_shared_work
 class Reporter:
     """Gathers what has changed on a replica since its last report."""
 
-    def __init__(self, pacer: Pacer, model: str, total_blocks: int, max_sequences: int) -> None:
+    def __init__(
+        self,
+        pacer: Pacer,
+        model: str,
+        total_blocks: int,
+        max_sequences: int,
+        context_length: int | None = None,
+    ) -> None:
+        self._context_length = context_length
         self._pacer = pacer
         self._model = model
         self._total_blocks = total_blocks
@@ -65,6 +73,7 @@ class Reporter:
         now_ms: float,
         *,
         best_effort: Work | None = None,
+        adapters: AdapterLoad | None = None,
         draining: bool = False,
         snapshot: bool = False,
     ) -> Report:
@@ -107,6 +116,8 @@ class Reporter:
             caches_prefixes=pacer.span_tokens > 0,
             classes=dict(pacer.classes),
             best_effort=load_of(pacer, best_effort) if best_effort else None,
+            adapters=adapters,
+            context_length=self._context_length,
         )
         self._received = []
         self._added.clear()

@@ -94,13 +94,20 @@ class Gateway:
         self.tokens, self.errors = {}, {}
         self.outcomes, self.background = Outcomes(), Background()
         self.endpoint = Endpoint(self, uuid.uuid4().hex, TIMEOUTS.link_s, self.background)
-        parts = self.endpoint, cluster.handle, self.background, "", self.outcomes
+        parts = self.endpoint, cluster.handle, "", self.outcomes
         self.streams = streams.Streams(*parts, fail=self.errors.__setitem__, failover_s=300)
+        self.streams.begin(self.background)
 
     def ask(self, name, request=b"", caller=None):
         CALLER.set(caller or Caller())
         self.tokens[name] = []
-        sizes = {"prompt_tokens": 10, "max_tokens": 1000, "encoder_tokens": 0, "prefix_keys": ()}
+        sizes = {
+            "prompt_tokens": 10,
+            "max_tokens": 1000,
+            "encoder_tokens": 0,
+            "adapter": 0,
+            "prefix_keys": (),
+        }
         self.streams.start(
             SimpleNamespace(
                 id=name, prompt_id=name, request=request, priority=0, seed=None, **sizes

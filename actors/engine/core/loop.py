@@ -103,8 +103,7 @@ class EngineLoop:
         match message:
             case _Arrival(run, RequestError() as error):
                 scheduler.reporter.received(run.id)
-                output = EngineCoreOutput(run.id, [], finish_reason=FinishReason.ERROR, error=error)
-                self._emit(run.client, EngineCoreOutputs(outputs=[output]))
+                self._refuse(run.client, run.id, error)
             case _Arrival(run, request, at_s):
                 scheduler.expect(run, at_s * 1000)
                 self._core.add_request(request)
@@ -119,6 +118,10 @@ class EngineLoop:
                 self._snapshot = True
             case Drain():
                 self._draining = True
+
+    def _refuse(self, client: int, request_id: str, error: RequestError) -> None:
+        output = EngineCoreOutput(request_id, [], finish_reason=FinishReason.ERROR, error=error)
+        self._emit(client, EngineCoreOutputs(outputs=[output]))
 
     def _abort(self, request_ids: list[str]) -> None:
         for request in filter(None, map(self._scheduler.requests.get, request_ids)):
@@ -136,6 +139,11 @@ class EngineLoop:
                 outputs.scheduler_stats = None
             if outputs.outputs:
                 self._emit(client, outputs)
+        while (adapters := self._scheduler.adapters) and adapters.failed:
+            request_id, reason = adapters.failed.popitem()
+            client = self._scheduler.requests[request_id].client_index
+            self._refuse(client, request_id, RequestError("validation_error", reason))
+            self._abort([request_id])
         if not executed and not self._outbox and self._scheduler.has_unfinished_requests():
             # Every request waits for another thread, such as the grammar compiler. Yield the GIL.
             time.sleep(0.001)
@@ -180,7 +188,9 @@ class EngineLoop:
             if run.seed is not None:
                 incoming.sampling_params.seed = run.seed
             length, longest = len(incoming.prompt_token_ids), self._ready.max_model_len
-            if length + len(run.delivered) >= longest:
+            if incoming.lora_request and self._scheduler.adapters is None:
+                raise ValueError("This replica was started without --enable-lora.")
+            if length + len(run.delivered) + (incoming.pooling_params is None) > longest:
                 raise ValueError(f"The replica holds at most {longest} tokens of a request.")
             if run.delivered:
                 # The client already got the prompt's logprobs, with its first token.

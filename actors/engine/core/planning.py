@@ -1,5 +1,6 @@
 """Shows a scheduler's requests to the pure policy, and brings back its plan for each step."""
 
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
+from actors.engine.core.adapters import Adapters, adapter_of
 from actors.engine.core.prompts import (
     decodes_of,
     each_decode_of,
@@ -17,6 +19,7 @@ from actors.engine.core.prompts import (
     started_prompts,
 )
 from actors.engine.core.waiting import waiting_requests
+from scheduler.messages import AdapterLoad
 from scheduler.targets import DEFAULT_CLASS
 from scheduler.worker import best_effort
 from scheduler.worker.best_effort import Work
@@ -46,7 +49,8 @@ class StepPlan(NamedTuple):
 class StepPlanner:
     """Holds the terms of every request that its scheduler has."""
 
-    def __init__(self, scheduler: Scheduler, pacer: Pacer) -> None:
+    def __init__(self, scheduler: Scheduler, pacer: Pacer, adapters: Adapters | None) -> None:
+        self._adapters = adapters
         self.terms: dict[str, Terms] = {}
         self.best_effort: set[str] = set()
         self.passed_over: set[str] = set()
@@ -58,7 +62,16 @@ class StepPlanner:
 
     @property
     def free_blocks(self) -> int:
-        return self._scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        cache = self._scheduler.kv_cache_manager
+        # An encoder has no cache. Its requests take no blocks, out of a nominal one.
+        return int(cache.block_pool.get_num_free_blocks()) if cache.num_kv_cache_groups else 1
+
+    def adapter_load(self) -> AdapterLoad | None:
+        if self._adapters is None:
+            return None
+        requests = self._scheduler.requests.items()
+        in_use = (adapter_of(request) for id, request in requests if id not in self.best_effort)
+        return self._adapters.cache.report(in_use)
 
     def add(self, request: Request, now_ms: float) -> None:
         terms = self.terms.setdefault(request.request_id, Terms())
@@ -102,6 +115,11 @@ class StepPlanner:
             more = best_effort.fill(pacer, timely, chunks, others, room, self.total_blocks, now_ms)
             chunks += more.chunks
             sitting_out = self._best_effort_running()[more.streams : others.decodes.requests]
+        if self._adapters is not None:
+            planned = [self._scheduler.requests[chunk.id] for chunk in chunks]
+            needed = room.adapters.union(map(adapter_of, planned))
+            loaded = [self._adapters.load(request, needed) for request in planned]
+            chunks = list(itertools.compress(chunks, loaded))
         if not chunks:
             self.passed_over.clear()
         return StepPlan(chunks, sitting_out, timely)
@@ -142,10 +160,16 @@ class StepPlanner:
         timely, others = self._divide(prefills)
         free_sequences = scheduler.max_num_active_reqs - len(scheduler.running)
         budget_tokens = scheduler.max_num_scheduled_tokens - timely.decodes.tokens
-        return timely, others, Room(free_blocks, free_sequences, budget_tokens)
+        room = Room(free_blocks, free_sequences, budget_tokens)
+        if self._adapters is not None:
+            running = frozenset(map(adapter_of, scheduler.running)) - {0}
+            room = room._replace(adapters=running, adapter_slots=self._adapters.cache.slots)
+        return timely, others, room
 
     def _can_start(self, request: Request) -> bool:
         """The conditions on which vLLM's own waiting loop passes over a request."""
+        if self._adapters is not None and not self._adapters.is_ready(request):
+            return False
         awaits_output = request.num_stale_output_tokens and not request.drop_stale_output
         return self._scheduler._handle_blocked_waiting_request(request) and not awaits_output
 

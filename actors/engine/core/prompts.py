@@ -7,6 +7,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
 from vllm.v1.request import Request
 
+from actors.engine.core.adapters import adapter_of
 from actors.engine.core.layout import group_of, releases_blocks
 from actors.engine.core.offloading import offloader_of
 from scheduler.kv_layout import KVLayout
@@ -64,6 +65,7 @@ def prefill_of(
         priority=request.priority,
         media=_unencoded_media(scheduler, request, computed),
         prefix_keys=prefix_keys,
+        adapter=adapter_of(request),
     )
 
 
@@ -112,6 +114,8 @@ def _unencoded_media(
 
 def smallest_chunk(scheduler: Scheduler, request: Request, start: int) -> int:
     """The fewest tokens from `start` that vLLM will agree to compute."""
+    if not scheduler.scheduler_config.enable_chunked_prefill:
+        return int(request.num_tokens - start)
     least = scheduler.num_prefill_lookahead + 1
     if scheduler.scheduler_config.disable_chunked_mm_input:
         for item in request.mm_features:

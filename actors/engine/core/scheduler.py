@@ -19,6 +19,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from actors.engine.core.adapters import Adapters
 from actors.engine.core.drafts import DraftLimit
 from actors.engine.core.layout import layout_of
 from actors.engine.core.planning import StepPlan, StepPlanner, Terms
@@ -42,12 +43,23 @@ class PacedScheduler(Scheduler):
     running: list[Request]
     max_num_scheduled_tokens: int
 
-    def pace(self, targets: Targets, chunk_size: int, model: str, steady_decode: bool) -> None:
+    def pace(
+        self,
+        targets: Targets,
+        chunk_size: int,
+        model: str,
+        steady_decode: bool,
+        adapters: Adapters | None = None,
+    ) -> None:
         """Completes the scheduler, whose constructor's arguments are vLLM's to choose."""
         span_tokens = SPAN_TOKENS if self.cache_config.enable_prefix_caching else 0
         self.pacer = Pacer(targets, chunk_size, self.block_size, layout_of(self), span_tokens)
-        self._planner = planner = StepPlanner(self, self.pacer)
-        self.reporter = Reporter(self.pacer, model, planner.total_blocks, self.max_num_active_reqs)
+        self._planner = planner = StepPlanner(self, self.pacer, adapters)
+        self.adapters = adapters
+        # An input to a pooling model may fill the context, since it has no output.
+        longest = self.max_model_len + (self.vllm_config.model_config.runner_type == "pooling")
+        sizes = planner.total_blocks, self.max_num_active_reqs, longest
+        self.reporter = Reporter(self.pacer, model, *sizes)
         self.tally = Tally()
         self._steady = SteadyDecode(self, steady_decode)
         self._clock = StepClock(self.pacer.observe, bool(self.scheduler_config.async_scheduling))
@@ -81,6 +93,7 @@ class PacedScheduler(Scheduler):
             self._planner.free_blocks,
             self.now_ms(),
             best_effort=others,
+            adapters=self._planner.adapter_load(),
             draining=draining,
             snapshot=snapshot,
         )
@@ -97,6 +110,8 @@ class PacedScheduler(Scheduler):
         needs_a_plan = prompts_wait or self._planner.best_effort
         plan = self._planner.plan(now_ms) if needs_a_plan else ONLY_DECODES
         if plan.chunks:
+            if self.adapters is not None:
+                now_ms = self.now_ms()  # A load is no part of the step's own time.
             self.tally.granted_tokens += self.pacer.granted_tokens(plan.timely.decodes, now_ms)
         if self._drafts:
             self._drafts.update(plan.chunks, plan.timely.prefills, now_ms)

@@ -5,7 +5,7 @@ import random
 from argparse import Namespace
 from dataclasses import dataclass
 
-from vllm import SamplingParams
+from vllm import PoolingParams, SamplingParams
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
@@ -17,10 +17,12 @@ from vllm.v1.request import Request
 from actors.engine import arguments as vllm_arguments
 from actors.engine import mrope
 from actors.engine.core import connectors, device, fatal, numa
+from actors.engine.core.adapters import Adapters
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
+from actors.engine.tasks import tasks_of
 from actors.messages import EngineReady
-from actors.settings import EngineSettings, StartupError
+from actors.settings import EngineSettings
 from scheduler.worker.calibration import Round
 from scheduler.worker.sizing import chunk_size_for
 
@@ -50,7 +52,9 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
 
     model = fingerprint(arguments)
     chunk_size = min(chunk_size, config.scheduler_config.max_num_batched_tokens)
-    core.scheduler.pace(settings.targets, chunk_size, model, settings.steady_decode)
+    steady_decode = settings.steady_decode and config.model_config.runner_type == "generate"
+    adapters = Adapters(core) if config.lora_config else None
+    core.scheduler.pace(settings.targets, chunk_size, model, steady_decode, adapters)
     calibrate(core)
     ready = EngineReady(
         pid=os.getpid(),
@@ -89,13 +93,16 @@ class _PacedEngineArgs(AsyncEngineArgs):
         if model.is_multimodal_model and (model.is_mm_prefix_lm or self.disable_chunked_mm_input):
             # A media item must fit in one step, and vLLM's own default is large enough for that.
             prefill = max(prefill, self.max_num_batched_tokens)  # type: ignore[has-type]
+        if not self.enable_chunked_prefill:
+            prefill = max(prefill, model.max_model_len)
         self.max_num_batched_tokens = prefill + self.max_num_seqs * (1 + self._drafts)
 
 
 def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
     engine_args = _PacedEngineArgs.from_cli_args(arguments)
     engine_args.chunk_size = chunk_size
-    engine_args.enable_chunked_prefill = True
+    # vLLM chunks every model's prompts that it can: all but those of encoders, and mean pooling.
+    engine_args.enable_chunked_prefill = None
     # Paceline orders the queue itself, by priority among other things.
     engine_args.scheduling_policy = "fcfs"
     # Each request carries its processed media in full, so the engine needs no cache of them.
@@ -107,11 +114,7 @@ def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
         engine_args.distributed_executor_backend = "mp"
 
     config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    model = config.model_config
-    if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
-        raise StartupError(
-            f"{model.model} is not a decoder that generates text. Paceline serves only those."
-        )
+    tasks_of(config.model_config)
     scheduler = config.scheduler_config
     scheduler.scheduler_cls = AsyncPacedScheduler if scheduler.async_scheduling else PacedScheduler
     return config
@@ -137,12 +140,18 @@ def _synthetic_requests(core: EngineCore, round_: Round, name: str) -> list[Requ
     # Ids in the hundreds are ordinary text in common tokenizers, and never stand for media.
     token_ids = range(min(core.vllm_config.model_config.get_vocab_size(), 1000))[-700:]
     rng = random.Random(name)
+    model, sampling, pooling = core.vllm_config.model_config, None, None
+    if model.runner_type == "pooling":
+        pooling = PoolingParams(task=tasks_of(model)[0])
+        pooling.verify(model)
+    else:
+        sampling = SamplingParams(max_tokens=round_.output_tokens, temperature=0)
     return [
         Request(
             f"{name}-{index}",
             rng.choices(token_ids, k=round_.prompt_tokens),
-            SamplingParams(max_tokens=round_.output_tokens, temperature=0),
-            pooling_params=None,
+            sampling,
+            pooling_params=pooling,
             block_hasher=core.request_block_hasher,
         )
         for index in range(round_.prompts)

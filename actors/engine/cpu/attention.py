@@ -1,5 +1,6 @@
 """The attention backend: hands vLLM's batch to the kernels."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -7,10 +8,13 @@ import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
     AttentionMetadataBuilder,
+    AttentionType,
     CommonAttentionMetadata,
     MultipleOf,
 )
@@ -90,6 +94,11 @@ class PagedAttention(AttentionImpl):
         self._window = sliding_window or NO_WINDOW
         self._soft_cap = float(logits_soft_cap or 0)
         self._owns_cache = kv_sharing_target_layer_name is None
+        self._bidirectional = attn_type == AttentionType.ENCODER_ONLY
+        if self._bidirectional and (sliding_window or logits_soft_cap):
+            raise ValueError(
+                "An encoder with a sliding window or a soft cap cannot run on the CPU."
+            )
         self._sizes: tuple[float, ...] = ()
 
     def forward(
@@ -107,6 +116,8 @@ class PagedAttention(AttentionImpl):
         batch = attn_metadata
         if batch is None:  # A profiling run has no cache.
             return output.zero_()
+        if self._bidirectional:
+            return self._attend_within_inputs(query, key, value, batch, output)
         if not self._sizes:
             self._sizes = tuple(self._describe(query, value, kv_cache))
         element, cache = ELEMENTS[kv_cache.dtype], kv_cache.data_ptr()
@@ -128,6 +139,16 @@ class PagedAttention(AttentionImpl):
             batch.block_table,
             batch.threads,
         )
+        return output
+
+    def _attend_within_inputs(
+        self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, output: Tensor
+    ) -> Tensor:
+        """An encoder has no cache: each input is whole in its step, and sees all of itself."""
+        heads = [t.view(len(t), -1, self.head_size) for t in (query, key, value, output)]
+        for start, end in itertools.pairwise(batch.query_starts.tolist()):
+            *parts, out = (t[None, start:end].transpose(1, 2) for t in heads)
+            out.copy_(scaled_dot_product_attention(*parts, scale=self.scale, enable_gqa=True))  # type: ignore[misc]
         return output
 
     def _rows(self, heads: torch.Tensor) -> tuple[torch.Tensor, int]:
@@ -180,6 +201,10 @@ class PagedAttentionBackend(AttentionBackend):
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
         return head_size % LANES == 0
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_ONLY)
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

@@ -21,7 +21,6 @@ def refuse_unsupported(config: VllmConfig) -> None:
         "state-space or linear-attention layers": model.is_hybrid or model.is_attention_free,
         "latent attention (MLA)": model.use_mla,
         "an encoder-decoder model": model.is_encoder_decoder,
-        "LoRA adapters": config.lora_config is not None,
         "a KV connector": config.kv_transfer_config is not None,
     }
     if found := [feature for feature, used in unsupported.items() if used]:

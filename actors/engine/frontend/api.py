@@ -3,35 +3,37 @@
 import logging
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
+from prometheus_fastapi_instrumentator.middleware import PrometheusInstrumentatorMiddleware
 from starlette.middleware import Middleware
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.config.multimodal import MultiModalConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.logger import configure_logging_from_args
+from vllm.lora.request import LoRARequest
 from vllm.v1.metrics.stats import IterationStats
 
 from actors.engine import arguments as vllm_arguments
+from actors.engine.adapter_files import source_of
 from actors.engine.fingerprint import fingerprint
-from actors.engine.frontend.client import TASKS, ClusterLLM, RemoteCore, StreamOwner
+from actors.engine.frontend.client import ClusterLLM, RemoteCore, StreamOwner
 from actors.engine.frontend.config import gateway_config
 from actors.engine.frontend.listening import listen
 from actors.engine.frontend.media import restrict_fetching
+from actors.engine.frontend.model_routes import Cards, add_model_routes
 from actors.engine.frontend.tracing import send_span
 from actors.engine.logs import hide_client_text, without_message
-from actors.engine.stats import vllm_metrics
+from actors.engine.stats import vllm_collectors, vllm_metrics
+from actors.engine.tasks import tasks_of
 from actors.gateway.accounts import Sink
-from actors.gateway.errors import ApiError
 from actors.gateway.listener import Listener
-from actors.gateway.responses import error_response
 from actors.messages import EngineReady
 from actors.settings import Limits, StartupError
 
@@ -61,37 +63,61 @@ class ApiServer:
         self._configured_length = self._config.model_config.max_model_len
         self.model = fingerprint(self._arguments)
         # Not the config's name for it, which is a folder's path when the Hub is offline.
-        self.model_name: str = (self._arguments.served_model_name or [model])[0]
+        self.names: list[str] = self._arguments.served_model_name or [model]
+        self.tasks = tasks_of(self._config.model_config)
+        # vLLM would have an engine load these now. A worker loads each when it is first asked for.
+        self.flagged_adapters = {m.name: m.path for m in self._arguments.lora_modules or ()}
+        self._arguments.lora_modules = None
+        self.has_lora = bool(self._arguments.enable_lora)
+        if self.flagged_adapters and not self.has_lora:
+            raise StartupError("--lora-modules needs --enable-lora.")
         self.hidden_metrics = ("vllm:",) if self._arguments.disable_log_stats else ()
         traced = self._config.observability_config.otlp_traces_endpoint is not None
         self.sinks: list[Sink] = [send_span] if traced else []
 
-    async def start(
-        self, core: RemoteCore, cluster: StreamOwner, door: Callable[[ASGIApp], ASGIApp] | None
-    ) -> ASGIApp:
-        """`door` becomes the innermost middleware. With none, there is no middleware at all."""
-        restrict_fetching(self._arguments.allowed_media_domains or ())
-        app = build_app(self._arguments, TASKS, self._config.model_config)
-        app.add_api_route("/v1/models/{name:path}", _one_model)
-        app.user_middleware = [*app.user_middleware, Middleware(door)] if door else []
-        app.middleware_stack = app.build_middleware_stack()
-        engine = ClusterLLM(self._config, core, cluster, self._limits)
-        await init_app_state(engine, app.state, self._arguments, TASKS)
+    async def start(self, core: RemoteCore, cluster: StreamOwner) -> ASGIApp:
+        """The model's routes, with no middleware."""
+        restrict_fetching()
+        app = build_app(self._arguments, self.tasks, self._config.model_config)
+        app.user_middleware, app.middleware_stack = [], None
+        self._engine = ClusterLLM(self._config, core, cluster, self._limits)
+        # The next model's engine will take these out of the process's registry.
+        self._metrics = vllm_collectors()
+        await init_app_state(self._engine, app.state, self._arguments, self.tasks)
         # vLLM's error handler sets `should_exit` on this when its engine has died.
         app.state.server = SimpleNamespace(should_exit=False)
-        self._engine = engine
+        self._state = app.state
         self._watch_threads()
         hide_client_text()
+        return _with_private_logs(app)
 
-        async def app_with_private_logs(scope: Scope, receive: Receive, send: Send) -> None:
-            try:
-                await app(scope, receive, send)
-            except Exception as error:
-                # Starlette has already sent a 500, and re-raises so that the server logs the error.
-                # Its message may quote the request, so only the traceback is logged.
-                logger.warning("A request failed:\n%s", without_message(error))
+    def front(self, door: Callable[[ASGIApp], ASGIApp], cards: Cards) -> ASGIApp:
+        """vLLM's middleware around `door`, and behind that the routes that are no one model's."""
+        app = build_app(self._arguments, ("generate",), self._config.model_config)
+        app.state = self._state
+        add_model_routes(app, cards)
+        # Its HTTP metrics are not published, and would cost time for each token.
+        kept = [m for m in app.user_middleware if m.cls is not PrometheusInstrumentatorMiddleware]
+        app.user_middleware, app.middleware_stack = [*kept, Middleware(door)], None
+        return _with_private_logs(app)
 
-        return app_with_private_logs
+    @property
+    def adapters(self) -> dict[str, LoRARequest]:
+        adapters: dict[str, LoRARequest] = self._state.openai_serving_models.lora_requests
+        return adapters
+
+    def set_adapters(self, adapters: Mapping[str, LoRARequest]) -> None:
+        """Relies on vLLM's routes looking a name up in this dictionary for each request."""
+        self.adapters.clear()
+        self.adapters.update(adapters)
+
+    async def cards(self) -> list[dict[str, Any]]:
+        """Its entries in /v1/models."""
+        cards = (await self._state.openai_serving_models.show_available_models()).data
+        for card in cards:
+            if card.id in self.adapters:
+                card.root = source_of(self.adapters[card.id])
+        return [card.model_dump() for card in cards]
 
     def listen(self, app: ASGIApp, host: str, port: int | None, drain_s: float) -> Listener | None:
         return listen(app, self._arguments, host, port, drain_s)
@@ -129,14 +155,14 @@ class ApiServer:
     def follow(self, engines: Sequence[EngineReady]) -> None:
         """Takes from the workers what depends on their devices, which a gateway cannot see."""
         model = self._config.model_config
-        model.max_model_len = min(self._configured_length, *(e.max_model_len for e in engines))
+        model.max_model_len = min(self._configured_length, max(e.max_model_len for e in engines))
         # Workers that differ get media in float32, which loses nothing for any of them.
         dtype, *others = {engine.dtype for engine in engines}
         model.dtype = torch.float32 if others else getattr(torch, dtype)
 
     def collect(self, waiting: int) -> Iterator[Metric]:
         """`waiting` requests have no replica yet. They add to those that wait in the engines."""
-        yield from vllm_metrics(engine=False)
+        yield from vllm_metrics(self._metrics, engine=False)
         labels = {"model_name": self._config.model_config.served_model_name, "engine": "0"}
         for name, more in ("", {}), ("_by_reason", {"reason": "capacity"}):
             family = GaugeMetricFamily(
@@ -148,12 +174,13 @@ class ApiServer:
             yield family
 
 
-async def _one_model(name: str, request: Request) -> Response:
-    """OpenAI's route for one entry of /v1/models, which vLLM lacks."""
-    models = await request.app.state.openai_serving_models.show_available_models()
-    if not name:
-        return JSONResponse(models.model_dump())
-    for card in models.data:
-        if card.id == name:
-            return JSONResponse(card.model_dump())
-    return error_response(ApiError(404, f"The model `{name}` does not exist.", param="model"))
+def _with_private_logs(app: ASGIApp) -> ASGIApp:
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except Exception as error:
+            # Starlette has already sent a 500, and re-raises so that the server logs the error.
+            # Its message may quote the request, so only the traceback is logged.
+            logger.warning("A request failed:\n%s", without_message(error))
+
+    return wrapped

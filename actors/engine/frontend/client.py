@@ -27,11 +27,13 @@ from actors.engine.frontend.grammars import GrammarCheck
 from actors.engine.frontend.prefix_keys import prefix_keys
 from actors.engine.frontend.transfers import refuse_transfers
 from actors.engine.patching import replaced
+from actors.engine.tasks import tasks_of
 from actors.gateway.caller import CALLER
 from actors.gateway.errors import ApiError
 from actors.settings import Limits
 
-TASKS = ("generate",)
+# What stands for a pooling request's parameters.
+NO_SAMPLING = SamplingParams(max_tokens=1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,7 @@ class Generation:
     prompt_id: str
     """The same for all choices of one prompt, as are `request` and `prefix_keys`."""
     seed: int | None = None
+    adapter: int = 0
 
 
 class StreamOwner(Protocol):
@@ -64,6 +67,9 @@ class OutputReader(Protocol):
         self, run_id: str, tokens: list[int], finished: bool, error: ApiError | None, now_ms: float
     ) -> str | None:
         """Takes note of a worker's output. Returns its job's id, or None to drop it."""
+
+    def outgrow(self, run_id: str, tokens: list[int], now_ms: float) -> str | None:
+        """As `advance`, if the run has only met its worker's context length, and will move on."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,7 @@ class RemoteCore:
         self.charged_bytes = 0
         """What the prompt that is being added has cost so far."""
         self.vocabulary = 0
+        self.tasks: tuple[str, ...] = ()
         # vLLM's output handler empties this on each turn of the event loop, so it stays short.
         self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
 
@@ -109,9 +116,13 @@ class RemoteCore:
             finished = output.finish_reason is not None
             if output.events or output.prefill_stats:
                 self._retime_start(output, skew_s, reader)
-            job_id = reader.advance(
-                output.request_id, output.new_token_ids, finished, error, now_s * 1000
-            )
+            run_id, tokens, at_ms = output.request_id, output.new_token_ids, now_s * 1000
+            if output.finish_reason == FinishReason.LENGTH and (
+                job_id := reader.outgrow(run_id, tokens, at_ms)
+            ):
+                output.finish_reason = None
+            else:
+                job_id = reader.advance(run_id, tokens, finished, error, at_ms)
             if job_id is not None:
                 output.request_id = job_id
                 wanted.append(output)
@@ -143,7 +154,7 @@ class RemoteCore:
         self.put(EngineCoreOutputs(outputs=[ending]))
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
-        caller, params = CALLER.get(), request.sampling_params
+        caller, params = CALLER.get(), request.sampling_params or NO_SAMPLING
         # Raising would leave the request in vLLM's output processor for ever.
         try:
             costs.refuse_wide_sampling(params)
@@ -170,11 +181,12 @@ class RemoteCore:
             id=request.request_id,
             request=encoded,
             prompt_tokens=tokens,
-            max_tokens=request.sampling_params.max_tokens,
+            max_tokens=(request.sampling_params or NO_SAMPLING).max_tokens,
             encoder_tokens=sum(item.mm_position.get_num_embeds() for item in media),
             priority=request.priority,
             prefix_keys=prefix_keys(request),
             prompt_id=request.external_req_id,
+            adapter=request.lora_request.lora_int_id if request.lora_request else 0,
         )
 
     def _charge(self, size: int, what: str) -> None:
@@ -190,14 +202,14 @@ class RemoteCore:
             self._cluster.stop(job_id, cancelled=False)
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
-        return TASKS
+        return self.tasks
 
     def shutdown(self, timeout: float | None = None) -> None:
         """Does nothing: Serve stops the workers, and other gateways may still be using them."""
 
 
 class ClusterLLM(async_llm.AsyncLLM):
-    """What vLLM's API server calls its engine. Every route generates through `add_request`."""
+    """What vLLM's API server calls its engine. Every route goes through `add_request`."""
 
     def __init__(
         self, config: VllmConfig, core: RemoteCore, cluster: StreamOwner, limits: Limits
@@ -205,6 +217,7 @@ class ClusterLLM(async_llm.AsyncLLM):
         self._cluster = cluster
         self._grammars = GrammarCheck(limits, config.structured_outputs_config.backend)
         core.vocabulary = config.model_config.get_vocab_size()
+        core.tasks = tasks_of(config.model_config)
         # Relies on the constructor starting its engine through this one call, and no other way.
         factory = SimpleNamespace(make_async_mp_client=lambda **_: core)
         with replaced(async_llm, "EngineCoreClient", factory):
@@ -212,14 +225,17 @@ class ClusterLLM(async_llm.AsyncLLM):
         costs.charge_for_tokenizing(self.renderer)
 
     async def add_request(
-        self, request_id: str, prompt: Any, params: SamplingParams, *args: Any, **kwargs: Any
+        self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Any:
         caller = CALLER.get()
         costs.release(caller, caller.media_bytes)
         caller.media_bytes = 0
         try:
-            refuse_transfers(params)
-            await self._grammars.refuse_if_costly(params)
+            if isinstance(params, SamplingParams):
+                refuse_transfers(params)
+                await self._grammars.refuse_if_costly(params)
+            else:
+                costs.charge(caller, costs.POOLED_BYTES, "its results")
             outputs = await super().add_request(request_id, prompt, params, *args, **kwargs)
             # Beam search adds thousands of prompts, one after another, for a single request.
             weakref.finalize(outputs, costs.release, caller, self.engine_core.charged_bytes)

@@ -4,7 +4,7 @@ API server would. The rest depends on a device, which a gateway may not have."""
 from argparse import Namespace
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import LoRAConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 
@@ -28,6 +28,8 @@ def gateway_config(arguments: Namespace) -> VllmConfig:
     # These are set afterwards, so that vLLM does not check them against this node's device.
     config.observability_config = engine_args.create_observability_config()
     config.watermark_config = engine_args.create_watermark_config()
+    if engine_args.enable_lora:
+        config.lora_config = LoRAConfig(max_lora_rank=engine_args.max_lora_rank)
     config.cache_config.kv_sharing_fast_prefill = engine_args.kv_sharing_fast_prefill
     config.scheduler_config.stream_interval = engine_args.stream_interval or 1
     # Any worker may get a request, so each must carry its media in full. Relies on vLLM doing that

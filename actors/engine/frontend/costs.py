@@ -14,6 +14,8 @@ from actors.gateway.errors import ApiError
 TOKEN_BYTES, LOGPROB_BYTES, TOKENIZER_BYTES = 48, 900, 110
 # An answer's logprobs are charged for this many tokens. Most end long before their `max_tokens`.
 CHARGED_ANSWER_TOKENS = 1000
+# An embedding of a few thousand numbers, as a list and as JSON.
+POOLED_BYTES = 1 << 17
 LONG_TEXT_CHARACTERS = 1 << 18
 # vLLM's sampler has tables of these widths. It raises in the middle of a step if a request does not
 # fit, which ends the engine. `test_costs.py` compares them with vLLM's.

@@ -1,5 +1,6 @@
 """Lets a gateway fetch media only from the hosts that the operator has named, within its memory."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,32 +38,35 @@ class _Charged:
         return getattr(self._budget, name)
 
 
-def restrict_fetching(allowed_hosts: Sequence[str]) -> None:
-    """vLLM's own default is to fetch from anywhere, and it never checks where a redirect leads."""
+class _Connection(HTTPConnection):
+    def __init__(self, allowed_hosts: Sequence[str]) -> None:
+        super().__init__()
+        self._allowed_hosts = allowed_hosts
+        self._session: aiohttp.ClientSession | None = None
 
-    def check(host: str | None) -> None:
-        if host not in allowed_hosts:
+    def check(self, host: str | None) -> None:
+        if host not in self._allowed_hosts:
             raise VLLMValidationError(
                 f"Media cannot be fetched from {host!r}. Send it as a data: URL, or start "
                 "Paceline with that host in --allowed-media-domains."
             )
 
-    async def check_each_hop(
-        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        check(request.url.host)
-        return await send(request)
+    # Relies on the API server fetching media only through this async client.
+    async def get_async_client(self) -> aiohttp.ClientSession:
+        async def check_each_hop(
+            request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+        ) -> aiohttp.ClientResponse:
+            self.check(request.url.host)
+            return await send(request)
 
-    class Connection(HTTPConnection):
-        _session: aiohttp.ClientSession | None = None
+        if self._session is None:
+            self._session = aiohttp.ClientSession(trust_env=True, middlewares=[check_each_hop])
+        return self._session
 
-        # Relies on the API server fetching media only through this async client.
-        async def get_async_client(self) -> aiohttp.ClientSession:
-            if self._session is None:
-                self._session = aiohttp.ClientSession(trust_env=True, middlewares=[check_each_hop])
-            return self._session
 
-    connection = Connection()
+def restrict_fetching() -> None:
+    """vLLM's own default is to fetch from anywhere, and it never checks where a redirect leads."""
+    connection_for = functools.cache(_Connection)
 
     # This takes the place of the connector that vLLM would load. Setting the variable instead would
     # silently do nothing once vLLM has cached its environment.
@@ -73,7 +77,9 @@ def restrict_fetching(allowed_hosts: Sequence[str]) -> None:
             for name in "decoded_budget", "download_budget":
                 if options.get(name) is not None:
                     options[name] = _Charged(options[name], self._caller)
-            super().__init__(connection=connection, **options)
+            # vLLM passes the hosts of the model that the request is for.
+            hosts = tuple(options.get("allowed_media_domains") or ())
+            super().__init__(connection=connection_for(hosts), **options)
 
         async def load_from_url_async(self, *arguments: Any, **options: Any) -> Any:
             loaded = await super().load_from_url_async(*arguments, **options)
@@ -84,4 +90,4 @@ def restrict_fetching(allowed_hosts: Sequence[str]) -> None:
 
         # Relies on vLLM calling this before it fetches an http(s) URL.
         def _assert_url_in_allowed_media_domains(self, url_spec: Any) -> None:
-            check(url_spec.hostname)
+            self.connection.check(url_spec.hostname)

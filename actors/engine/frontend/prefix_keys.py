@@ -9,8 +9,8 @@ from actors.messages import SPAN_TOKENS
 
 
 def prefix_keys(request: EngineCoreRequest) -> list[int]:
-    """One key for every `SPAN_TOKENS` tokens. Like vLLM's block hashes, each covers the cache salt
-    and all the tokens and media up to its end.
+    """One key for every `SPAN_TOKENS` tokens. Like vLLM's block hashes, each covers the cache
+    salt, the adapter, and all the tokens and media up to its end.
     """
     tokens = memoryview(array("i", request.prompt_token_ids))
     media: dict[int, list[tuple[str, int]]] = {}
@@ -18,7 +18,8 @@ def prefix_keys(request: EngineCoreRequest) -> list[int]:
         start = item.mm_position.offset
         media.setdefault(start // SPAN_TOKENS, []).append((item.identifier, start))
 
-    chain = hashlib.blake2b(ascii(request.cache_salt).encode(), digest_size=8)
+    origin = request.cache_salt, request.lora_request and request.lora_request.lora_int_id
+    chain = hashlib.blake2b(ascii(origin).encode(), digest_size=8)
     keys = []
     for span in range(len(tokens) // SPAN_TOKENS):
         chain.update(tokens[span * SPAN_TOKENS : (span + 1) * SPAN_TOKENS])

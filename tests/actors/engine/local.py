@@ -50,6 +50,9 @@ class DirectLine:
     def prefill_began(self, *_):
         return None
 
+    def outgrow(self, *_):
+        return None
+
     def advance(self, run_id, *_):
         return run_id
 
@@ -112,7 +115,9 @@ def local_server(
             start_engine(settings),
         )
         line = DirectLine(engine)
-        app = await api.start(line.core, line, lambda vllm: http_app(vllm, memory=memory))
+        routes = await api.start(line.core, line)
+        parts = {"model": routes, "memory": memory, "tasks": api.tasks}
+        app = api.front(lambda vllm: http_app(vllm, **parts), api.cards)
         listener = api.listen(app, "127.0.0.1", port, 1)
         api.follow([engine.ready])
         stepping = asyncio.create_task(line.run_engine())

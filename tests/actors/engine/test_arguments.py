@@ -21,6 +21,7 @@ FLAGS = {
         config default_chat_template_kwargs enable_auto_tool_choice enable_force_include_usage
         enable_per_request_metrics enable_prompt_tokens_details enable_request_id_headers
         exclude_tools_when_tool_choice_none fingerprint_mode fingerprint_value log_error_stack
+        lora_modules
         max_tokenize_tokens middleware model_tag reasoning_effort_map response_role
         return_tokens_as_token_ids root_path sse_keep_alive_interval tool_call_parser
         tool_parser_plugin tool_server tool_strict_level trust_request_chat_template
@@ -95,9 +96,10 @@ def test_all_faults_are_named_at_once(tmp_path):
     flags = "--max-modl-len 5 --dtype float7 -dp 2 --enable-auto-tool-choice --middleware no.such"
     (not_one := tmp_path / "cert.pem").write_text("words")
     faults = arguments.all_faults(
-        [*flags.split(), "--ssl-certfile", str(not_one)], [["--root-path", "/a", "--uds", "/b"]]
+        [*flags.split(), "--ssl-certfile", str(not_one)],
+        [([], [["--root-path", "/a", "--uds", "/b"]])],
     )
     named = (
-        "--max-modl-len --dtype --data-parallel --uds --ssl --middleware --tool-call --root-path"
+        "--max-modl-len --dtype --data-parallel --ssl --middleware --tool-call --uds --root-path"
     )
     assert all(name in fault for name, fault in zip(named.split(), faults, strict=True)), faults

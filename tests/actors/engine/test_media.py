@@ -27,7 +27,7 @@ def served(request, tmp_path_factory):
     name = request.param
     checkpoint = qwen.build(name, tmp_path_factory.mktemp("qwen"))
     options = {"chunk_size": CHUNK_TOKENS, "token_major_mrope": TOKEN_MAJOR[name]}
-    with local_server(*FLAGS, model=str(checkpoint), **options) as server:
+    with local_server(*FLAGS, model=str(checkpoint), memory_bytes=256 << 20, **options) as server:
         yield ServedQwen(server, name, checkpoint)
 
 
@@ -110,3 +110,29 @@ def test_media_are_fetched_only_from_allowed_hosts_even_after_a_redirect(served,
         with pytest.raises(openai.BadRequestError, match="--allowed-media-domains"):
             served.ask(at(url))
     assert "/hidden" not in media_host.paths
+
+
+def test_only_a_model_that_hears_transcribes_and_its_text_depends_on_the_sound(served):
+    def transcribe(seed):
+        part = qwen.MEDIA["audio"](seed=seed)
+        data = part.get("input_audio", {}).get("data") or part["audio_url"]["url"].partition(",")[2]
+        return served.client.audio.transcriptions.create(
+            model="qwen",
+            file=("clip.wav", base64.b64decode(data)),
+            temperature=0,
+            extra_body={"max_completion_tokens": 8},
+        ).text
+
+    if "audio" in served.kinds:
+        assert transcribe(1) == transcribe(1) != transcribe(2)
+    else:
+        with pytest.raises(openai.BadRequestError, match="does not serve"):
+            transcribe(1)
+
+
+def test_decoded_images_count_against_the_gateway_s_memory(served):
+    Image.new("1", (9000, 9000)).save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    with pytest.raises(openai.APIStatusError, match=r"its media.*memory_bytes") as caught:
+        served.ask(qwen.chat({"type": "image_url", "image_url": {"url": url}}))
+    assert caught.value.status_code == 413

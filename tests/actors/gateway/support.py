@@ -2,6 +2,7 @@ from starlette.responses import Response
 
 from actors.gateway.access import Keyring
 from actors.gateway.accounts import Accounts
+from actors.gateway.catalog import Catalog, Destination
 from actors.gateway.http import HttpApp
 from actors.gateway.memory import MemoryBudget
 from actors.gateway.outcomes import Outcomes
@@ -9,7 +10,17 @@ from actors.settings import Limits
 from scheduler.targets import Targets
 
 
-def http_app(vllm, keys=(), targets=None, sinks=(), helper=None, memory=None, **limits):
+def http_app(
+    vllm,
+    keys=(),
+    targets=None,
+    sinks=(),
+    model=None,
+    catalog=None,
+    tasks=None,
+    memory=None,
+    **limits,
+):
     """The gateway's HTTP layer in front of `vllm`, which may be any ASGI application."""
 
     async def empty_page():
@@ -20,4 +31,6 @@ def http_app(vllm, keys=(), targets=None, sinks=(), helper=None, memory=None, **
     accounts = Accounts("model", keyring.tenants, outcomes.registry, sinks)
     in_force = targets or Targets()
     checks = keyring, Limits(**limits), memory or MemoryBudget(limits.get("memory_bytes"))
-    return HttpApp(vllm, helper or vllm, pages, *checks, outcomes, accounts, lambda: in_force)
+    tasks = tasks or ("generate", "embed", "transcription")
+    only = Destination(["model"], tasks, model or vllm, model or vllm, accounts, lambda: in_force)
+    return HttpApp(vllm, catalog or Catalog(only), pages, *checks, outcomes)

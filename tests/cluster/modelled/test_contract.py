@@ -5,12 +5,12 @@ import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 
-from actors.gateway.http import VLLM_ROUTES
+from actors.gateway.catalog import MODEL_ROUTES
 from cluster.config import DEFAULT_MODEL
 
 pytestmark = pytest.mark.engine
 
-POST_ROUTES = [path for path, method in VLLM_ROUTES.items() if method == "POST"]
+POST_ROUTES = [path for path, tasks in MODEL_ROUTES.items() if tasks in ((), ("generate",))]
 
 
 @pytest.fixture(scope="module")

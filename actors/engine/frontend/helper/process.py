@@ -53,15 +53,17 @@ class _Server:
 
     async def run(self) -> None:
         core = RemoteCore(self)
-        app = await self._api.start(core, self, door=None)
+        app = await self._api.start(core, self)
         self._api.record_metrics_with(self)
         self._send(protocol.Ready(os.getpid()))
         while (message := await self._channel.receive()) and not self._api.broken:
             match message:
                 case protocol.Outputs(step):
                     core.put(step)
-                case protocol.Engines(engines):
-                    self._api.follow(engines)
+                case protocol.Changed(engines, adapters):
+                    self._api.set_adapters(adapters)
+                    if engines:
+                        self._api.follow(engines)
                 case protocol.Opened(number):
                     self._requests[number] = request = _Request(number)
                     request.task = asyncio.create_task(self._serve(app, request, message))

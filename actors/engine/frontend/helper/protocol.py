@@ -38,8 +38,9 @@ class Outputs(NamedTuple):
     step: Any
 
 
-class Engines(NamedTuple):
+class Changed(NamedTuple):
     engines: list[EngineReady]
+    adapters: dict[str, Any]
 
 
 class Ready(NamedTuple):

@@ -59,9 +59,10 @@ class Helper:
         self._cluster = cluster
 
     def follow(self, engines: Sequence[EngineReady]) -> None:
-        self._engines = list(engines)
+        """Call it when the workers or the adapters have changed."""
+        self._engines = list(engines) or self._engines
         if self._channel is not None:
-            self._channel.send(protocol.Engines(self._engines))
+            self._channel.send(protocol.Changed(self._engines, self._api.adapters))
 
     def take_outputs(self, step: EngineCoreOutputs) -> None:
         """Removes the outputs of the helper's streams from a step, and passes them on."""
@@ -102,8 +103,7 @@ class Helper:
                 streams = await asyncio.open_connection(sock=self.spawner.start())
                 self._channel = protocol.Channel(*streams)
                 self._reading = asyncio.create_task(self._read(self._channel))
-                if self._engines:
-                    self._channel.send(protocol.Engines(self._engines))
+                self.follow(self._engines)
             return self._channel
 
     async def _relay_client(self, number: int, channel: protocol.Channel, receive: Receive) -> None:

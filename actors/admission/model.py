@@ -1,0 +1,105 @@
+"""One model's part of admission: its policy, and the gateways and workers that have joined it."""
+
+from dataclasses import replace
+
+from actors.links.link import Link
+from actors.messages import (
+    Cancel,
+    CutOff,
+    GatewayJoined,
+    Granted,
+    Jittered,
+    Message,
+    ModelTerms,
+    Placed,
+    Refused,
+    Reported,
+    Roster,
+    Submit,
+    Unusable,
+    Used,
+    WorkerJoined,
+)
+from actors.replica import now_ms
+from scheduler.admission.core import Admission
+from scheduler.messages import Refusal
+from scheduler.targets import Targets
+
+MISMATCH = (
+    "Its weights, tokenizer or --hf-overrides are not those of any gateway. Give such flags to the "
+    "whole model and not to a group, and keep a model's folder the same on every node."
+)
+
+
+class ModelAdmission:
+    """It shares nothing with another model's but the keys' quotas, so it can hold up no other."""
+
+    def __init__(self, name: str, core: Admission) -> None:
+        self.core = core
+        self.terms = ModelTerms(name)
+        self.links: dict[str, Link] = {}
+        self.workers: dict[str, WorkerJoined] = {}
+        self.gateways: dict[str, GatewayJoined] = {}
+        self.unusable: dict[str, str] = {}
+        """Each worker that no gateway can use, and why."""
+
+    def retarget(self, cluster: Targets) -> None:
+        gap_ms, ttft_ms = self.terms.gap_ms or cluster.gap_ms, self.terms.ttft_ms or cluster.ttft_ms
+        if (targets := replace(cluster, gap_ms=gap_ms, ttft_ms=ttft_ms)) != self.core.targets:
+            self.core.retarget(targets)
+
+    def join(self, link: Link, joined: WorkerJoined | GatewayJoined) -> None:
+        self.links[joined.address] = link
+        if isinstance(joined, WorkerJoined):
+            self.workers[joined.address] = joined
+        else:
+            self.gateways[joined.address], self.terms = joined, joined.model
+        self._find_unusable()
+
+    def leave(self, address: str) -> None:
+        del self.links[address]
+        if self.gateways.pop(address, None):
+            self.core.drop_gateway(address)
+        if self.workers.pop(address, None):
+            self.core.remove_replica(address)
+        self._find_unusable()
+
+    def receive(self, address: str, message: Message) -> bool:
+        """Says whether the message has changed which replicas are serving."""
+        match message:
+            case Reported(report):
+                return self.core.report(address, report, now_ms())
+            case Submit(ticket):
+                if refusal := self.core.submit(ticket, now_ms()):
+                    self.links[address].send(Refused(refusal))
+            case Cancel(ticket_id):
+                self.core.cancel(ticket_id)
+            case Used(usages):
+                self.core.used(usages, now_ms())
+            case CutOff(workers):
+                self.core.cut_off(address, workers)
+            case Jittered(peak_ms):
+                self.core.jittered(peak_ms)
+        return False
+
+    def announce(self, everyone: list[str]) -> None:
+        serving = [self.workers[worker] for worker in self.core.serving()]
+        for gateway in self.gateways:
+            self.links[gateway].send(Roster(serving, everyone, self.core.targets))
+
+    def decide(self) -> None:
+        for decision in self.core.decide(now_ms()):
+            message = Refused(decision) if isinstance(decision, Refusal) else Placed(decision)
+            self.links[decision.gateway].send(message)
+
+    def renew_grants(self) -> None:
+        for worker, grant, demand in self.core.renew_grants(now_ms()):
+            self.links[worker].send(Granted(grant, demand))
+
+    def _find_unusable(self) -> None:
+        wanted = {gateway.fingerprint for gateway in self.gateways.values()}
+        others = [a for a, w in self.workers.items() if wanted and w.engine.model not in wanted]
+        for address in others:
+            if address not in self.unusable:
+                self.links[address].send(Unusable(MISMATCH))
+        self.unusable = dict.fromkeys(others, MISMATCH)

@@ -1,0 +1,157 @@
+"""All that a gateway has for one model: its routes, its streams, its adapters and its accounts."""
+
+import asyncio
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from prometheus_client.metrics_core import Metric
+from ray.serve.handle import DeploymentHandle
+
+from actors.background import Background
+from actors.engine import adapter_files, arguments
+from actors.engine.frontend.api import ApiServer
+from actors.engine.frontend.client import RemoteCore
+from actors.engine.frontend.config import gateway_config
+from actors.engine.frontend.helper.relay import Helper
+from actors.engine.tasks import tasks_of
+from actors.gateway.accounts import Accounts, Sink
+from actors.gateway.catalog import Destination
+from actors.gateway.memory import MemoryBudget
+from actors.gateway.outcomes import Outcomes
+from actors.gateway.streams import Streams
+from actors.links.link import Endpoint, Link
+from actors.messages import Message, Output, Roster
+from actors.settings import GatewaySettings, ModelSettings
+
+logger = logging.getLogger("ray.serve")
+
+WAKE_POLL_S = 0.25
+# An adapter's folder is looked at this often, for new contents or for one that was missing.
+ADAPTER_POLL_S = 10
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What a gateway's models have in common."""
+
+    endpoint: Endpoint
+    admission: DeploymentHandle
+    background: Background
+    failover_s: float
+    tenants: Sequence[str]
+    sinks: Sequence[Sink]
+
+
+class ServedModel:
+    def __init__(self, own: ModelSettings, gateway: GatewaySettings, memory: MemoryBudget) -> None:
+        """Reads the model's configuration, and copies the process for its helper."""
+        self.settings = own
+        # The models share the room that there is for caches of media.
+        cache_bytes = memory.total_bytes // len(gateway.models)
+        self.api = ApiServer(own.model, own.vllm_args, gateway.limits, cache_bytes)
+        self.helper = Helper(self.api, memory)
+        self._targets = gateway.targets
+        self._sources: Mapping[str, str] = {}
+        self._refreshing = asyncio.Lock()
+
+    async def start(self, shared: Shared, outcomes: Outcomes, workers: DeploymentHandle) -> None:
+        """`workers` is the group that a request wakes, if the model has no replica."""
+        self.outcomes = outcomes
+        self.streams = Streams(
+            *(shared.endpoint, shared.admission, self.api.model, outcomes),
+            fail=lambda generation_id, error: self._core.fail(generation_id, error),
+            failover_s=shared.failover_s,
+            terms=self.settings.terms,
+            pooling="generate" not in self.api.tasks,
+        )
+        self.helper.attach(self.streams)
+        self._core = RemoteCore(self.streams, self.helper.take_outputs)
+        sinks = [*self.api.sinks, *shared.sinks]
+        self.destination = Destination(
+            names=self.api.names,
+            tasks=self.api.tasks,
+            app=await self.api.start(self._core, self.streams),
+            helper=self.helper,
+            accounts=Accounts(self.api.names[0], shared.tenants, outcomes.registry, sinks),
+            targets=lambda: self._targets,
+        )
+        self._background, self._workers = shared.background, workers
+
+    def join(self) -> None:
+        """Call it once `start` has succeeded, and the gateway passes it its links' messages."""
+        self.streams.begin(self._background)
+        self._background.start("waking of workers", self._wake_when_needed(self._workers))
+        self._background.start("watch on adapters", self._watch_adapters())
+
+    @property
+    def can_serve(self) -> bool:
+        asleep = self.settings.may_sleep and self.streams.admission.link is not None
+        return not self.api.broken and (self.streams.can_serve or asleep)
+
+    def receive(self, link: Link, message: Message) -> None:
+        if isinstance(message, Output):
+            self._core.accept(message.payload, self.streams)
+        self.streams.receive(link, message)
+        if isinstance(message, Roster):
+            self._targets = message.targets or self._targets
+            self.outcomes.expect(self._targets)
+            if engines := [worker.engine for worker in self.streams.peers.workers.values()]:
+                self.api.follow(engines)
+                self.helper.follow(engines)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self.outcomes.registry.collect()
+        yield from self.api.collect(self.streams.waiting)
+
+    async def set_adapters(self, sources: Mapping[str, str]) -> None:
+        self._sources = self.api.flagged_adapters | dict(sources)
+        await self._refresh_adapters()
+
+    async def _refresh_adapters(self) -> None:
+        """An adapter that cannot be found is left out, and its requests are told why."""
+        async with self._refreshing:
+            found, faults = {}, dict[str, str | None]()
+            for name, source in self._sources.items():
+                try:
+                    found[name] = await asyncio.to_thread(adapter_files.identify, name, source)
+                    faults[name] = None
+                except Exception as error:  # The Hub's client raises errors of many kinds.
+                    faults[name] = f"The adapter {name} cannot be loaded: {error}"
+                    if name not in self.destination.adapters or name in self.api.adapters:
+                        logger.error(faults[name])
+            self.api.set_adapters(found)
+            self.helper.follow([])
+            self.destination.adapters = faults
+
+    async def _watch_adapters(self) -> None:
+        while True:
+            await asyncio.sleep(ADAPTER_POLL_S)
+            if self._sources:
+                await self._refresh_adapters()
+
+    async def _wake_when_needed(self, workers: DeploymentHandle) -> None:
+        call = None
+        while True:
+            await asyncio.sleep(WAKE_POLL_S)
+            wanted = self.streams.open_streams and not self.streams.peers.workers
+            if call is not None and (call.done() or not wanted):
+                call.cancel()
+                call = None
+            elif call is None and wanted and self.settings.may_sleep:
+                call = asyncio.create_task(_wake(workers))
+
+
+def is_loadable(own: ModelSettings) -> bool:
+    try:
+        tasks_of(gateway_config(arguments.parse(own.model, own.vllm_args)).model_config)
+    except Exception:
+        return False
+    return True
+
+
+async def _wake(workers: DeploymentHandle) -> None:
+    try:
+        await workers.wake.remote()
+    except Exception as error:
+        logger.info("Could not wake a worker (%s)", type(error).__name__)
