@@ -84,6 +84,7 @@ class _Connection(H11Protocol):
 class Listener:
     def __init__(self, app: ASGIApp, host: str, port: int, drain_s: float, **options: Any) -> None:
         """`options` are uvicorn's."""
+        options.setdefault("timeout_keep_alive", KEEP_ALIVE_S)
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -94,7 +95,7 @@ class Listener:
             access_log=False,
             backlog=BACKLOG,
             timeout_graceful_shutdown=int(drain_s),
-            **{"timeout_keep_alive": KEEP_ALIVE_S} | options,
+            **options,
         )
         config.load()
         self.tls = config.ssl

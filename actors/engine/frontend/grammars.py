@@ -70,8 +70,9 @@ class GrammarCheck:
 
 async def _trial(job: bytes) -> bool:
     """vLLM cancels this when the client leaves. It also judges a grammar that is simply wrong."""
-    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    process = await asyncio.to_thread(subprocess.Popen, [sys.executable, "-P", TRIAL], **pipes)  # type: ignore[arg-type]
+    # asyncio would fork the whole gateway, where this takes a millisecond.
+    command = [sys.executable, "-P", str(TRIAL)]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)  # noqa: ASYNC220
     try:
         await asyncio.to_thread(process.communicate, job)
     finally:
