@@ -6,7 +6,7 @@ from dataclasses import replace
 from benchmarks.harness import workloads
 from benchmarks.harness.results import Case, Results
 from cluster.planning.pool import SimulationPool
-from scheduler.simulation.capacity import Scenario
+from scheduler.simulation.capacity import Policy, Scenario
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.workload import Workload
@@ -27,7 +27,7 @@ def run() -> Results:
     with SimulationPool() as pool:
         pooled = replace(scenario(), runner=pool.run)
         # Both are bound by slots, far below the limit at which a search would otherwise begin.
-        policies = [Paceline(), Routed("two-choices")]
+        policies: list[Policy] = [Paceline(), Routed("two-choices")]
         ours_rps, theirs_rps = pool.each(lambda policy: pooled.capacity_rps(policy, 4.0), policies)
     note = "Step times rest on kernels timed by NVIDIA, and leave out an adapter's own arithmetic."
     return Results(

@@ -52,7 +52,9 @@ def application(
     served, workers = [], {}
     for name, model in models.items():
         own = config.models.get(name)
-        terms = ModelTerms(name, own and own.gap_ms, own and own.ttft_ms, labelled=bool(own))
+        terms = (
+            ModelTerms(name, own.gap_ms, own.ttft_ms, labelled=True) if own else ModelTerms(name)
+        )
         # The models' CPU replicas share their nodes.
         others = sum(_most_replicas(m, group) for m, group in replicas if m is not model)
         workers[name] = [

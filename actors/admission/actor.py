@@ -42,9 +42,8 @@ class AdmissionActor:
         self._configured = {"classes": classes or {}}
         self._starting = StartingReplicas()
         # The wall clock orders this actor after the one that it replaces, with nothing stored.
-        epoch = time.time_ns() // 10**6
-        quotas = Quotas()
-        self._new_core = lambda: Admission(self._targets, limits, epoch, SPAN_TOKENS, Lag(), quotas)
+        self._epoch = time.time_ns() // 10**6
+        self._limits, self._quotas = limits, Quotas()
         self._targets = Targets()
         self._models: dict[str, ModelAdmission] = {}
         self._members: dict[Link, tuple[ModelAdmission, str]] = {}
@@ -107,7 +106,10 @@ class AdmissionActor:
         if name in self._models and (stale := self._models[name].links.get(joined.address)):
             stale.close()
         if name not in self._models:
-            self._models[name] = ModelAdmission(name, self._new_core())
+            core = Admission(
+                self._targets, self._limits, self._epoch, SPAN_TOKENS, Lag(), self._quotas
+            )
+            self._models[name] = ModelAdmission(name, core)
         model = self._models[name]
         self._members[link] = model, joined.address
         model.join(link, joined)

@@ -107,7 +107,12 @@ async def test_streams_outlive_admission_and_the_next_actor_learns_the_cluster_a
     gateway.ask("unadmitted")
     await stream(cluster, gateway, 3)
     await cluster.start_admission()
-    await until(lambda: sum(r.report.running for r in cluster.admission._core.replicas()) == 9)
+
+    def running():
+        models = cluster.admission._models.values()
+        return sum(r.report.running for model in models for r in model.core.replicas())
+
+    await until(lambda: running() == 9)
     assert failovers(gateway) == 0
 
 

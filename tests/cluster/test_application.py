@@ -1,5 +1,7 @@
 """Which actors a change to the configuration restarts, and which commit they are all given."""
 
+from types import SimpleNamespace
+
 import pytest
 from ray.serve._private.build_app import build_app as build_deployments
 from ray.serve._private.config import DeploymentConfig
@@ -41,7 +43,8 @@ def versions(stamp, **args):
         ({"chunk_size": 64}, {"Worker-chat", "Worker-acme_embed"}),
     ],
 )
-def test_a_change_restarts_only_the_actors_that_it_concerns(change, restarted):
+def test_a_change_restarts_only_the_actors_that_it_concerns(change, restarted, monkeypatch):
+    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_job_id=str))
     args = {"models": MODELS, "api_keys": [{"key": "one"}]}
     before, after = versions("1", **args), versions("2", **args | change)
     assert {name for name in before.keys() & after if before[name] != after[name]} == restarted
