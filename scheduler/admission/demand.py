@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from scheduler.admission.ledger import Replica
 from scheduler.tuning import TUNING
 
-# A replica whose recent prefill is below this share of its time counts as idle.
-IDLE_SHARE = 1e-5
+# Longer than Serve's window for metrics, so that it misses no short request.
+IDLE_AFTER_MS = 5000
+# Rounds up to one replica, and adds nothing to any other load.
+KEPT_USE = 1e-5
 
 
 def replicas_wanted(
@@ -24,10 +26,10 @@ def replicas_wanted(
 def _use(replica: Replica, queued_requests: float, queued_tokens: float, now_ms: float) -> float:
     """The use of whichever resource is scarcest, where 1 is all of it."""
     report, forecast, step_time = replica.report, replica.forecast(now_ms), replica.report.step_time
-    busy = forecast.requests or queued_requests or replica.recent_prefill_share(now_ms) > IDLE_SHARE
+    busy = forecast.requests or queued_requests or now_ms - replica.placed_ms < IDLE_AFTER_MS
     if not busy:
         # Exactly 0 lets a group scale to zero. Best-effort work keeps one replica, and adds none.
-        return IDLE_SHARE if replica.has_best_effort else 0.0
+        return KEPT_USE if replica.has_best_effort else 0.0
     # A full step of a mixture of experts can have a fixed cost above a tight ceiling.
     usable_ms = max(forecast.ceiling_ms - step_time.base_ms, forecast.ceiling_ms / 10)
 

@@ -41,7 +41,7 @@ class Replica:
         self._forecasts: dict[float, ReplicaForecast] = {}
         self._classes: Counter[str] = Counter()
         """The requests here in each class. It is kept only if the operator has defined classes."""
-        self._placed_work_ms, self._placed_ms = 0.0, now_ms
+        self._placed_work_ms, self.placed_ms = 0.0, now_ms
 
     @property
     def kv_tokens(self) -> int:
@@ -101,7 +101,7 @@ class Replica:
             self._claims = {owner: ms for owner, ms in self._claims.items() if ms > now_ms}
         self._claims[owner] = max(self._claims.get(owner, until_ms), until_ms)
         self._placed_work_ms = self._recent_work_ms(now_ms) + charge.work_ms
-        self._placed_ms = now_ms
+        self.placed_ms = now_ms
         self._changed()
 
     def refund(self, ticket_id: str) -> None:
@@ -165,7 +165,7 @@ class Replica:
         )
 
     def _recent_work_ms(self, now_ms: float) -> float:
-        half_lives = (now_ms - self._placed_ms) / (TUNING.load_half_life_gaps * self.gap_ms)
+        half_lives = (now_ms - self.placed_ms) / (TUNING.load_half_life_gaps * self.gap_ms)
         return self._placed_work_ms * 0.5**half_lives
 
     def _changed(self) -> None:

@@ -47,4 +47,4 @@ def test_the_adapter_that_goes_is_the_least_recent_that_nobody_needs():
 
 
 def test_an_idle_replica_is_wanted_by_nobody():
-    assert admission_over(a=report()).replicas_wanted(0) == {"a": 0}
+    assert admission_over(a=report()).replicas_wanted(10_000) == {"a": 0}
