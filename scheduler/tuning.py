@@ -173,6 +173,9 @@ class Tuning:
     """A class counts as in use for this long after one of its requests was placed."""
     preemption_cost: float = 0.05
     """The cost of taking blocks from best-effort requests, which then repeat their prefill."""
+    attached_tokens_per_step: int = 100_000
+    """No more prompts start in a step once those that have started found this many tokens cached.
+    The host visits each cached block, about 25 ms for these, and no step time accounts for that."""
     adapter_slot_cost: float = 1.0
     """The cost of taking a replica's adapter slot. It gathers an adapter's requests, until they
     are about to miss deadlines there."""

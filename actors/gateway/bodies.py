@@ -5,6 +5,7 @@ import codecs
 import itertools
 import math
 import re
+import time
 from array import array
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ SLOWEST_BYTES_PER_S = 10_000
 # What vLLM holds for a body: its bytes, the parsed JSON, the checked request and the prompt.
 COPIES_OF_BODY, ITEM_BYTES, NUMBER_BYTES = 4, 200, 50
 # How long vLLM keeps the event loop for each part of a request, on one core of a 2023 server.
-BYTE_S, ITEM_S, NUMBER_S, STREAM_S, LOGPROB_S = 3e-9, 2e-6, 3e-7, 2e-4, 4e-6
+BYTE_S, ITEM_S, NUMBER_S, STREAM_S, LOGPROB_S = 6e-9, 2e-6, 3e-7, 2e-4, 4e-6
 # A request that would keep the loop for longer than this goes to the helper process.
 HEAVY_S = 0.06
 # So does this much text: it is tokenized on a thread, but other prompts wait for that thread.
@@ -47,7 +48,8 @@ class Body:
     """
 
     def __init__(self, limits: Limits) -> None:
-        self.data = bytearray()
+        self.size = 0
+        self._pieces: list[bytes] = []
         self.items = self.numbers = self.text_bytes = 0
         self.limits = limits
         self._quotes = self._containers = self._depth = 0
@@ -55,21 +57,28 @@ class Body:
         self._utf8 = codecs.getincrementaldecoder("utf-8")()
 
     @property
+    def data(self) -> bytes:
+        self._pieces = [b"".join(self._pieces)]
+        return self._pieces[0]
+
+    @property
     def memory_bytes(self) -> int:
         values_bytes = ITEM_BYTES * self.items + NUMBER_BYTES * self.numbers
-        return COPIES_OF_BODY * len(self.data) + values_bytes
+        return COPIES_OF_BODY * self.size + values_bytes
 
     def add(self, piece: bytes) -> None:
         limits = self.limits
-        if len(self.data) + len(piece) > limits.body_bytes:
+        if self.size + len(piece) > limits.body_bytes:
             raise too_large(limits)
-        self.data += piece
+        self._pieces.append(piece)
+        self.size += len(piece)
         try:
             self._utf8.decode(piece)
         except UnicodeDecodeError:
             raise ApiError(400, "The body is not valid JSON: it is not UTF-8.") from None
-        # With these two escapes gone, every quote begins or ends a string.
-        plain = (self._backslash + piece).replace(b"\\\\", b"").replace(b'\\"', b"")
+        if b"\\" in (plain := self._backslash + piece):
+            # With these two escapes gone, every quote begins or ends a string.
+            plain = plain.replace(b"\\\\", b"").replace(b'\\"', b"")
         self._backslash = b"\\" if plain.endswith(b"\\") else b""
         parts, in_string = plain.split(b'"'), self._quotes % 2
         self._quotes += len(parts) - 1
@@ -98,17 +107,18 @@ class Form(Body):
 
     @property
     def memory_bytes(self) -> int:
-        return COPIES_OF_AUDIO * len(self.data)
+        return COPIES_OF_AUDIO * self.size
 
     def add(self, piece: bytes) -> None:
-        if len(self.data) + len(piece) > self.limits.body_bytes:
+        if self.size + len(piece) > self.limits.body_bytes:
             raise too_large(self.limits)
-        self.data += piece
+        self._pieces.append(piece)
+        self.size += len(piece)
 
     def check(self) -> "Asked":
         """vLLM parses the form, and checks the name again. This one only chooses where."""
         named = _MODEL_FIELD.search(self.data)
-        loop_s = FORM_BYTE_S * len(self.data)
+        loop_s = FORM_BYTE_S * self.size
         return Asked(
             1, False, loop_s, loop_s > HEAVY_S, named and named[1].decode(errors="replace")
         )
@@ -116,22 +126,27 @@ class Form(Body):
 
 def _is_base64(string: bytes) -> bool:
     """Only a guess, which decides nothing but where the request is handled."""
-    return len(string) > 1024 and string.isascii() and b" " not in string and b"\\u" not in string
+    return len(string) > 1024 and string.isascii() and b" " not in string and b"\\" not in string
 
 
 def too_large(limits: Limits) -> ApiError:
     return ApiError(413, f"The body is over the limit of {limits.body_bytes} bytes (body_bytes).")
 
 
-async def read_body(body: Body, headers: Headers, receive: Receive, memory: MemoryAccount) -> bool:
-    """Fills `body`, and charges `memory` as it goes. False if the client went away."""
+async def read_body(
+    body: Body, headers: Headers, receive: Receive, memory: MemoryAccount, turns: asyncio.Lock
+) -> "Asked | None":
+    """Fills and checks `body`, and charges `memory` as it goes. None if the client went away.
+
+    Large bodies take `turns`, so that the loop scans one piece at a time however many are coming.
+    """
     declared, limits = headers.get("content-length", ""), body.limits
     if declared.isdecimal() and int(declared[:20]) > limits.body_bytes:
         raise too_large(limits)
     now_s = asyncio.get_running_loop().time
     began_s = now_s()
     while True:
-        behind_s = began_s + len(body.data) / SLOWEST_BYTES_PER_S
+        behind_s = began_s + body.size / SLOWEST_BYTES_PER_S
         try:
             async with asyncio.timeout_at(min(now_s(), behind_s) + limits.upload_s):
                 message = await receive()
@@ -142,16 +157,25 @@ async def read_body(body: Body, headers: Headers, receive: Receive, memory: Memo
                 headers={"Connection": "close"},
             ) from None
         if message["type"] != "http.request":
-            return False
+            return None
         data = message.get("body", b"")
         for start in range(0, len(data), PIECE_BYTES):
             charged = body.memory_bytes
+            if body.size + len(data) > PIECE_BYTES:
+                async with turns:
+                    await asyncio.sleep(0)
             body.add(data[start : start + PIECE_BYTES])
             memory.charge(body.memory_bytes - charged, "its body")
-            if len(body.data) > PIECE_BYTES:
-                await asyncio.sleep(0)
         if not message.get("more_body"):
-            return True
+            break
+    if body.size <= PIECE_BYTES:
+        return body.check()
+    async with turns:
+        # A token takes several turns of the loop to deliver, so a long one is followed by a rest.
+        began_s = time.perf_counter()
+        asked = body.check()
+        await asyncio.sleep(time.perf_counter() - began_s)
+    return asked
 
 
 class Asked(NamedTuple):
@@ -212,7 +236,7 @@ def check_body(body: Body, limits: Limits) -> Asked:
         raise ApiError(400, "Speech output is not supported; ask for text.", param="modalities")
 
     streams = prompts * int(n)
-    loop_s = BYTE_S * len(body.data) + ITEM_S * body.items + NUMBER_S * body.numbers
+    loop_s = BYTE_S * body.size + ITEM_S * body.items + NUMBER_S * body.numbers
     loop_s += STREAM_S * streams + LOGPROB_S * n * _logprobs(fields, body, prompts)
     heavy = loop_s > HEAVY_S or body.text_bytes > HEAVY_TEXT_BYTES
     flex, model = _value(fields.service_tier) == FLEX_CLASS, _value(fields.model)

@@ -65,7 +65,7 @@ class HttpApp:
         self._memory = memory
         self._outcomes = outcomes
         self._open_streams = 0
-        self._turns = asyncio.Lock()
+        self._uploads, self._turns = asyncio.Lock(), asyncio.Lock()
         self._next_turn_s = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -118,16 +118,15 @@ class HttpApp:
             reserved += self._reserve(1)
             memory.charge(REQUEST_BYTES, "another request")
             body = (Form if path == FORM_ROUTE else Body)(self._limits)
-            if not await read_body(body, headers, receive, memory):
+            if not (asked := await read_body(body, headers, receive, memory, self._uploads)):
                 return
-            asked = body.check()
             caller.model, model = asked.model, self._catalog.find(path, asked.model)
             choose_class(caller, headers.get("x-service-class"), asked.flex, model.targets())
             reserved += self._reserve(asked.streams - 1, caller.best_effort)
             memory.share = BEST_EFFORT_SHARE if caller.best_effort else 1.0
             memory.charge(STREAM_BYTES * asked.streams, "its streams")
             # Once vLLM has taken the body, nothing here keeps it alive for the stream's duration.
-            unread = [bytes(body.data)]
+            unread = [body.data]
             del body
 
             async def replay() -> Message:

@@ -17,6 +17,8 @@ from actors.settings import StartupError
 BACKLOG = 4096
 # Longer than clients keep an idle connection, so that none sends on one that has just been closed.
 KEEP_ALIVE_S = 75
+# Reads of over this size share this speed, which takes about a third of a gateway's time.
+SMALL_BYTES, UPLOAD_BYTES_PER_S = 1 << 14, 1e8
 
 
 def is_loopback(host: str) -> bool:
@@ -65,11 +67,36 @@ class _Connection(H11Protocol):
     one that stops before or within its headers. Relies on uvicorn's `cycle` and keep-alive timer.
     """
 
+    next_turn_s = 0.0
+    _held: list[bytes] | None = None
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._time_out_if_idle()
 
     def data_received(self, data: bytes) -> None:
+        """Large reads take turns. Hundreds of uploads would otherwise fill one pass of the loop,
+        even refused ones, which uvicorn reads to the end so that their clients see the refusal."""
+        if self._held is None and len(data) > SMALL_BYTES:
+            now_s = self.loop.time()
+            turn_s = max(self.next_turn_s, now_s)
+            _Connection.next_turn_s = turn_s + len(data) / UPLOAD_BYTES_PER_S
+            if turn_s > now_s + 0.002:
+                self._held = []
+                self.loop.call_at(turn_s, self._take_held)
+        if self._held is None:
+            self._take(data)
+        else:
+            self._held.append(data)
+            self.flow.pause_reading()
+
+    def _take_held(self) -> None:
+        held, self._held = self._held or [], None
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            self._take(b"".join(held))
+
+    def _take(self, data: bytes) -> None:
         super().data_received(data)
         self._time_out_if_idle()
 

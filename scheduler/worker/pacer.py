@@ -149,6 +149,7 @@ class Pacer:
         budget_tokens, spare_ms, step_tokens = allowance
         chunks: list[Chunk] = []
         leaders: list[Prefill] = []
+        attached_tokens = 0
         for prompt in leaders_first(prompts, self.span_tokens):
             first = must_advance and not chunks
             tokens = self._tokens_within(prompt, spare_ms, step_tokens, must_advance=first)
@@ -160,6 +161,8 @@ class Pacer:
                 and shared_tokens(prompt, leaders, self.span_tokens) > prompt.computed_tokens
             ):
                 continue  # In the next step it will find this step's work in the cache.
+            if not prompt.started and attached_tokens >= TUNING.attached_tokens_per_step:
+                continue
             if not prompt.started and not space.start(prompt):
                 if prompt.due_ms < aged_before_ms and not space.empty:
                     # Smaller prompts would otherwise take each block as it comes free.
@@ -169,6 +172,7 @@ class Pacer:
                 continue
             chunk = next_chunk(prompt, tokens, self.reservations.for_prompt(prompt))
             chunks.append(chunk)
+            attached_tokens += 0 if prompt.started else prompt.computed_tokens
             if prompt.prefix_keys:
                 leaders.append(prompt)
             budget_tokens -= chunk.tokens

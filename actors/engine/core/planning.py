@@ -12,6 +12,7 @@ from vllm.v1.request import Request
 
 from actors.engine.core.adapters import Adapters, adapter_of
 from actors.engine.core.prompts import (
+    Alike,
     decodes_of,
     each_decode_of,
     prefill_of,
@@ -92,7 +93,8 @@ class StepPlanner:
 
     def all_work(self) -> tuple[Work, Work | None]:
         """The requests with a latency target, and the best-effort ones if there are any."""
-        return self._divide([self._prefill(request) for request in self._prompts()])
+        alike: Alike = {}
+        return self._divide([self._prefill(request, alike) for request in self._prompts()])
 
     def plan(self, now_ms: float) -> StepPlan:
         """This may preempt best-effort requests."""
@@ -127,9 +129,9 @@ class StepPlanner:
     def _prompts(self) -> list[Request]:
         return [*started_prompts(self._scheduler), *waiting_requests(self._scheduler)]
 
-    def _prefill(self, request: Request) -> Prefill:
+    def _prefill(self, request: Request, alike: Alike) -> Prefill:
         terms = self.terms[request.request_id]
-        return prefill_of(self._scheduler, request, terms.due_ms, terms.prefix_keys)
+        return prefill_of(self._scheduler, request, terms.due_ms, terms.prefix_keys, alike)
 
     def _divide(self, prefills: list[Prefill]) -> tuple[Work, Work | None]:
         running = self._scheduler.running
@@ -150,9 +152,10 @@ class StepPlanner:
     def _survey(self) -> tuple[Work, Work | None, Room]:
         """The requests that could run in this step, and the room that there is for prompts."""
         scheduler, free_blocks, prefills = self._scheduler, self.free_blocks, []
+        alike: Alike = {}
         for request in self._prompts():
             can_start = self._can_start(request)
-            prompt = self._prefill(request)
+            prompt = self._prefill(request, alike)
             if can_start and prompt.id not in self.passed_over:
                 prefills.append(prompt)
             elif prompt.started and prompt.id not in self.best_effort:

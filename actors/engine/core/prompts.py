@@ -14,6 +14,9 @@ from scheduler.kv_layout import KVLayout
 from scheduler.reservation import unwritten_tokens
 from scheduler.worker.chunks import Decodes, Prefill
 
+# Waiting prompts' progress, by their contents. A prompt's choices share one walk of the cache.
+Alike = dict[object, tuple[int, int]]
+
 
 def started_prompts(scheduler: Scheduler) -> list[Request]:
     if not scheduler._inflight_prefills:
@@ -41,17 +44,15 @@ def each_decode_of(running: Sequence[Request], layout: KVLayout | None) -> Decod
 
 
 def prefill_of(
-    scheduler: Scheduler, request: Request, due_ms: float, prefix_keys: Sequence[int]
+    scheduler: Scheduler, request: Request, due_ms: float, prefix_keys: Sequence[int], alike: Alike
 ) -> Prefill:
-    cache = scheduler.kv_cache_manager
-    tokens, computed = request.num_tokens, request.num_computed_tokens
-    hit = cache.empty_kv_cache_blocks
-    if not computed:
-        hit, computed, _ = cache.get_computed_blocks(request)
-    managers = zip(cache.coordinator.single_type_managers, hit.blocks, strict=True)
-    held_blocks = sum(_held_blocks(scheduler, m, request, found, computed) for m, found in managers)
-    if not request.num_computed_tokens and (offloader := offloader_of(scheduler)):
-        computed = offloader.cached_tokens(request, computed)  # These need blocks, but no prefill.
+    """`alike` starts empty for each pass over the prompts."""
+    tokens = request.num_tokens
+    if request.num_computed_tokens or not request.block_hashes or offloader_of(scheduler):
+        computed, held_blocks = _progress(scheduler, request)
+    else:
+        key = request.block_hashes[-1], tokens, request.prefix_cache_hit_limit
+        computed, held_blocks = alike[key] = alike.get(key) or _progress(scheduler, request)
     return Prefill(
         id=request.request_id,
         tokens=tokens,
@@ -67,6 +68,19 @@ def prefill_of(
         prefix_keys=prefix_keys,
         adapter=adapter_of(request),
     )
+
+
+def _progress(scheduler: Scheduler, request: Request) -> tuple[int, int]:
+    """The tokens that a prompt need not compute, and the blocks that it need not take."""
+    cache, computed = scheduler.kv_cache_manager, request.num_computed_tokens
+    hit = cache.empty_kv_cache_blocks
+    if not computed:
+        hit, computed, _ = cache.get_computed_blocks(request)
+    managers = zip(cache.coordinator.single_type_managers, hit.blocks, strict=True)
+    held_blocks = sum(_held_blocks(scheduler, m, request, found, computed) for m, found in managers)
+    if not request.num_computed_tokens and (offloader := offloader_of(scheduler)):
+        computed = offloader.cached_tokens(request, computed)  # These need blocks, but no prefill.
+    return computed, held_blocks
 
 
 def _held_blocks(

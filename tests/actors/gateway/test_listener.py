@@ -1,6 +1,9 @@
 import asyncio
+import os
 
+import httpx
 import pytest
+from starlette.requests import Request
 from starlette.responses import Response
 
 from actors.gateway.listener import Listener
@@ -21,4 +24,17 @@ async def test_a_connection_that_stops_half_way_is_closed(sent):
         await reader.read()
     assert reader.at_eof()
     writer.close()
+    await listener.close()
+
+
+@in_a_loop
+async def test_uploads_that_take_turns_arrive_whole_and_in_order():
+    async def echo(scope, receive, send):
+        await Response(await Request(scope, receive).body())(scope, receive, send)
+
+    listener = Listener(echo, "127.0.0.1", port := free_port(), 1)
+    bodies = [os.urandom(1 << 20) for _ in range(20)]
+    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
+        answers = await asyncio.gather(*(client.post("/", content=b, timeout=60) for b in bodies))
+    assert [answer.content for answer in answers] == bodies
     await listener.close()

@@ -231,3 +231,8 @@ def test_a_waiting_choice_lends_its_turn_to_the_one_that_is_computing_their_prom
     assert names(pacer.plan(STREAMS, ROOMY, [leader, follower], 0)) == ["leader"]
     stranger = replace(follower, prefix_keys=[*keys[:7], *range(100, 139)])
     assert names(pacer.plan(STREAMS, ROOMY, [leader, stranger], 0))[0] == "follower"
+
+
+def test_only_a_few_choices_of_a_long_cached_prompt_start_in_one_step():
+    choices = [prompt(str(n), 16_000, 15_984, started=False) for n in range(128)]
+    assert len(exact_pacer().plan(STREAMS, ROOMY, choices, 0)) == 7
