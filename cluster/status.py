@@ -87,16 +87,17 @@ def watch(console: Console, url: str, api_key: str | None) -> None:
 
 def render(cluster: dict[str, Any]) -> RenderableType:
     table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
-    for heading in ("replica", "state", "device"):
+    several = len(cluster.get("models", ())) > 1
+    for heading in ("replica", *["model"] * several, "state", "device"):
         # In a narrow terminal, only the device's name is cut short.
         table.add_column(heading, no_wrap=heading != "device")
     for heading in ("memory", "chunk", "grant", "running", "backlog", "KV", "gap"):
         table.add_column(heading, justify="right", no_wrap=True)
     warnings = []
-    for replica in sorted(cluster["replicas"], key=lambda r: (r["group"], r["id"])):
+    for replica in sorted(cluster["replicas"], key=lambda r: (r.get("model"), r["group"], r["id"])):
         used = 1 - replica["free_blocks"] / replica["total_blocks"]
         table.add_row(
-            Text(replica["id"]),
+            *(Text(replica[key]) for key in ("id", *["model"] * several)),
             Text(replica["state"], "green" if replica["state"] == "ready" else "yellow"),
             Text(replica["device"].removeprefix("NVIDIA "), no_wrap=True),
             gigabytes(replica["memory_bytes"]),
@@ -110,7 +111,7 @@ def render(cluster: dict[str, Any]) -> RenderableType:
             warnings.append(f"{replica['id']} cannot meet the gap target with this many streams.")
     for group, count in cluster.get("starting", {}).items():
         for _ in range(count):
-            table.add_row(Text(group, "dim"), Text("starting", "yellow"))
+            table.add_row(Text(group, "dim"), *[""] * several, Text("starting", "yellow"))
     queue = cluster["admission"]
     best_effort = queue.get("queued_best_effort")
     heading = (

@@ -202,7 +202,7 @@ class GatewayActor:
         link = self._models[0].streams.admission.link
         status = await link.ask("status") if link else None
         unusable = status is not None and b'"state":"unusable"' in status
-        return status if unusable or all(m.streams.can_serve for m in self._models) else None
+        return status if unusable or all(model.can_serve for model in self._models) else None
 
     async def _cards(self) -> list[dict[str, Any]]:
         return [card for model in self._models for card in await model.api.cards()]

@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+from rich.console import Console
+
 from actors.admission import status
 from actors.admission.model import ModelAdmission
 from actors.messages import (
@@ -14,6 +16,7 @@ from actors.messages import (
     Unusable,
     WorkerJoined,
 )
+from cluster.status import render
 from scheduler.targets import Targets
 from tests.scheduler.support import admission_over, no_room, report, ticket
 
@@ -51,3 +54,14 @@ def test_a_worker_that_no_gateway_can_use_says_why_in_its_log_the_status_and_the
     assert (replica["state"], replica["warnings"]) == ("unusable", [told.reason])
     samples = [s for m in status.gauges(cluster, True) for s in m.samples if s.value == 1]
     assert {"state": "unusable", "model": "chat"} in [sample.labels for sample in samples]
+
+
+def test_the_status_view_names_each_replica_s_model_if_there_are_several():
+    models = [joined(name, report()).model for name in ("chat", "embed")]
+    with (console := Console(width=120)).capture() as captured:
+        console.print(render(status.describe(models, Targets(), {}, 0)))
+    assert [line.split()[1] for line in captured.get().splitlines()[2:]] == [
+        "model",
+        "chat",
+        "embed",
+    ]

@@ -75,7 +75,15 @@ def test_cpu_config_answers_takes_a_target_in_place_and_stops_when_idle(serve, t
     serve.settle(replicas=1)
     assert engines() == before
 
-    # Any update stops the replica, and this one is what the next test needs.
+    # Serve itself would restart every actor at any change to the arguments.
+    (gateway,) = cluster()["gateways"]
+    config["applications"][0]["args"]["limits"] = {"n": 7}
+    (tmp_path / "changed.yaml").write_text(json.dumps(config))
+    serve.command("deploy", tmp_path / "changed.yaml")
+    wait_for(lambda: not alive([gateway["pid"]]), START_S, "the gateway to be replaced")
+    assert engines() == before
+
+    # A change to the engine's flags stops the replica, and this one is what the next test needs.
     serve.submit(modelled_release())
     wait_for(lambda: not before & engines(), START_S, "the drain to begin")
     wait_for(lambda: not alive(before), Timeouts().drain_s / 2, "an exit well within the drain")

@@ -2,7 +2,6 @@
 
 import contextlib
 import ssl
-import subprocess
 from typing import NamedTuple
 
 import httpx
@@ -10,6 +9,7 @@ import pytest
 
 from benchmarks.harness.servers import BIN, Server, free_port, modelled_flags, spawn
 from cluster.config import DEFAULT_MODEL
+from tests.certificates import write_certificate
 
 KEY, ORIGIN, NAME = "s3cret", "https://app.example", "acme/chat"
 
@@ -23,10 +23,7 @@ class Side(NamedTuple):
 @pytest.fixture(scope="package")
 def both(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parity")
-    key, certificate, config = folder / "key.pem", folder / "cert.pem", folder / "vllm.yaml"
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
-    make += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True)
+    (key, certificate), config = write_certificate(folder), folder / "vllm.yaml"
     config.write_text(
         "max-model-len: 32768\ndisable-log-stats: false\nenable-lora: false\n"
         "allowed-media-domains: []\nenable-request-id-headers: true\nhost: 127.0.0.1\n"

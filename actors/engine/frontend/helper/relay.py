@@ -147,6 +147,8 @@ class Helper:
                         if request := self._requests.get(number):
                             request.answered = True
                             request.replies.put_nowait(message)
+                        else:
+                            channel.send(protocol.Delivered(number))  # Nobody waits for it.
                 await asyncio.sleep(0)
         finally:
             if self._channel is channel:
