@@ -176,11 +176,11 @@ class Tuning:
     attached_tokens_per_step: int = 100_000
     """No more prompts start in a step once those that have started found this many tokens cached.
     The host visits each cached block, about 25 ms for these, and no step time accounts for that."""
-    adapter_slot_cost: float = 1.0
-    """The cost of taking a replica's adapter slot. It gathers an adapter's requests, until they
-    are about to miss deadlines there."""
-    adapter_load_cost: float = 0.03
-    """For each stream whose gap a load would overrun, and once more for the request itself."""
+    adapter_slot_cost: float = 0.1
+    """The cost of taking a replica's adapter slot. It gathers an adapter's requests."""
+    adapter_load_cost: float = 0.3
+    """For each stream whose gap a load would overrun, and once more for the request itself. One
+    slow gap spoils a short answer. The `adapters` benchmark chose both."""
     best_effort_spare_blocks: float = 0.05
     """Best-effort work leaves this share of a KV cache free. With less, most new prompts would
     preempt some of it; with more, it has too few streams to fill a step."""
