@@ -5,7 +5,7 @@ PYTHON_VERSIONS := 3.11 3.12 3.13 3.14
 
 CONDA ?= $(shell command -v micromamba || command -v mamba || echo conda)
 
-.PHONY: setup serve test check lint tools generate requirements check-requirements
+.PHONY: setup serve test test-kuberay check lint tools generate requirements check-requirements
 
 setup: $(VENV)/.installed
 
@@ -23,6 +23,10 @@ serve: setup
 test: setup tools
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+# The chart under KubeRay's own operator, which must be on PATH. See docs/development.md.
+test-kuberay: setup tools .tools/node/bin/kube-proxy
+	$(BIN)/pytest --exitfirst tests/kuberay
+
 check: lint
 	$(BIN)/pytest --numprocesses 2 -m "not engine" \
 		--ignore tests/actors/engine --ignore tests/benchmarks/modelled_gpu
@@ -34,11 +38,19 @@ lint: setup
 	$(BIN)/mypy
 
 # The programs that tests/deploy runs. Where one cannot be installed, its tests skip and name it.
-tools: .tools/conda/bin/helm .tools/debian/usr/bin/promtool
+tools: .tools/conda/bin/helm .tools/debian/usr/bin/promtool .tools/image-python/bin/python3
+
+FROM_CONDA := $(CONDA) create --quiet --yes --override-channels --channel conda-forge --prefix
 
 .tools/conda/bin/helm:
-	-$(CONDA) create --quiet --yes --prefix "$(CURDIR)/.tools/conda" --override-channels \
-		--channel conda-forge etcd kubernetes-server kubernetes-helm
+	-$(FROM_CONDA) "$(CURDIR)/.tools/conda" etcd kubernetes-server kubernetes-helm
+
+.tools/node/bin/kube-proxy:
+	-$(FROM_CONDA) "$(CURDIR)/.tools/node" kubernetes-node bubblewrap
+
+# The Python of the image's base.
+.tools/image-python/bin/python3:
+	-$(FROM_CONDA) "$(CURDIR)/.tools/image-python" python=3.14
 
 # conda-forge's Prometheus lacks promtool. Unpacking Debian's needs no root, and starts no service.
 .tools/debian/usr/bin/promtool:

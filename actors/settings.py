@@ -4,8 +4,10 @@ Each `Section` is also a part of the configuration, in `cluster.config`. Their
 docstrings are the descriptions in docs/configuration.md and in the chart's schema.
 """
 
+import contextlib
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import (
@@ -94,6 +96,8 @@ class ApiKey(Section):
     """The key itself. If the configuration is stored anywhere, use `env` instead."""
     env: str | None = Field(default=None, min_length=1)
     """The environment variable that holds the key, on the gateways' nodes."""
+    file: str | None = Field(default=None, min_length=1)
+    """The file that holds the key, on the gateways' nodes. They read it again every 2 s."""
     tenant: str | None = Field(default=None, max_length=128)
     """The tenant of this key's requests. With several keys, the default is one tenant for each."""
     best_priority: int | None = None
@@ -107,13 +111,16 @@ class ApiKey(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
-        if (self.key is None) == (self.env is None):
-            raise ValueError("give either `key` or `env`")
+        if [self.key, self.env, self.file].count(None) != 2:
+            raise ValueError("give either `key` or `env` or `file`")
         return self
 
     def reveal(self) -> str:
-        """The key as a client sends it: a header cannot begin or end with white space."""
+        """The key as a client sends it, with no white space around it. Empty if it is missing."""
         secret = self.key.get_secret_value() if self.key else os.environ.get(self.env or "", "")
+        if self.file is not None:
+            with contextlib.suppress(OSError, UnicodeDecodeError):
+                secret = Path(self.file).read_text(encoding="utf-8-sig")
         return secret.strip()
 
 
@@ -161,7 +168,7 @@ class Timeouts(Section):
     gateway_drain_s: PositiveFloat = 600
     """How long a stopping gateway lets its streams finish. The rest are then cut off."""
     notice_s: float = Field(default=0, ge=0)
-    """How long a stopping gateway fails `/health`, to warn a load balancer, before it drains."""
+    """How long a load balancer needs to notice that a gateway has started, or is stopping."""
     failover_s: PositiveFloat = 300
     """How long a stream that has lost its worker waits for another before it fails."""
     stall_s: float = Field(default=60, ge=2)
@@ -202,3 +209,4 @@ class GatewaySettings:
     limits: Limits
     targets: Targets
     request_log: str | None
+    api_keys_file: str | None = None

@@ -24,6 +24,9 @@ from scheduler.targets import Targets
 SHUTDOWN_MARGIN_S = 10
 # An actor is tied to a node by taking a sliver of a resource that only that node has.
 SLIVER = 0.001
+# Serve also gives up after RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT failed starts for each replica.
+# With this limit out of the way, that variable alone decides.
+MOST_FAILED_STARTS = 10**9
 HEAD_NODE = {ray_compat.HEAD_NODE_RESOURCE: SLIVER}
 
 
@@ -69,7 +72,7 @@ def application(
         node = {ray_compat.node_resource(gateway_node): SLIVER}
     gateway = settings.GatewaySettings(
         *(served, config.host, config.port, config.api_keys),
-        *(config.limits, config.targets, config.request_log),
+        *(config.limits, config.targets, config.request_log, config.api_keys_file),
     )
     deployment = serve.deployment(
         serve.ingress()(GatewayActor),
@@ -102,6 +105,7 @@ def _options(
     runtime_env = {"env_vars": environment}
     return {
         "ray_actor_options": {"num_cpus": 0, "runtime_env": runtime_env} | actor_options,
+        "max_constructor_retry_count": MOST_FAILED_STARTS,
         "health_check_period_s": 1,
         "health_check_timeout_s": max(config.timeouts.link_s, 30),
         "graceful_shutdown_wait_loop_s": 0.1,

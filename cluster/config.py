@@ -147,6 +147,8 @@ class Config(TargetSettings):
     """Stores multimodal (M-RoPE) positions compactly. Default: on for CPU, off for CUDA."""
     api_keys: list[ApiKey] = Field(default=[])
     """The keys that clients may use. Default: `PACELINE_API_KEY` or `VLLM_API_KEY`, if set."""
+    api_keys_file: str | None = Field(default=None, min_length=1)
+    """In place of `api_keys`, a YAML file with that list. Gateways read it again every 2 s."""
     request_log: str | None = Field(default=None, min_length=1)
     """A file on each gateway's node, to which it adds a JSON line for every request."""
     groups: Groups = Field(default={DEFAULT_GROUP: WorkerGroup()})
@@ -227,6 +229,12 @@ class Config(TargetSettings):
                 "replicas": self.replicas or 1,
             }
         )
+
+    @model_validator(mode="after")
+    def _one_list_of_keys(self) -> Self:
+        if self.api_keys and self.api_keys_file:
+            raise ValueError("give either `api_keys` or `api_keys_file`")
+        return self
 
     @model_validator(mode="after")
     def _known_classes(self) -> Self:

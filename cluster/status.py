@@ -12,7 +12,6 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from actors.gateway.access import configured_keys
 from actors.vllm_flags import SSL_CERTFILE
 from cluster.config import Config
 from cluster.traffic import Traffic
@@ -31,10 +30,6 @@ def url_of(config: Config) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     scheme = "https" if SSL_CERTFILE.value(config.vllm_args) else "http"
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{config.port}"
-
-
-def first_key(config: Config) -> str | None:
-    return next((key.reveal() for key in configured_keys(config.api_keys)), None)
 
 
 def base_url(url: str) -> str:

@@ -4,17 +4,24 @@
 FROM vllm/vllm-openai:v0.35.0
 
 WORKDIR /opt/paceline
-# The pins first, so that a change to the code rebuilds only the last layers.
+# The base has a CUDA stack and an NCCL of its own, so each of its packages stays as it is. Our pins
+# apply to the rest, except OpenTelemetry's, whose parts must match those that the base has.
 COPY pyproject.toml requirements.txt ./
-RUN uv pip install --system --no-cache --compile-bytecode -r pyproject.toml -c requirements.txt
+RUN uv pip list --system --python python3 --format freeze > base.txt \
+    && { sed 's/==.*/==/; s/^/^/' base.txt; echo '^opentelemetry-'; } \
+        | grep --invert-match --file - requirements.txt > added.txt \
+    && uv pip install --system --python python3 --no-cache --compile-bytecode \
+        -r pyproject.toml -c base.txt -c added.txt
 
 COPY README.md LICENSE ./
 COPY scheduler scheduler
 COPY actors actors
 COPY cluster cluster
-RUN uv pip install --system --no-cache --compile-bytecode --no-deps . \
-    && useradd --uid 10001 --user-group --create-home paceline
+# KubeRay's job that cleans up Redis runs `python`, which the base lacks.
+RUN uv pip install --system --python python3 --no-cache --compile-bytecode --no-deps . \
+    && ln --symbolic --force python3 "$(dirname "$(command -v python3)")/python"
 
+RUN useradd --uid 10001 --user-group --create-home paceline
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001
 ENV HOME=/home/paceline VLLM_NO_USAGE_STATS=1

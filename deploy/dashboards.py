@@ -54,9 +54,10 @@ def _queries(legends: dict[str, str]) -> list[prometheus.Dataquery]:
 
 def number(title: str, unit: str, description: str, query: str) -> Panel:
     panel = stat.Panel().title(title).description(description).unit(unit).span(4).height(4)
-    latest = common.ReduceDataOptions().calcs(["lastNotNull"])
+    latest = common.ReduceDataOptions().calcs(["last"])
     panel = panel.color_mode(BigValueColorMode.NONE).reduce_options(latest)
-    return panel.datasource(SOURCE).targets([*_queries({title: query})])
+    # Over a range, a cluster that has gone silent would go on showing its last good value.
+    return panel.datasource(SOURCE).targets([q.instant() for q in _queries({title: query})])
 
 
 def graph(title: str, unit: str, description: str, legends: dict[str, str]) -> Panel:
@@ -179,7 +180,8 @@ def overview() -> dashboard.Dashboard:
         ),
     ]
     rows = {"Now": headline, "Latency": latency, "Traffic": traffic}
-    rows |= {"Classes and tenants": _classes_and_tenants(), "Faults": faults}
+    rows |= {"Classes and tenants": _classes_and_tenants(), "Models and adapters": _models()}
+    rows |= {"Faults": faults}
     return _dashboard("paceline-overview", "Paceline: cluster", rows)
 
 
@@ -219,6 +221,43 @@ def _classes_and_tenants() -> list[Panel]:
                 "on replicas": total("paceline_replica_best_effort_requests"),
             },
         ),
+    ]
+
+
+def _models() -> list[Panel]:
+    def by_model(title: str, unit: str, description: str, query: str) -> Panel:
+        return graph(title, unit, description, {"{{model}}": query})
+
+    adapters = f"max by (model, state) ({series('paceline_adapters')})"
+    return [
+        by_model(
+            "Goodput by model", "reqps", "Streams that met their targets.", rate(GOOD, "model")
+        ),
+        by_model(
+            "Attainment by model",
+            "percentunit",
+            "Their share, cancelled aside.",
+            f"{rate(GOOD, 'model')} / {rate(JUDGED, 'model')}",
+        ),
+        by_model(
+            "Queued by model",
+            "short",
+            "Requests that wait for a replica.",
+            total("paceline_queued_requests", "model"),
+        ),
+        by_model(
+            "Replicas by model",
+            "short",
+            "Ready for new requests. A model that has scaled to zero has none.",
+            total('paceline_replicas{state="ready"}', "model"),
+        ),
+        graph(
+            "Adapters",
+            "short",
+            "A gateway cannot find or read a broken one.",
+            {"{{model}} {{state}}": adapters},
+        ),
+        replicas("Adapters loaded", "short", "On each replica.", gauge("adapters")),
     ]
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, create_model
 
 from actors.settings import ApiKey
-from cluster.config import Autoscaling, Config, GroupName, WorkerGroup
+from cluster.config import Config, GroupName, Model, ServedName, WorkerGroup
 
 # The API server checks what is inside one of Kubernetes's own objects.
 Object = dict[str, Any]
@@ -86,6 +86,9 @@ class Kubernetes(_Section):
     hfTokenSecret: SecretKey | None = None
     rayTokenSecret: str
     modelCache: Object
+    # These two have defaults, because `--reuse-values` leaves out what an older chart lacked.
+    compileCache: Object = {}
+    keySecrets: list[str] = []
     env: list[Object]
     podAnnotations: Labels
     head: Pod
@@ -118,33 +121,30 @@ class _KeySource(_Section):
     secret: SecretKey
 
 
-class _Autoscaling(Autoscaling):
-    # The chart sets the counts in `deployments`, where a gateway cannot see that it must wake one.
-    min_replicas: PositiveInt = 1
-    """The group never shrinks below this many replicas."""
-
-
 def schema() -> dict[str, Any]:
-    key = _extend(_KeySource, ApiKey, {"key", "env"})
+    key = _extend(_KeySource, ApiKey, {"key", "env", "file"})
     # A pod holds one replica, so its selectors and resources take the place of Ray's.
     placement = {"accelerator_type", "resources", "cpus"}
-    group = _extend(
-        WorkerPod, WorkerGroup, placement, vllm_args=Flags, autoscaling=_Autoscaling | None
-    )
+    group = _extend(WorkerPod, WorkerGroup, placement, vllm_args=Flags)
+    groups: Any = dict[GroupName, group]  # type: ignore[valid-type]
+    model = _extend(WorkerPod, Model, set(), vllm_args=Flags, groups=groups)
     values = _extend(
         Kubernetes,
         Config,
-        {"host", "port", "models"},
+        {"host", "port", "api_keys_file"},
         # With `auto`, the choice would depend on which pods happened to be up first.
         device=Literal["gpu", "cpu"],
         # The chart makes a pod for each gateway, so it must know their number.
         gateways=PositiveInt,
         vllm_args=Flags,
         api_keys=list[key],  # type: ignore[valid-type]
-        groups=dict[GroupName, group],  # type: ignore[valid-type]
+        groups=groups,
+        models=dict[ServedName, model],  # type: ignore[valid-type]
     )
     document: dict[str, Any] = values.model_json_schema()
-    # Without this, the schema would accept any group or class whose name breaks the pattern.
-    for named in ("groups", "classes", "adapters"):
-        document["properties"][named]["additionalProperties"] = False
+    # Without this, the schema would accept any group, class or model whose name breaks the pattern.
+    for section in document, document["$defs"]["Model"]:
+        for field in section["properties"].values():
+            if "patternProperties" in field:
+                field["additionalProperties"] = False
     return document

@@ -36,6 +36,7 @@ REPLICA_GAUGES = {
     "reserved_blocks": ("reserved_blocks", 1, "Free KV blocks kept for running streams."),
     "step_error_ratio": ("step_error", 1, "Relative error of the step-time model."),
     "gap_target_seconds": ("gap_ms", 0.001, "The longest wait between tokens that it aims for."),
+    "adapters": ("adapters", 1, "LoRA adapters that it has loaded."),
     "missing_gap": ("missing_gap", 1, "1 while its decodes alone overrun the gap target."),
 }
 

@@ -21,36 +21,52 @@ def configured_keys(keys: Sequence[ApiKey]) -> list[ApiKey]:
 
 
 def key_faults(keys: Sequence[ApiKey]) -> list[str]:
-    sources = {n: key.env for n, key in enumerate(keys, 1) if not key.reveal()}
-    return [
-        f"API key {number} cannot be used: {f'the variable {name}' if name else 'it'} is empty."
-        for number, name in sources.items()
-    ]
+    return [_fault(number, key) for number, key in enumerate(keys, 1) if not key.reveal()]
+
+
+def _fault(number: int, key: ApiKey) -> str:
+    cause = f"the variable {key.env} is empty" if key.env else "it is empty"
+    if key.file:
+        cause = f"the file {key.file} is missing, empty or not UTF-8 text"
+    return f"API key {number} cannot be used: {cause}."
 
 
 class Keyring:
-    """Holds the digest of each API key. With no keys, it lets every request in."""
+    """Holds the digest of each API key. If it is made with none, it lets every request in."""
 
-    def __init__(self, keys: Sequence[ApiKey]) -> None:
-        if faults := key_faults(keys):
-            raise StartupError(" ".join(faults))
+    def __init__(self, keys: Sequence[ApiKey], *, locked: bool = False) -> None:
+        """With `locked`, it asks for a key even while it has none."""
+        self.locked = locked or bool(keys)
         self._keys: list[tuple[bytes, ApiKey, Quota | None]] = []
+        # A missing file is a revoked key, which must not keep a gateway from starting.
+        if any(not key.file and not key.reveal() for key in keys):
+            raise StartupError(" ".join(key_faults(keys)))
+        self.replace(keys)
+
+    def replace(self, keys: Sequence[ApiKey]) -> list[str]:
+        """Takes those of the keys that can be read, and says what is wrong with the others."""
+        usable, faults = [], []
         for number, key in enumerate(keys, 1):
-            secret = key.reveal()
+            if not (secret := key.reveal()):
+                faults.append(_fault(number, key))
+                continue
             if len(keys) > 1:
                 # Otherwise one client could claim another's tenant, or a more urgent priority.
                 tenant, best = key.tenant or f"key-{number}", key.best_priority or 0
                 key = key.model_copy(update={"tenant": tenant, "best_priority": best})
-            limit = key.tokens_per_minute
-            quota = Quota(f"key-{number}", limit) if limit else None
-            self._keys.append((_digest(secret.encode()), key, quota))
+            digest, limit = _digest(secret.encode()), key.tokens_per_minute
+            # Not named by its number, which changes when an earlier key is removed.
+            quota = Quota(digest[:8].hex(), limit) if limit else None
+            usable.append((digest, key, quota))
+        self._keys = usable
+        return faults
 
     @property
     def tenants(self) -> list[str]:
         return [key.tenant for _, key, _ in self._keys if key.tenant]
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
-        key, quota = self._find(headers) if self._keys else (None, None)
+        key, quota = self._find(headers) if self.locked else (None, None)
         tenant = (key and key.tenant) or headers.get("x-tenant", "")
         if len(tenant) > MAX_TENANT_CHARACTERS:
             raise ApiError(

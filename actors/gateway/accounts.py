@@ -62,9 +62,15 @@ class Accounts:
             ["tenant", "kind"],
             registry=registry,
         )
-        self._labelled = set(tenants) or {UNNAMED_TENANT}
-        self._most_labels = len(self._labelled) + MOST_UNLISTED_TENANTS
-        for tenant in self._labelled:
+        self._labelled: set[str] = set()
+        self._most_labels = MOST_UNLISTED_TENANTS
+        self.expect(set(tenants) or {UNNAMED_TENANT})
+
+    def expect(self, tenants: Iterable[str]) -> None:
+        """Gives each of these tenants series of its own."""
+        for tenant in set(tenants) - self._labelled:
+            self._labelled.add(tenant)
+            self._most_labels += 1
             for kind in TOKEN_KINDS:
                 self._tokens.labels(tenant, kind)
 

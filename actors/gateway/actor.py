@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, Gauge
+from prometheus_client.core import GaugeMetricFamily, Metric
 from ray.serve.handle import DeploymentHandle
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from actors import metrics
 from actors.background import Background
-from actors.gateway.access import Keyring, configured_keys
 from actors.gateway.catalog import Catalog
 from actors.gateway.errors import ApiError
 from actors.gateway.http import HttpApp
+from actors.gateway.key_files import KeyFiles
 from actors.gateway.listener import is_loopback
 from actors.gateway.memory import MemoryBudget
 from actors.gateway.outcomes import Outcomes
@@ -51,9 +52,9 @@ class GatewayActor:
     ) -> None:
         """`workers` has each model's groups. Serve deploys them, and stops them after gateways."""
         prepare_replica()
-        keys = configured_keys(settings.api_keys)
-        keyring = Keyring(keys)
-        if not keys and (settings.port is None or not is_loopback(settings.host)):
+        keys = KeyFiles(settings.api_keys, settings.api_keys_file)
+        keyring = keys.keyring
+        if not keyring.locked and (settings.port is None or not is_loopback(settings.host)):
             logger.warning("No API key is set: anyone who can reach this cluster can use it.")
 
         # Here, so that whoever only builds the Serve application need not import vLLM.
@@ -95,9 +96,11 @@ class GatewayActor:
         if not self._models:
             raise StartupError(next(iter(self._catalog.broken.values())))
         background.start("retry of models", self._retry_models())
+        if keys.can_change:
+            background.start("watch on keys", keys.follow(self._expect_tenants))
 
         pages = dict.fromkeys(("/health", "/ping"), self._health)
-        pages |= {"/metrics": self._metrics, "/cluster": self._cluster}
+        pages |= {"/ready": self._ready, "/metrics": self._metrics, "/cluster": self._cluster}
         checks = keyring, settings.limits, memory, self._outcomes
         api = self._models[0].api
         self._http = api.front(
@@ -108,6 +111,14 @@ class GatewayActor:
         )
         self._notice_s = timeouts.notice_s
         self._stopping = False
+        if self._listener is not None and timeouts.notice_s:
+            self._listener.limit_age_of_connections()
+            # Once this returns, Serve may stop an old gateway, and KubeRay leave an old cluster.
+            await asyncio.sleep(timeouts.notice_s)
+
+    def _expect_tenants(self, tenants: list[str]) -> None:
+        for model in self._models:
+            model.destination.accounts.expect(tenants)
 
     def _prepare(self, own: ModelSettings) -> "ServedModel | None":
         from actors.gateway.model import ServedModel
@@ -193,9 +204,19 @@ class GatewayActor:
         for model, own in zip(self._models, terms, strict=True):
             labels = {"model": own.name} if own.labelled else {}
             families += metrics.labelled(model.collect(), **labels)
+        families += self._availability()
         if terms[0].labelled:
             families += self._outcomes.collect_for_no_model()
         return metrics.pack(families, gateway=name_of(self._endpoint.address))
+
+    def _availability(self) -> list[Metric]:
+        """Admission cannot tell a model that sleeps from one that is down, nor see a broken one."""
+        gauge = GaugeMetricFamily("paceline_model_available", "1 if it has or can wake a replica.")
+        served = [model.settings.terms for model in self._models if model.can_serve]
+        for terms in (own.terms for own in self._settings.models):
+            labels = {"model": terms.name} if terms.labelled else {}
+            gauge.add_sample(gauge.name, labels, float(terms in served))
+        return [gauge]
 
     async def cluster_if_ready(self) -> bytes | None:
         """For `paceline serve`, which may lack the certificate that the port asks of clients."""
@@ -213,6 +234,12 @@ class GatewayActor:
         if not any(model.can_serve for model in self._models):
             raise ApiError(503, "No replica is ready.")
         return Response()
+
+    async def _ready(self) -> Response:
+        """With no replica anywhere, a gateway is still wanted: to say so, and for its metrics."""
+        if not self._stopping and any(model.has_no_replica for model in self._models):
+            return Response()
+        return await self._health()
 
     async def _cluster(self) -> Response:
         link = self._models[0].streams.admission.link

@@ -27,7 +27,7 @@ from actors.settings import Limits
 
 VLLM_ROUTES = dict.fromkeys(MODEL_ROUTES, "POST")
 VLLM_ROUTES |= dict.fromkeys(("/v1/models", "/v1/models/NAME", "/version"), "GET")
-KEYLESS_ROUTES = ("/health", "/ping", "/metrics", "/version")
+KEYLESS_ROUTES = ("/health", "/ping", "/ready", "/metrics", "/version")
 REFUSAL_REASONS = {401: "unauthorized", 403: "unauthorized", 429: "gateway_full"}
 # Best-effort requests may fill a gateway only to this share of `open_requests` and of its memory.
 BEST_EFFORT_SHARE = 0.75

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import hashlib
 import ipaddress
+import math
 import socket
 from collections.abc import Iterator
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.flow_control import CLOSE_HEADER
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from actors.settings import StartupError
@@ -17,6 +19,9 @@ from actors.settings import StartupError
 BACKLOG = 4096
 # Longer than clients keep an idle connection, so that none sends on one that has just been closed.
 KEEP_ALIVE_S = 75
+# Behind a load balancer, a connection this old is closed after its next answer. Its client would
+# otherwise stay with a gateway that the balancer has left.
+CONNECTION_AGE_S = 30
 # Reads of over this size share this speed, which takes about a third of a gateway's time.
 SMALL_BYTES, UPLOAD_BYTES_PER_S = 1 << 14, 1e8
 
@@ -68,10 +73,12 @@ class _Connection(H11Protocol):
     """
 
     next_turn_s = 0.0
+    most_age_s = math.inf
     _held: list[bytes] | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._made_s = self.loop.time()
         self._time_out_if_idle()
 
     def data_received(self, data: bytes) -> None:
@@ -97,7 +104,11 @@ class _Connection(H11Protocol):
             self._take(b"".join(held))
 
     def _take(self, data: bytes) -> None:
+        before = self.cycle
         super().data_received(data)
+        age_s = self.loop.time() - self._made_s
+        if self.cycle is not before and age_s >= self.most_age_s:
+            self.cycle.default_headers = [*self.cycle.default_headers, CLOSE_HEADER]
         self._time_out_if_idle()
 
     def _time_out_if_idle(self) -> None:
@@ -112,10 +123,15 @@ class Listener:
     def __init__(self, app: ASGIApp, host: str, port: int, drain_s: float, **options: Any) -> None:
         """`options` are uvicorn's."""
         options.setdefault("timeout_keep_alive", KEEP_ALIVE_S)
+
+        class Connection(_Connection):
+            """This listener's own."""
+
+        self._connections = Connection
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=_Connection,
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -130,6 +146,9 @@ class Listener:
         """What reloads `tls` when its files change, if anything does."""
         self._server = uvicorn.Server(config)
         self._serving = asyncio.create_task(self._server.serve([bind(host, port, shared=True)]))
+
+    def limit_age_of_connections(self, age_s: float = CONNECTION_AGE_S) -> None:
+        self._connections.most_age_s = age_s
 
     @property
     def died(self) -> bool:

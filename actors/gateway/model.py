@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from prometheus_client.metrics_core import Metric
+from prometheus_client.core import GaugeMetricFamily, Metric
 from ray.serve.handle import DeploymentHandle
 
 from actors.background import Background
@@ -89,6 +89,11 @@ class ServedModel:
         asleep = self.settings.may_sleep and self.streams.admission.link is not None
         return not self.api.broken and (self.streams.can_serve or asleep)
 
+    @property
+    def has_no_replica(self) -> bool:
+        """By admission's word, so not merely because this gateway is cut off."""
+        return self.streams.admission.link is not None and not self.streams.peers.workers
+
     def receive(self, link: Link, message: Message) -> None:
         if isinstance(message, Output):
             self._core.accept(message.payload, self.streams)
@@ -103,6 +108,11 @@ class ServedModel:
     def collect(self) -> Iterator[Metric]:
         yield from self.outcomes.registry.collect()
         yield from self.api.collect(self.streams.waiting)
+        adapters = GaugeMetricFamily("paceline_adapters", "LoRA adapters.", labels=["state"])
+        broken = sum(fault is not None for fault in self.destination.adapters.values())
+        adapters.add_metric(["ready"], len(self.destination.adapters) - broken)
+        adapters.add_metric(["broken"], broken)
+        yield adapters
 
     async def set_adapters(self, sources: Mapping[str, str]) -> None:
         self._sources = self.api.flagged_adapters | dict(sources)

@@ -41,6 +41,7 @@ from actors.replica import node_address, own_address
 from actors.settings import EngineSettings, StartupError, Timeouts
 from actors.worker.compilers import CompilerMeter
 from actors.worker.engine_process import EngineProcess
+from actors.worker.readiness import open_ready_port
 from actors.worker.watchdog import QUIET_S, Watchdog
 from scheduler.worker.quarantine import Quarantine
 
@@ -65,6 +66,7 @@ class WorkerActor:
         prepare_replica()
         self._engine = await EngineProcess.start(settings)
         ready = await self._await_engine()
+        self._ready_port = await open_ready_port()
         self._timeouts = timeouts
         self._client_numbers = itertools.count(1)
         self._clients: dict[Link, int] = {}
@@ -99,6 +101,7 @@ class WorkerActor:
         """Serve's graceful stop. Streams that outlast it carry on elsewhere."""
         if not hasattr(self, "_admission") or self._stopped:
             return
+        self._close_ready_port()
         self._engine.send(Drain())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._timeouts.drain_s):
@@ -147,6 +150,10 @@ class WorkerActor:
                 raise StartupError(reason)
         raise StartupError(_describe_exit(await self._engine.stop()))
 
+    def _close_ready_port(self) -> None:
+        if self._ready_port is not None:
+            self._ready_port.close()
+
     def _start(self, runs: list[Run]) -> None:
         for run in runs:
             self._engine.send(run)
@@ -184,6 +191,7 @@ class WorkerActor:
         if self._stopped:
             return
         self._stopped = True
+        self._close_ready_port()
         self._background.fail(reason)
         logger.warning(reason)
         for link in self._clients:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from actors.gateway.access import key_faults
+from actors.gateway.key_files import listed_keys
+from actors.settings import StartupError
 from cluster.config import ConfigError, validate
 from cluster.launch.download import missing_folder
 from cluster.launch.flag_check import FlagCheck, sections
@@ -19,7 +21,10 @@ def faults_of(values: Mapping[str, Any]) -> list[str]:
 
 def _config_faults(values: Mapping[str, Any]) -> list[str]:
     try:
-        return key_faults(validate(values).api_keys)
+        config = validate(values)
+        return key_faults(listed_keys(config.api_keys, config.api_keys_file))
+    except StartupError as error:
+        return [str(error)]
     except ConfigError as error:
         # pydantic compares settings with one another only once each is valid alone.
         rest = {name: value for name, value in values.items() if name not in error.settings}

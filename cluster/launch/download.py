@@ -4,7 +4,6 @@ import fnmatch
 import os
 from pathlib import Path
 
-import httpx
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
 from actors.vllm_flags import DOWNLOAD_DIR, HF_TOKEN, LOAD_FORMAT, REVISION
@@ -22,7 +21,7 @@ def model_exists(name: str) -> bool:
         if isinstance(try_to_load_from_cache(repository, "config.json"), str):
             return True
         return "/" in repository and HfApi().repo_exists(repository)
-    except (OSError, httpx.HTTPError, errors.HFValidationError):
+    except (OSError, errors.HTTPError, errors.HFValidationError):
         return False
 
 
@@ -62,5 +61,5 @@ def fetch_model(config: Config) -> None:
             f"{model!r} is neither a folder nor a model on Hugging Face. "
             "Check the name, or set HF_TOKEN if it is private."
         ) from None
-    except (OSError, httpx.HTTPError) as error:
+    except (OSError, errors.HTTPError) as error:
         raise ConfigError(f"{model!r} is not here, and cannot be fetched: {error}") from None

@@ -168,9 +168,11 @@ class Driver:
 
 def _with_keys_from_here(config: Config) -> Config:
     """The actors of a joined Ray have its environment, in which these keys may not be set."""
+    if config.api_keys_file:
+        return config
     keys = [
         key.model_copy(update={"key": SecretStr(secret), "env": None})
-        if (secret := key.reveal())
+        if not key.file and (secret := key.reveal())
         else key
         for key in configured_keys(config.api_keys)
     ]

@@ -7,6 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
+from actors.gateway.access import configured_keys
 from actors.gateway.listener import is_loopback
 from cluster import status
 from cluster.config import Config
@@ -36,7 +37,8 @@ class Screen(contextlib.AbstractContextManager["Screen"]):
 
     def show_summary(self, config: Config, cluster: dict[str, Any], log_name: str) -> None:
         self._stop_spinner()
-        say, url, has_key = self._console.print, status.url_of(config), status.first_key(config)
+        say, url = self._console.print, status.url_of(config)
+        has_key = config.api_keys_file or configured_keys(config.api_keys)
         say(
             f"\nPaceline is serving {', '.join(config.models) or config.model} at {url}\n",
             style="bold green",

@@ -159,3 +159,88 @@ tests:
           - exp_labels: {job: paceline, severity: warning}
             exp_annotations:
               summary: Streams of paceline keep losing their workers.
+
+  - name: A model that sleeps is not down, and one that cannot be loaded is
+    interval: 1m
+    input_series:
+      - series: paceline_replicas{job="paceline", model="asleep", state="ready"}
+        values: 0x5
+      - series: paceline_model_available{job="paceline", model="asleep"}
+        values: 1x5
+      - series: paceline_model_available{job="paceline", model="broken"}
+        values: 0x5
+    alert_rule_test:
+      - alertname: PacelineNoReplica
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {job: paceline, model: broken, severity: critical}
+            exp_annotations:
+              summary: No replica of paceline for broken is ready.
+
+  - name: A busy class does not hide a small one that is late
+    interval: 1m
+    input_series:
+      - series: paceline_requests_total{job="paceline", class="default", outcome="good"}
+        values: 0+1000x20
+      - series: paceline_requests_total{job="paceline", class="agent", outcome="late"}
+        values: 0+5x20
+    alert_rule_test:
+      - alertname: PacelineMissingTargets
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: paceline, class: agent, severity: warning}
+            exp_annotations:
+              summary: 100% of the agent streams of paceline miss a latency target.
+
+  - name: A burst over a rate limit passes, and half an hour of it does not
+    interval: 1m
+    input_series:
+      - series: paceline_refusals_total{job="paceline", reason="rate_limited"}
+        values: 0 40x39 41+1x40
+    alert_rule_test:
+      - {alertname: PacelineRateLimiting, eval_time: 35m, exp_alerts: []}
+      - alertname: PacelineRateLimiting
+        eval_time: 75m
+        exp_alerts:
+          - exp_labels: {job: paceline, severity: info}
+            exp_annotations:
+              summary: A tenant of paceline keeps running into its key's tokens_per_minute.
+
+  - name: A long best-effort queue is fine while it moves
+    interval: 1m
+    input_series:
+      - series: paceline_queued_best_effort_requests{job="paceline"}
+        values: 500x90
+      - series: paceline_requests_total{job="paceline", outcome="done"}
+        values: 0+1x40 40x50
+    alert_rule_test:
+      - {alertname: PacelineBestEffortStarved, eval_time: 40m, exp_alerts: []}
+      - alertname: PacelineBestEffortStarved
+        eval_time: 85m
+        exp_alerts:
+          - exp_labels: {job: paceline, severity: info}
+            exp_annotations:
+              summary: Best-effort requests wait in paceline, and none finishes.
+
+  - name: A replica stays unusable, and an adapter stays broken
+    interval: 1m
+    input_series:
+      - series: paceline_replicas{job="paceline", state="unusable"}
+        values: 0x4 1x20
+      - series: paceline_adapters{job="paceline", state="broken"}
+        values: 0x4 1x20
+    alert_rule_test:
+      - {alertname: PacelineUnusableReplica, eval_time: 12m, exp_alerts: []}
+      - {alertname: PacelineBrokenAdapter, eval_time: 8m, exp_alerts: []}
+      - alertname: PacelineUnusableReplica
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: paceline, severity: warning}
+            exp_annotations:
+              summary: A replica of paceline holds a device and gets no requests.
+      - alertname: PacelineBrokenAdapter
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: paceline, severity: warning}
+            exp_annotations:
+              summary: An adapter of paceline cannot be found or read.

@@ -1,11 +1,24 @@
 # Keys in snake_case are Paceline's own settings, and any of docs/configuration.md may be added,
-# except `host` and `port`. Keys in camelCase describe Kubernetes objects.
+# except `host`, `port` and `api_keys_file`. Keys in camelCase describe Kubernetes objects.
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # vLLM's flags, with each flag and each value as a separate item. A worker's pod asks for as many
 # GPUs as the product of the tensor, pipeline and prefill-context parallel sizes.
 vllm_args: []
 device: gpu
+# LoRA adapters by name, which need --enable-lora. They change in place.
+# adapters: {support: acme/support-lora}
+
+# Several models, in place of `model`, `adapters` and `groups`. A model also takes the keys of
+# `worker`, which replace those below.
+models: {}
+#  chat:
+#    model: Qwen/Qwen3-8B
+#    autoscaling: {min_replicas: 1, max_replicas: 8}
+#  embed:
+#    model: Qwen/Qwen3-Embedding-0.6B
+#    autoscaling: {min_replicas: 0, max_replicas: 2}
+#    gpuResource: nvidia.com/mig-1g.10gb
 
 # These change in place, and restart no engine. So do a group's `replicas` and `autoscaling`.
 replicas: 1
@@ -27,12 +40,15 @@ groups: {}
 #    vllm_args: [--tensor-parallel-size, 2]
 #    nodeSelector: {nvidia.com/gpu.product: NVIDIA-L40S}
 
-# With none, anyone who reaches the Service can use the model.
+# With none, anyone who reaches the Service can use the model. Keys change with no restart.
 api_keys: []
 #  - secret: {name: llm-keys, key: search}
 #    tenant: search
 #    classes: [default, agent]
+#    weight: 2
 #    tokens_per_minute: 2000000
+# More Secrets to mount in the gateways, for keys to come. Mounting one later takes a second cluster.
+keySecrets: []
 
 # Ray's drain and the pods' grace periods follow from these.
 timeouts:
@@ -56,6 +72,8 @@ rayTokenSecret: ""
 # A volume source, such as {persistentVolumeClaim: {claimName: models}}, mounted at /models in
 # gateways and workers. Downloads go to /models/huggingface. Empty, each pod downloads its own.
 modelCache: {}
+# A volume source for the kernels that workers compile. Empty, they go to /models/compiled.
+compileCache: {}
 # More environment variables for every pod.
 env: []
 podAnnotations: {}
@@ -77,9 +95,8 @@ gateway:
   affinity: {}
 
 worker:
-  resources:
-    requests: {cpu: 4, memory: 24Gi}
-    limits: {memory: 24Gi}
+  # By default, 4 cores and 24Gi for each of the pod's GPUs. What you give is for the whole pod.
+  resources: {}
   gpuResource: nvidia.com/gpu
   # Above 0, an update starts this share of new replicas before it stops old ones, on spare GPUs.
   surgePercent: 0
@@ -113,7 +130,7 @@ ingress:
   tlsSecret: ""
   annotations: {}
 
-# Evictions leave each group at most one pod short of its least count.
+# Evictions leave each group at most one pod short of its least count, and spare the head.
 podDisruptionBudget:
   enabled: true
 

@@ -10,11 +10,12 @@ from pathlib import Path
 import yaml
 
 from benchmarks.harness.servers import ROOT
+from cluster import build_app
 from tests.rays import lacking
 
 CHART = ROOT / "helm" / "paceline"
 VALUES = Path(__file__).parent / "values"
-TOOLS = [ROOT / ".tools" / "conda" / "bin", ROOT / ".tools" / "debian" / "usr" / "bin"]
+TOOLS = [ROOT / ".tools" / folder / "bin" for folder in ("conda", "node", "debian/usr")]
 
 
 def program(name):
@@ -54,6 +55,15 @@ class Release:
         (item,) = self.all(kind)
         return item["spec"]
 
+    def files(self, suffix):
+        """What the ConfigMap holds whose name ends so."""
+        (found,) = (m for m in self.all("ConfigMap") if m["metadata"]["name"].endswith(suffix))
+        return found["data"]
+
+    @property
+    def keys(self):
+        return json.loads(self.files("key-list")["keys.json"])
+
     @property
     def serve_config(self):
         return yaml.safe_load(self.spec("RayService")["serveConfigV2"])
@@ -83,3 +93,11 @@ class Release:
 def render(**values):
     documents = yaml.safe_load_all(helm("template", values, "--namespace", "models"))
     return Release([document for document in documents if document])
+
+
+def built(application):
+    """Serve's deployments by name, before the overrides under `deployments`."""
+    gateway = build_app(application["args"])._bound_deployment
+    *_, admission, workers = gateway.init_args
+    bound = [admission, *(group for groups in workers.values() for group in groups)]
+    return {part.name: part for part in (gateway, *(part._bound_deployment for part in bound))}

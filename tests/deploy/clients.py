@@ -18,10 +18,11 @@ PATIENCE_S = 2 * START_S
 class Clients:
     """On leaving its block, stops the clients and raises the first fault that any of them met."""
 
-    def __init__(self, url, key):
+    def __init__(self, url, key, *, keep_alive=False):
         self._http = httpx.Client(
             base_url=url,
-            headers={"Authorization": f"Bearer {key}", "Connection": "close"},
+            headers={"Authorization": f"Bearer {key}"}
+            | ({} if keep_alive else {"Connection": "close"}),
             timeout=PATIENCE_S,
             trust_env=False,
         )

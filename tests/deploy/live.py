@@ -14,7 +14,7 @@ from tests.rays import running
 
 URL = "http://127.0.0.1:8000"
 APPLICATIONS = "http://127.0.0.1:8265/api/serve/applications/"
-KEY = "a-key-from-a-secret"
+KEY = "a-key"
 JOB = "models/llm-paceline"
 
 
@@ -24,7 +24,8 @@ def modelled_release(drain_s=1, **values):
         gateways=1,
         # Slow, so that streams cost the machine little.
         vllm_args=modelled_flags(slowdown=4),
-        api_keys=[{"secret": {"name": "keys", "key": "tests"}}],
+        # One Ray node cannot mount volumes. `make test-kuberay` has the chart's own keys.
+        env=[{"name": "PACELINE_API_KEY", "value": KEY}],
         timeouts={"drain_s": drain_s, "notice_s": 1},
         monitoring={"monitors": True, "alerts": True},
         **values,
@@ -32,10 +33,10 @@ def modelled_release(drain_s=1, **values):
 
 
 def pod_variables(release):
-    """The pods' variables, with their Secret filled in, and our model cache for their volume."""
+    """The pods' variables, without those that name a volume, and with Ray's logs in its folder."""
     variables = {name: v for pod in release.pods for name, v in release.variables(pod).items()}
-    del variables["HF_HOME"]
-    return {name: value if isinstance(value, str) else KEY for name, value in variables.items()}
+    del variables["RAY_LOG_TO_STDERR"]
+    return {name: value for name, value in variables.items() if not value.startswith("/models")}
 
 
 def get(path, url=URL, key=KEY):

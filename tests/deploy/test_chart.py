@@ -3,27 +3,21 @@
 import json
 
 import pytest
+from ray.autoscaler._private.kuberay.autoscaling_config import _get_ray_resources_from_group_spec
 from ray.serve.schema import ServeDeploySchema
 
 from actors.autoscaling import POLICY
+from actors.gateway.key_files import listed_keys
+from actors.gateway.listener import CONNECTION_AGE_S, KEEP_ALIVE_S
 from actors.ray_compat import REPLICA_ENVIRONMENT
-from cluster import build_app
 from cluster.config import Autoscaling, validate
-from tests.deploy.chart import CHART, ProgramError, program, render, run, values_file
+from tests.deploy.chart import CHART, ProgramError, built, program, render, run, values_file
 from tests.flag_cases import GPU_COUNTS
 
 
 @pytest.fixture(scope="module")
 def release():
     return render(**values_file("everything"))
-
-
-def built(release):
-    """Serve's deployments by name, before the overrides under `deployments`."""
-    gateway = build_app(release.application["args"])._bound_deployment
-    *_, admission, workers = gateway.init_args
-    parts = [gateway, *(part._bound_deployment for part in (admission, *workers))]
-    return {part.name: part for part in parts}
 
 
 def overrides(release):
@@ -36,7 +30,7 @@ def test_chart_lints():
 
 def test_serve_takes_the_config(release):
     ServeDeploySchema.model_validate(release.serve_config)
-    assert overrides(release).keys() == built(release).keys()
+    assert overrides(release).keys() == built(release.application).keys()
     assert validate(release.application["args"]).limits.queued_tokens == 50_000_000
     options = overrides(release)["Gateway"]["ray_actor_options"]
     assert options["runtime_env"]["env_vars"] == REPLICA_ENVIRONMENT
@@ -49,13 +43,78 @@ def test_groups_scale_as_they_would_without_the_chart(release):
     assert overrides(release)["Worker-l40s"]["autoscaling_config"] == fixed | POLICY
 
 
-@pytest.mark.parametrize(("name", "gpus"), [("h100", 2), ("l40s", 4)])
-def test_a_pod_offers_just_what_one_replica_takes(release, name, gpus):
-    options = built(release)[f"Worker-{name}"].ray_actor_options
-    limits = release.container(f"worker-{name}")["resources"]["limits"]
-    assert options["num_gpus"] == limits["nvidia.com/gpu"] == gpus
-    (group,) = (g for g in release.cluster["workerGroupSpecs"] if g["groupName"].endswith(name))
-    assert {key: float(units) for key, units in group["resources"].items()} == options["resources"]
+@pytest.mark.parametrize(
+    ("values", "deployment", "pods", "resource", "gpus"),
+    [
+        ("everything", "Worker-h100", "worker-h100", "nvidia.com/gpu", 2),
+        ("everything", "Worker-l40s", "worker-l40s", "nvidia.com/gpu", 4),
+        ("models", "Worker-Qwen_Qwen3-8B.big-gpu", "big-gpu", "nvidia.com/gpu", 2),
+        ("models", "Worker-embed", "worker-embed-default", "nvidia.com/mig-1g.10gb", 1),
+    ],
+)
+def test_rays_autoscaler_sees_a_pod_offer_just_what_one_replica_takes(
+    values, deployment, pods, resource, gpus
+):
+    release = render(**values_file(values))
+    options = built(release.application)[deployment].ray_actor_options
+    (group,) = (g for g in release.cluster["workerGroupSpecs"] if g["groupName"].endswith(pods))
+    assert release.container(group["groupName"])["resources"]["limits"][resource] == gpus
+    offered = _get_ray_resources_from_group_spec(group, is_head=False)
+    del offered["memory"]
+    assert offered == {"CPU": options["num_cpus"], "GPU": gpus, **options["resources"]}
+    assert options["num_gpus"] == gpus
+    # KubeRay would take such a resource for the number of GPUs.
+    assert not any(name.endswith("gpu") for name in options["resources"])
+
+
+def test_each_model_gets_its_own_groups_counts_and_pods():
+    release = render(**values_file("models"))
+    assert overrides(release).keys() == built(release.application).keys()
+    counts = {
+        name: [scale["min_replicas"], scale["max_replicas"]]
+        for name, deployment in overrides(release).items()
+        if (scale := deployment.get("autoscaling_config"))
+    }
+    chat = "Worker-Qwen_Qwen3-8B"
+    assert counts == {f"{chat}.big-gpu": [2, 2], f"{chat}.l40s": [1, 4], "Worker-embed": [0, 2]}
+    pools = [pod["spec"]["nodeSelector"].get("pool") for pod in release.pods.values()]
+    assert pools == [None, None, "chat", "spot", None]
+
+    gateway = built(release.application)["Gateway"]
+    models = gateway.init_args[0].models
+    assert [(m.terms.gap_ms, m.may_sleep) for m in models] == [(40, False), (None, True)]
+    assert list(gateway.user_config["adapters"]["Qwen/Qwen3-8B"]) == ["support"]
+
+
+@pytest.mark.parametrize(
+    ("given", "requests", "limits"),
+    [
+        ({}, {"cpu": 16, "memory": "96Gi"}, {"memory": "96Gi"}),
+        ({"limits": {"memory": "32Gi"}}, {"cpu": 16, "memory": "24Gi"}, {"memory": "32Gi"}),
+        ({"requests": {"cpu": 6}}, {"cpu": 6, "memory": "96Gi"}, {"memory": "96Gi"}),
+    ],
+)
+def test_a_workers_cores_and_memory_follow_its_gpus_unless_they_are_given(given, requests, limits):
+    release = render(vllm_args=["-tp", 4], worker={"resources": given})
+    resources = release.container("worker-default")["resources"]
+    assert resources == {"requests": requests, "limits": limits | {"nvidia.com/gpu": 4}}
+
+
+@pytest.mark.parametrize(
+    ("values", "folder"),
+    [
+        ({"modelCache": {"nfs": {"server": "a", "path": "/"}}}, "/models/compiled/vllm"),
+        ({"modelCache": {"nfs": {"server": "a", "path": "/", "readOnly": True}}}, None),
+        ({"compileCache": {"persistentVolumeClaim": {"claimName": "a"}}}, "/compiled/vllm"),
+        ({"env": [{"name": "VLLM_CACHE_ROOT", "value": "/models/own"}]}, "/models/own"),
+    ],
+)
+def test_compiled_kernels_go_to_a_volume_that_can_take_them(values, folder):
+    container = render(**values).container("worker-default")
+    roots = [v["value"] for v in container["env"] if v["name"] == "VLLM_CACHE_ROOT"]
+    assert roots == [folder] * bool(folder)
+    mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"])
+    assert all(root.startswith(mounts) for root in roots)
 
 
 def test_a_pod_gets_the_gpus_of_every_spelling_of_the_parallel_sizes():
@@ -73,12 +132,19 @@ def test_cpu_pods_ask_for_no_gpu():
 
 @pytest.mark.parametrize(
     ("deployment", "group"),
-    [("Gateway", "gateway"), ("Gateway", "head"), ("Worker-h100", "worker-h100")],
+    [("Gateway", "gateway"), ("Worker-h100", "worker-h100")],
 )
 def test_each_layer_waits_longer_than_the_one_inside_it(release, deployment, group):
-    serve_s = built(release)[deployment]._deployment_config.graceful_shutdown_timeout_s
+    serve_s = built(release.application)[deployment]._deployment_config.graceful_shutdown_timeout_s
     ray_s = int(release.variables(group)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
     assert serve_s < ray_s < release.pods[group]["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_an_old_cluster_outlasts_the_last_request_that_can_reach_it(release):
+    drain_s = validate(release.application["args"]).timeouts.gateway_drain_s
+    delay_s = release.spec("RayService")["rayClusterDeletionDelaySeconds"]
+    assert delay_s >= CONNECTION_AGE_S + KEEP_ALIVE_S + drain_s
+    assert release.pods["head"]["spec"]["terminationGracePeriodSeconds"] < 60
 
 
 def test_a_stopping_gateway_listens_until_its_probe_has_failed(release):
@@ -96,29 +162,64 @@ def test_targets_and_counts_change_neither_args_nor_pods():
         assert overrides(after) != overrides(before)
 
 
-def test_a_new_model_gets_new_pods():
-    assert render(model="a/b").pods != render(model="a/c").pods
+def test_a_new_model_or_toleration_gets_new_pods():
+    def labelled(**values):
+        """KubeRay compares pods without their tolerations."""
+        return [pod["metadata"] for pod in render(**values).pods.values()]
+
+    assert labelled(model="a/b") != labelled(model="a/c")
+    for role in ("head", "gateway", "worker"):
+        assert labelled() != labelled(**{role: {"tolerations": [{"operator": "Exists"}]}})
 
 
-def test_keys_reach_only_the_gateways_and_only_by_reference(release):
-    keys = validate(release.application["args"]).api_keys
-    sources = [release.variables("gateway")[key.env]["secretKeyRef"]["key"] for key in keys]
-    assert sources == [key.tenant for key in keys] == ["search", "batch"]
-    assert not any(key.env in release.variables("worker-h100") for key in keys)
+def test_keys_reach_only_the_gateways_and_only_as_files(release, tmp_path):
+    mounts = {m["name"]: m["mountPath"] for m in release.container("gateway")["volumeMounts"]}
+    volumes = release.pods["gateway"]["spec"]["volumes"]
+    (secret,) = (mounts[v["name"]] for v in volumes if "secret" in v)
+    (listed,) = (mounts[v["name"]] for v in volumes if "configMap" in v)
+    assert validate(release.application["args"]).api_keys_file == f"{listed}/keys.json"
+
+    (file := tmp_path / "keys.json").write_text(release.files("key-list")["keys.json"])
+    keys = [(key.file, key.tenant, key.best_priority) for key in listed_keys([], str(file))]
+    assert keys == [(f"{secret}/search", "search", None), (f"{secret}/batch", "batch", 10)]
+    assert "secretName" not in json.dumps([release.pods["worker-h100"], release.pods["head"]])
     assert not release.all("Secret")
 
 
+def test_another_key_changes_only_the_list_of_keys():
+    keys = [{"secret": {"name": "keys", "key": name}, "tenant": name} for name in "ab"]
+    one, two = render(api_keys=keys[:1]), render(api_keys=keys)
+    assert one.spec("RayService") == two.spec("RayService")
+    assert one.keys == two.keys[:1] != two.keys
+    assert render(keySecrets=["keys"]).cluster == one.cluster
+
+
+def test_kuberay_is_left_to_point_the_service_at_the_gateways_of_one_cluster(release):
+    (service,), named = release.all("Service"), release.spec("RayService")["serveService"]
+    assert named["metadata"]["name"] == service["metadata"]["name"] == "llm-paceline"
+    assert named["spec"] == service["spec"]
+    assert "selector" not in service["spec"]
+    (port,) = service["spec"]["ports"]
+    names = {pod: [p["name"] for p in release.container(pod)["ports"]] for pod in release.pods}
+    assert [pod for pod in names if port["targetPort"] in names[pod]] == ["gateway"]
+    # KubeRay would replace the Service's port with this one.
+    assert "serve" not in names["head"]
+
+
 def test_selectors_find_the_pods_that_they_are_for(release):
+    def group(name):
+        """KubeRay adds this label."""
+        return {"ray.io/group": name.replace("head", "headgroup")}
+
     def chosen(selector):
         labels = {name: pod["metadata"]["labels"] for name, pod in release.pods.items()}
-        # KubeRay adds this label.
-        return [n for n in labels if selector.items() <= (labels[n] | {"ray.io/group": n}).items()]
+        return [n for n in labels if selector.items() <= (labels[n] | group(n)).items()]
 
-    assert chosen(release.spec("Service")["selector"]) == ["gateway"]
     assert chosen(release.spec("NetworkPolicy")["podSelector"]["matchLabels"]) == [*release.pods]
     budgets = [budget["spec"] for budget in release.all("PodDisruptionBudget")]
     assert [(chosen(b["selector"]["matchLabels"]), b["minAvailable"]) for b in budgets] == [
         (["gateway"], 2),
+        (["head"], 0),
         (["worker-h100"], 1),
         (["worker-l40s"], 2),
     ]
@@ -128,9 +229,8 @@ def test_selectors_find_the_pods_that_they_are_for(release):
 
 
 def test_dashboards_are_those_of_deploy(release):
-    (dashboards,) = release.all("ConfigMap")
     files = (CHART.parent.parent / "deploy" / "grafana").iterdir()
-    assert {name: json.loads(text) for name, text in dashboards["data"].items()} == {
+    assert {name: json.loads(text) for name, text in release.files("dashboards").items()} == {
         file.name: json.loads(file.read_text()) for file in files
     }
 
@@ -140,9 +240,9 @@ def test_text_stays_text():
     keys = [{"secret": {"name": "keys", "key": "0123"}, "tenant": text}]
     release = render(model=text, vllm_args=["--chat-template", text, "no"], api_keys=keys)
     config = validate(release.application["args"])
-    assert config.model == config.api_keys[0].tenant == text
+    assert config.model == release.keys[0]["tenant"] == text
     assert config.vllm_args == ["--chat-template", text, "no"]
-    assert release.variables("gateway")["PACELINE_API_KEY_0"]["secretKeyRef"]["key"] == "0123"
+    assert release.keys[0]["file"].endswith("/keys/0123")
 
 
 @pytest.mark.parametrize(
@@ -160,6 +260,12 @@ def test_text_stays_text():
         ({"groups": {"a": {"autoscaling": {"min_replicas": 3, "max_replicas": 2}}}}, "above"),
         ({"device": "cpu", "vllm_args": ["-tp", 2]}, "needs device: gpu"),
         ({"api_keys": [{"key": "hunter2"}]}, "secret"),
+        ({"api_keys": [{"secret": {"name": "a", "key": "b"}, "classes": ["gold"]}]}, "gold"),
+        ({"adapters": {"a": "b/c"}}, "enable-lora"),
+        ({"model": "a/b", "models": {"c": {"model": "a/b"}}}, "inside a model"),
+        ({"models": {"a b": {"model": "a/b"}}}, "a b"),
+        ({"models": {"a": {"model": "a/b", "groups": {"H100": {}}}}}, "H100"),
+        ({"models": {"a": {"replicas": 2}}}, "model"),
         ({"vllm_args": ["-tp", "two"]}, "whole number"),
         ({"vllm_args": ["--api_k=hunter2"]}, "api_keys"),
         ({"vllm_args": ["--hf_token=hunter2"]}, "hfTokenSecret"),

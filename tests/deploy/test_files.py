@@ -1,5 +1,6 @@
 """What can be checked of deploy/ with nothing running."""
 
+import json
 import re
 import tomllib
 
@@ -9,9 +10,9 @@ from ray.serve.schema import ServeDeploySchema
 
 from actors.autoscaling import POLICY
 from benchmarks.harness.servers import ROOT
-from cluster import build_app
+from cluster.config import DEFAULT_MODEL
 from deploy.__main__ import CHART, DEPLOY, generated
-from tests.deploy.chart import program, run
+from tests.deploy.chart import built, program, run
 
 ALERTS = yaml.safe_load((DEPLOY / "prometheus" / "alerts.yaml").read_text())["groups"][0]["rules"]
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
@@ -32,15 +33,21 @@ def test_generated_files_are_current():
 )
 def test_serve_config_builds_the_deployments_that_it_names(name, gpus):
     config = yaml.safe_load((DEPLOY / "serve" / f"{name}.yaml").read_text())
-    (application,) = ServeDeploySchema.model_validate(config).applications
-    gateway = build_app(application.args)._bound_deployment
-    workers = [worker._bound_deployment for worker in gateway.init_args[-1]]
+    ServeDeploySchema.model_validate(config)
+    (application,) = config["applications"]
+    options = {name: part.ray_actor_options for name, part in built(application).items()}
 
-    assert {worker.name: worker.ray_actor_options["num_gpus"] for worker in workers} == gpus
-    assert [d.name for d in application.deployments] == ["Admission", "Gateway", *gpus]
-    assert "node:__internal_head__" in gateway.ray_actor_options["resources"]
-    for deployment in config["applications"][0]["deployments"]:
+    assert {name: options[name]["num_gpus"] for name in options if "Worker" in name} == gpus
+    assert [d["name"] for d in application["deployments"]] == ["Admission", "Gateway", *gpus]
+    assert "node:__internal_head__" in options["Gateway"]["resources"]
+    for deployment in application["deployments"]:
         assert POLICY.items() <= deployment.get("autoscaling_config", POLICY).items()
+
+
+def test_a_tile_shows_the_present_or_nothing():
+    panels = json.loads((DEPLOY / "grafana" / "paceline-overview.json").read_text())["panels"]
+    queries = [query for tile in panels if tile["type"] == "stat" for query in tile["targets"]]
+    assert queries and all(query["instant"] and not query["range"] for query in queries)
 
 
 def test_alerts_fire_when_they_should_and_not_before():
@@ -70,4 +77,9 @@ def test_image_and_chart_agree_with_the_pins_and_each_other():
     assert f"FROM vllm/vllm-openai:v{pins['vllm']}\n" in DOCKERFILE
     assert f"rayVersion: {pins['ray']}\n" in (CHART / "templates" / "rayservice.yaml").read_text()
     values = yaml.safe_load((CHART / "values.yaml").read_text())
+    assert f'"{DEFAULT_MODEL}"' in (CHART / "templates" / "_groups.tpl").read_text()
+    assert values["model"] == DEFAULT_MODEL
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert chart["version"] == chart["appVersion"] == project["version"]
     assert f"USER {values['podSecurityContext']['runAsUser']}\n" in DOCKERFILE

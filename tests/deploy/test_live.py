@@ -6,6 +6,7 @@ Each test deploys what it needs. In this order, most find it already there.
 import json
 import math
 import re
+import socket
 import sys
 
 import httpx
@@ -20,6 +21,7 @@ from tests.deploy import live
 from tests.deploy.chart import run
 from tests.deploy.clients import Clients
 from tests.deploy.live import JOB, KEY, URL, alive, cluster, engines, get, modelled_release
+from tests.released.names import RELEASES, offered
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
 
@@ -29,8 +31,8 @@ def serve():
     release = modelled_release()
     # Two pods of each group: an update starts the new gateway before it stops the old.
     groups = release.cluster["workerGroupSpecs"]
-    resources = {name: 2 for group in groups for name in group["resources"]}
-    flags = [f"--resources={json.dumps(resources)}", "--num-cpus=0", "--num-gpus=0"]
+    resources = {name: 2 for group in groups for name in group["resources"] if name.islower()}
+    flags = [f"--resources={json.dumps(resources)}", "--num-cpus=2", "--num-gpus=0"]
     flags += ["--include-dashboard=true", "--dashboard-agent-listen-port=52365"]
     with (
         rays.namespace() as namespace,
@@ -64,7 +66,8 @@ def test_cpu_config_answers_takes_a_target_in_place_and_stops_when_idle(serve, t
     serve.command("run", "--non-blocking", file)
     serve.settle(replicas=1)
     request = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
-    reply = httpx.post(f"{URL}/v1/completions", json=request, timeout=120, trust_env=False)
+    options = {"headers": {"x-api-key": KEY}, "timeout": 120, "trust_env": False}
+    reply = httpx.post(f"{URL}/v1/completions", json=request, **options)
     assert "Paris" in reply.json()["choices"][0]["text"]
 
     before, config = engines(), yaml.safe_load(file.read_text())
@@ -93,12 +96,15 @@ def test_charts_config_passes_its_probes_and_its_test_hook(serve):
     release = serve.deploy(replicas=1)
     for pod in release.pods:
         for kind in ("livenessProbe", "readinessProbe"):
-            probe = release.container(pod)[kind]["httpGet"]
-            assert get(probe["path"], f"http://127.0.0.1:{probe['port']}", key="none").is_success
+            probe = release.container(pod)[kind]
+            if page := probe.get("httpGet"):
+                assert get(page["path"], f"http://127.0.0.1:{page['port']}", key="none").is_success
+            else:
+                socket.create_connection(("127.0.0.1", probe["tcpSocket"]["port"])).close()
     assert get("/v1/models", key="wrong").status_code == 401
 
     (hook,) = release.spec("Pod")["containers"]
-    variables = {variable["name"]: KEY for variable in hook["env"]} | {"PACELINE_URL": URL}
+    variables = {"PACELINE_API_KEY_0": KEY, "PACELINE_URL": URL}
     assert "answers" in run(sys.executable, *hook["command"][1:], env=variables)
 
 
@@ -110,6 +116,19 @@ def test_manual_lists_the_metrics_that_there_are(serve):
     }
     rows = re.findall(r"^\| `(paceline_\w+)`", (ROOT / "docs/operations.md").read_text(), re.M)
     assert set(rows) == {name for name in names if not name.startswith("vllm:")}
+
+
+def test_the_metrics_and_fields_of_every_release_are_still_there(serve):
+    serve.deploy(replicas=1)
+    families = text_string_to_metric_families(get("/metrics").text)
+    names = {family.name + "_total" * (family.type == "counter") for family in families}
+    now = cluster()
+    (replica,), (gateway,) = now["replicas"], now["gateways"]
+    parts = {"admission": now["admission"], "gateway": gateway, "replica": replica}
+    parts |= {"step_time": replica["step_time"], "metrics": names}
+    for release in RELEASES:
+        for part, fields in offered(release)["live"].items():
+            assert set(fields) <= set(parts[part])
 
 
 def test_dashboards_and_alerts_find_their_series(serve, clients, tmp_path):

@@ -10,11 +10,15 @@ groups:
           summary: No gateway of {{ $labels.job }} answers.
 
       - alert: PacelineNoReplica
-        expr: max by (job) (paceline_replicas{job="paceline", state="ready"}) == 0
+        # A model that has scaled to zero is available. One that cannot be loaded has no replicas' series.
+        expr: |
+          (max by (job, model) (paceline_replicas{job="paceline", state="ready"}) == 0
+            unless max by (job, model) (paceline_model_available{job="paceline"}) == 1)
+          or max by (job, model) (paceline_model_available{job="paceline"}) == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: No replica of {{ $labels.job }} is ready.
+          summary: No replica of {{ $labels.job }}{{ with $labels.model }} for {{ . }}{{ end }} is ready.
 
       - alert: PacelineNoAdmission
         expr: max by (job) (up{job="paceline"}) == 1 unless on (job) paceline_queued_requests{job="paceline"}
@@ -24,20 +28,20 @@ groups:
           summary: The admission actor of {{ $labels.job }} is not answering.
 
       - alert: PacelineRequestsFailing
-        expr: sum by (job) (increase(paceline_requests_total{job="paceline", outcome="failed"}[10m])) > 0
+        expr: sum by (job, model) (increase(paceline_requests_total{job="paceline", outcome="failed"}[10m])) > 0
         labels: {severity: warning}
         annotations:
           summary: Requests that {{ $labels.job }} had accepted ended in an error.
 
       - alert: PacelineMissingTargets
         expr: |
-          sum by (job) (rate(paceline_requests_total{job="paceline", outcome=~"late|uneven"}[5m]))
-            / sum by (job) (rate(paceline_requests_total{job="paceline", outcome=~"good|late|uneven"}[5m]))
+          sum by (job, model, class) (rate(paceline_requests_total{job="paceline", outcome=~"late|uneven"}[5m]))
+            / sum by (job, model, class) (rate(paceline_requests_total{job="paceline", outcome=~"good|late|uneven"}[5m]))
             > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the streams of {{ $labels.job }} miss a latency target."
+          summary: "{{ $value | humanizePercentage }} of the{{ with $labels.class }} {{ . }}{{ end }} streams of {{ $labels.job }} miss a latency target."
 
       - alert: PacelineOverloaded
         expr: |
@@ -48,6 +52,36 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job }} is turning requests away for want of room."
+
+      - alert: PacelineRateLimiting
+        expr: sum by (job, model) (rate(paceline_refusals_total{job="paceline", reason="rate_limited"}[5m])) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: A tenant of {{ $labels.job }} keeps running into its key's tokens_per_minute.
+
+      - alert: PacelineBestEffortStarved
+        expr: |
+          max by (job, model) (paceline_queued_best_effort_requests{job="paceline"}) > 0
+            unless sum by (job, model) (rate(paceline_requests_total{job="paceline", outcome="done"}[10m])) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: Best-effort requests wait in {{ $labels.job }}, and none finishes.
+
+      - alert: PacelineUnusableReplica
+        expr: max by (job, model) (paceline_replicas{job="paceline", state="unusable"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica of {{ $labels.job }} holds a device and gets no requests.
+
+      - alert: PacelineBrokenAdapter
+        expr: max by (job, model) (paceline_adapters{job="paceline", state="broken"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: An adapter of {{ $labels.job }} cannot be found or read.
 
       - alert: PacelineGapOutOfReach
         expr: max by (job, replica) (avg_over_time(paceline_replica_missing_gap{job="paceline"}[5m])) > 0.5

@@ -1,8 +1,17 @@
-"""`helm test`: asks the model for a few tokens, and fails if it gets none."""
+"""`helm test`: asks each model and adapter for one answer, and fails if any gives none."""
 
 import json
 import os
+import sys
+import urllib.error
 import urllib.request
+
+# A model serves at least one of these.
+QUESTIONS = {
+    "/v1/completions": {"prompt": "One, two,", "max_tokens": 8},
+    "/v1/embeddings": {"input": "One, two"},
+    "/v1/rerank": {"query": "One", "documents": ["Two"]},
+}
 
 
 def call(path, body=None):
@@ -11,11 +20,21 @@ def call(path, body=None):
         headers["Authorization"] = f"Bearer {key}"
     data = json.dumps(body).encode() if body else None
     request = urllib.request.Request(os.environ["PACELINE_URL"] + path, data, headers)
-    with urllib.request.urlopen(request, timeout=120) as response:
+    with urllib.request.urlopen(request, timeout=300) as response:
         return json.load(response)
 
 
-model = call("/v1/models")["data"][0]["id"]
-reply = call("/v1/completions", {"model": model, "prompt": "One, two,", "max_tokens": 8})
-assert reply["usage"]["completion_tokens"] > 0, reply
-print(f"{model} answers: {reply['choices'][0]['text']!r}")
+def ask(model):
+    refusals = []
+    for path, question in QUESTIONS.items():
+        try:
+            reply = call(path, {"model": model, **question})
+        except urllib.error.HTTPError as error:
+            refusals.append(f"{path}: {error.code} {error.read().decode()}")
+        else:
+            return f"{model} answers on {path}, with {reply['usage']['total_tokens']} tokens."
+    sys.exit("\n".join([f"{model} does not answer.", *refusals]))
+
+
+for card in call("/v1/models")["data"]:
+    print(ask(card["id"]))

@@ -34,3 +34,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "paceline.job" -}}
 {{ .Release.Namespace }}/{{ include "paceline.name" . }}
 {{- end }}
+
+{{/* The Ray resource that only one group's pods offer. KubeRay takes any `*gpu` for a GPU count. */}}
+{{- define "paceline.slot" -}}
+{{ . }}-slot
+{{- end }}
+
+{{- define "paceline.serviceSpec" -}}
+{type: {{ .Values.service.type }}, ports: [{name: http, port: {{ .Values.service.port }}, targetPort: http}]}
+{{- end }}

@@ -1,12 +1,12 @@
 {{/*
 How long each layer waits for a stopping pod: Serve 10 s longer than the actor, Ray 10 s longer
-than Serve, and Kubernetes 10 s longer than Ray. This is Ray's wait. The head outlasts the rest,
-because its controller does the stopping.
+than Serve, and Kubernetes 10 s longer than Ray. This is Ray's wait. The head always waits it out,
+so it stays only until its controller has stopped the actors that are idle.
 */}}
 {{- define "paceline.rayDrain" -}}
 {{- $timeouts := .root.Values.timeouts -}}
 {{- $gateway := addf $timeouts.notice_s $timeouts.gateway_drain_s -}}
-{{- $actor := dict "worker" $timeouts.drain_s "gateway" $gateway "head" (maxf $timeouts.drain_s $gateway) -}}
+{{- $actor := dict "worker" $timeouts.drain_s "gateway" $gateway "head" $timeouts.notice_s -}}
 {{- get $actor .role | ceil | int | add 20 -}}
 {{- end }}
 
@@ -29,8 +29,12 @@ metadata:
     {{- include "paceline.selector" .root | nindent 4 }}
     app.kubernetes.io/component: {{ .role }}
   annotations:
+    {{- /* KubeRay overlooks a change to the tolerations themselves. */}}
+    paceline/tolerations: {{ .pod.tolerations | default list | toJson | sha256sum | trunc 16 | quote }}
+    {{- with .pod.model }}
     {{- /* Old gateways cannot use a new model's workers, so a new model gets a new cluster. */}}
-    paceline/model: {{ toJson $values.model }}
+    paceline/model: {{ toJson . }}
+    {{- end }}
     {{- with $values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   terminationGracePeriodSeconds: {{ add $drain 10 }}
@@ -49,29 +53,14 @@ spec:
       imagePullPolicy: {{ $values.image.pullPolicy }}
       securityContext: {{ toJson $values.securityContext }}
       resources: {{ toJson $resources }}
-      env:
-        - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "{{ $drain }}"}
-        {{- /* By default Ray's actors, and so the engines, yield the CPU to every other process. */}}
-        - {name: RAY_worker_niceness, value: "0"}
-        - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-        {{- if ne .role "head" }}
-        - {name: HF_HOME, value: /models/huggingface}
-        {{- with $values.hfTokenSecret }}
-        - {name: HF_TOKEN, valueFrom: {secretKeyRef: {{ toJson . }}}}
-        {{- end }}
-        {{- end }}
-        {{- if eq .role "gateway" }}{{ include "paceline.keyVariables" .root | nindent 8 }}{{ end }}
-        {{- range $values.env }}
-        - {{ toJson . }}
-        {{- end }}
+      env: {{ include "paceline.variables" . }}
       ports:
         - {name: metrics, containerPort: 8080}
         {{- if eq .role "head" }}
         - {name: gcs-server, containerPort: 6379}
         - {name: dashboard, containerPort: 8265}
-        {{- /* KubeRay insists on this one. */}}
-        - {name: serve, containerPort: 8000}
         {{- else if eq .role "gateway" }}
+        {{- /* No other pod names this port, so the Service reaches only gateways. */}}
         - {name: http, containerPort: 8000}
         {{- end }}
       livenessProbe:
@@ -81,25 +70,61 @@ spec:
         failureThreshold: 120
       readinessProbe:
         {{- if eq .role "gateway" }}
-        httpGet: {path: /health, port: 8000}
+        httpGet: {path: /ready, port: 8000}
+        periodSeconds: 2
+        timeoutSeconds: 5
+        failureThreshold: 2
+        {{- else if eq .role "worker" }}
+        {{- /* Open while an engine takes requests, so that a disruption budget counts replicas. */}}
+        tcpSocket: {port: 8001}
         periodSeconds: 2
         timeoutSeconds: 5
         failureThreshold: 2
         {{- else }}
         {{- include "paceline.rayProbe" . | nindent 8 }}
         {{- end }}
-  {{- if ne .role "head" }}
+  {{- with include "paceline.volumes" . | fromJsonArray }}
       volumeMounts:
-        - {name: models, mountPath: /models}
+        {{- range . }}
+        - {{ dict "name" .name "mountPath" .path | toJson }}
+        {{- end }}
   volumes:
-    - {{ set (deepCopy ($values.modelCache | default (dict "emptyDir" dict))) "name" "models" | toJson }}
+    {{- range . }}
+    - {{ set .source "name" .name | toJson }}
+    {{- end }}
   {{- end }}
 {{- end }}
 
-{{- define "paceline.keyVariables" -}}
-{{- range $number, $key := .Values.api_keys }}
-- {name: PACELINE_API_KEY_{{ $number }}, valueFrom: {secretKeyRef: {{ toJson $key.secret }}}}
-{{- end }}
+{{/* A pod's environment, as a JSON list. The values' `env` has the last word. */}}
+{{- define "paceline.variables" -}}
+{{- $values := .root.Values -}}
+{{- $own := dict "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (include "paceline.rayDrain" .) "RAY_USAGE_STATS_ENABLED" "0" -}}
+{{- /* By default Ray's actors, and so the engines, yield the CPU to every other process. */ -}}
+{{- $_ := set $own "RAY_worker_niceness" "0" -}}
+{{- /* Actors and engines then write to the pod's log, without the chatter of Ray's own servers. */ -}}
+{{- $_ := merge $own (dict "RAY_LOG_TO_STDERR" "1" "RAY_BACKEND_LOG_LEVEL" "warning") -}}
+{{- if eq .role "head" -}}
+  {{- /* Serve would give up for good after three failed starts, as in an outage of the Hub. */ -}}
+  {{- $_ := set $own "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT" "1000000" -}}
+{{- else -}}
+  {{- $_ := set $own "HF_HOME" "/models/huggingface" -}}
+{{- end -}}
+{{- if eq .role "worker" -}}
+  {{- $_ := set $own "PACELINE_READY_PORT" "8001" -}}
+  {{- with $folder := include "paceline.compileFolder" .root -}}
+    {{- range $name, $part := dict "VLLM_CACHE_ROOT" "vllm" "TRITON_CACHE_DIR" "triton" "FLASHINFER_WORKSPACE_BASE" "flashinfer" "CUDA_CACHE_PATH" "cuda" -}}
+      {{- $_ := set $own $name (printf "%s/%s" $folder $part) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- range $values.env }}{{ $_ := unset $own .name }}{{ end -}}
+{{- $variables := list -}}
+{{- range $name, $value := $own }}{{ $variables = append $variables (dict "name" $name "value" $value) }}{{ end -}}
+{{- /* The head needs the token too, to settle which commit of a private model is served. */ -}}
+{{- with $values.hfTokenSecret -}}
+  {{- $variables = append $variables (dict "name" "HF_TOKEN" "valueFrom" (dict "secretKeyRef" .)) -}}
+{{- end -}}
+{{- concat $variables ($values.env | default list) | toJson -}}
 {{- end }}
 
 {{/*
@@ -111,7 +136,11 @@ groupName: {{ .name }}
 replicas: {{ int .replicas }}
 minReplicas: 0
 maxReplicas: 1000
-resources: { {{- .name }}: "1"}
+{{- /* Stated in full: Ray's autoscaler fails on a pod with no CPU request, and sees no MIG device. */}}
+resources:
+  CPU: "1"
+  GPU: "{{ int .pod.gpus }}"
+  {{ include "paceline.slot" .name }}: "1"
 rayStartParams: {}
 template: {{- include "paceline.pod" . | nindent 2 }}
 {{- end }}

@@ -1,9 +1,11 @@
 {{- if .Values.podDisruptionBudget.enabled }}
-{{- $counts := dict "gateway" .Values.gateways }}
-{{- range $name, $group := include "paceline.groups" . | fromJson }}
-{{- $_ := set $counts (print "worker-" $name) $group.scale.min_replicas }}
+{{- $least := dict "gateway" (sub (int .Values.gateways) 1) }}
+{{- range $pods, $group := include "paceline.groups" . | fromJson }}
+{{- $_ := set $least $pods (sub (int $group.scale.min_replicas) 1 | max 0) }}
 {{- end }}
-{{- range $group, $count := $counts }}
+{{- /* Without a Redis, evicting the head restarts every pod. `headgroup` is KubeRay's name. */}}
+{{- $_ := set $least "headgroup" (empty .Values.gcsFaultTolerance.redisAddress | ternary 1 0) }}
+{{- range $group, $count := $least }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -12,7 +14,7 @@ metadata:
   labels: {{- include "paceline.labels" $ | nindent 4 }}
 spec:
   {{- /* Not maxUnavailable, which needs an owner that Kubernetes knows how to count. */}}
-  minAvailable: {{ sub (int $count) 1 }}
+  minAvailable: {{ $count }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

@@ -14,7 +14,7 @@ spec:
         - podSelector:
             matchLabels: {{- include "paceline.selector" . | nindent 14 }}
     - from: [{{ toJson .Values.networkPolicy.operator }}]
-      ports: [{port: 8265}, {port: 8000}]
+      ports: [{port: 8265}]
     - ports: [{port: 8000}, {port: 8080}]
       {{- with .Values.networkPolicy.clients }}
       from: {{ toJson . }}

@@ -7,13 +7,16 @@ metadata:
 spec:
   serveConfigV2: |
     {{- include "paceline.serveConfig" . | nindent 4 }}
-  {{- /* KubeRay's Service takes in every worker pod. It only tells KubeRay that the cluster is up. */}}
   serveService:
     metadata:
-      name: {{ $name }}-ray-pods
+      name: {{ $name }}
+    spec: {{ include "paceline.serviceSpec" . }}
   excludeHeadPodFromServeSvc: true
-  {{- /* After an upgrade, the old cluster stays for as long as a worker would drain. */}}
-  rayClusterDeletionDelaySeconds: {{ include "paceline.rayDrain" (dict "root" . "role" "worker") }}
+  {{- /*
+  The old cluster's time to drain. Clients' open connections may bring it requests for 105 s more:
+  CONNECTION_AGE_S and KEEP_ALIVE_S, in actors/gateway/listener.py.
+  */}}
+  rayClusterDeletionDelaySeconds: {{ addf 105 .Values.timeouts.gateway_drain_s | ceil | int }}
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions:
@@ -37,6 +40,12 @@ spec:
       template: {{- include "paceline.pod" (dict "root" . "role" "head" "pod" .Values.head) | nindent 8 }}
     workerGroupSpecs:
       - {{ include "paceline.podGroup" (dict "root" . "role" "gateway" "name" "gateway" "pod" .Values.gateway "replicas" .Values.gateways) | indent 8 | trim }}
-      {{- range $name, $group := include "paceline.groups" . | fromJson }}
-      - {{ include "paceline.podGroup" (dict "root" $ "role" "worker" "name" (print "worker-" $name) "pod" $group "replicas" $group.scale.min_replicas) | indent 8 | trim }}
+      {{- /* KubeRay adds a group to a running cluster only if it comes after those that are there. */}}
+      {{- $groups := include "paceline.groups" . | fromJson }}
+      {{- $order := list }}
+      {{- range include "paceline.installedGroups" . | fromJsonArray }}{{ $order = append $order .groupName }}{{ end }}
+      {{- range $pods := concat $order (keys $groups | sortAlpha) | uniq }}
+      {{- with get $groups $pods }}
+      - {{ include "paceline.podGroup" (dict "root" $ "role" "worker" "name" $pods "pod" . "replicas" (max 1 .scale.min_replicas)) | indent 8 | trim }}
+      {{- end }}
       {{- end }}

@@ -1,3 +1,7 @@
+{{- /*
+It has no selector. KubeRay writes one, for the one cluster that should have the clients, because
+the RayService names this Service as its own.
+*/ -}}
 apiVersion: v1
 kind: Service
 metadata:
@@ -6,10 +10,4 @@ metadata:
     {{- include "paceline.labels" . | nindent 4 }}
     app.kubernetes.io/component: gateway
   annotations: {{ toJson .Values.service.annotations }}
-spec:
-  type: {{ .Values.service.type }}
-  selector:
-    {{- include "paceline.selector" . | nindent 4 }}
-    app.kubernetes.io/component: gateway
-  ports:
-    - {name: http, port: {{ .Values.service.port }}, targetPort: http}
+spec: {{ include "paceline.serviceSpec" . }}

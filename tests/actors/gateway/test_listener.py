@@ -38,3 +38,13 @@ async def test_uploads_that_take_turns_arrive_whole_and_in_order():
         answers = await asyncio.gather(*(client.post("/", content=b, timeout=60) for b in bodies))
     assert [answer.content for answer in answers] == bodies
     await listener.close()
+
+
+@in_a_loop
+async def test_a_client_is_told_to_leave_a_connection_that_is_old():
+    listener = Listener(Response(), "127.0.0.1", port := free_port(), 1)
+    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
+        assert "connection" not in (await client.get("/")).headers
+        listener.limit_age_of_connections(0)
+        assert (await client.get("/")).headers["connection"] == "close"
+    await listener.close()

@@ -1,5 +1,9 @@
-import pytest
+import functools
 
+import pytest
+from huggingface_hub import HfApi, constants
+
+from benchmarks.harness.servers import free_port
 from cluster.config import Config, ConfigError
 from cluster.launch import download
 
@@ -24,3 +28,12 @@ def test_a_download_that_is_cut_short_is_finished_by_the_next_start(monkeypatch)
     failing.clear()
     download.fetch_model(Config())
     assert set(cache) == {"config.json", "model.safetensors", "tokenizer.json"}
+
+
+def test_an_unreachable_hub_is_one_message(monkeypatch):
+    closed = functools.partial(HfApi, endpoint=f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setattr(download, "HfApi", closed)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with pytest.raises(ConfigError, match="cannot be fetched"):
+        download.fetch_model(Config(model="nobody/nothing"))
+    assert not download.model_exists("nobody/nothing")

@@ -63,6 +63,8 @@ def test_with_every_worker_killed_streams_wait_and_then_end_as_if_undisturbed(se
                 for worker in workers:
                     worker.kill()
                 await until(lambda: server.get("/health").status_code == 503)
+                # Kubernetes keeps this gateway in the Service, so that it can still be scraped.
+                await until(lambda: server.get("/ready").is_success)
                 await until(lambda: not any(engine.is_running() for engine in engines))
             return await answers
 

@@ -24,4 +24,6 @@ spec:
       command: [python3, -c, {{ .Files.Get "files/ask.py" | toJson }}]
       env:
         - {name: PACELINE_URL, value: "http://{{ include "paceline.host" . }}"}
-        {{- include "paceline.keyVariables" . | nindent 8 }}
+        {{- with .Values.api_keys }}
+        - {name: PACELINE_API_KEY_0, valueFrom: {secretKeyRef: {{ toJson (first .).secret }}}}
+        {{- end }}

@@ -1,0 +1,4 @@
+device: cpu
+gateways: 1
+networkPolicy: {enabled: false}
+podDisruptionBudget: {enabled: false}
