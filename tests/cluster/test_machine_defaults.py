@@ -33,7 +33,7 @@ def test_gateways_follow_the_replicas_and_the_cores(monkeypatch, cores, values, 
 @pytest.mark.parametrize("flags", [[], ["-tp", "4"]])
 def test_each_gpu_loads_weights_on_its_share_of_the_cores(monkeypatch, flags):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    (worker,) = deploy(monkeypatch, 96, vllm_args=flags).init_args[-1]
+    ((worker,),) = deploy(monkeypatch, 96, vllm_args=flags).init_args[-1].values()
     environment = engine_process._environment(worker._bound_deployment.init_args[1])
     assert environment["OMP_NUM_THREADS"] == "12"
     assert environment["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] == "1"

@@ -18,5 +18,7 @@ from actors.autoscaling import by_demand
 )
 def test_policy(demands, target, wanted):
     metrics = {"demand": dict(enumerate(demands))} if demands else None
-    context = SimpleNamespace(aggregated_metrics=metrics, target_num_replicas=target)
+    context = SimpleNamespace(
+        aggregated_metrics=metrics, target_num_replicas=target, total_num_requests=0
+    )
     assert by_demand(context)[0] == wanted
