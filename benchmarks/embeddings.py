@@ -10,22 +10,7 @@ from benchmarks.harness.client import connect
 from benchmarks.harness.results import Case, Results
 
 CLIENTS, TEXTS_EACH, ROUNDS, ROUND_S = 8, 32, 3, 15
-WORDS = [
-    "the",
-    "a",
-    "service",
-    "model",
-    "answer",
-    "request",
-    "stream",
-    "token",
-    "pace",
-    "queue",
-    "memory",
-    "steady",
-    "long",
-    "short",
-]
+WORDS = "the a service model answer request stream token pace queue memory steady long short"
 
 
 async def _texts_per_s(url: str) -> float:
@@ -35,7 +20,7 @@ async def _texts_per_s(url: str) -> float:
         done = 0
         while time.monotonic() < began_s + ROUND_S:
             lengths = [chance.randint(20, 200) for _ in range(TEXTS_EACH)]
-            texts = [" ".join(chance.choices(WORDS, k=length)) for length in lengths]
+            texts = [" ".join(chance.choices(WORDS.split(), k=length)) for length in lengths]
             body = {"input": texts, "encoding_format": "base64"}
             async with session.post("/v1/embeddings", json=body, raise_for_status=True) as response:
                 done += len((await response.json())["data"])

@@ -17,7 +17,6 @@ import pytest
 from actors.gateway.listener import reserve_port
 from actors.settings import StartupError
 from benchmarks.harness.servers import BIN, START_S, free_port, modelled_flags, spawn, wait_for
-from cluster.config import Config
 from cluster.launch.flag_check import FlagCheck
 from tests.folders import fill_with_namesakes
 
@@ -144,7 +143,7 @@ def test_when_ray_cannot_start_one_message_names_logs_that_are_kept(variables, m
 def test_the_flag_check_works_in_a_folder_of_namesakes(tmp_path):
     with (
         contextlib.chdir(fill_with_namesakes(tmp_path)),
-        FlagCheck(Config(vllm_args=["--no-such-flag"])) as check,
+        FlagCheck({"vllm_args": ["--no-such-flag"]}) as check,
     ):
         check._process.wait(START_S)
         with pytest.raises(StartupError, match="--no-such-flag"):

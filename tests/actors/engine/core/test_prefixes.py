@@ -11,11 +11,12 @@ from tests.actors.engine.harness import finish, image, prompt
 pytestmark = pytest.mark.engine
 
 
-def keys(tokens, salt=None, media=None):
-    return prefix_keys(SimpleNamespace(prompt_token_ids=tokens, cache_salt=salt, mm_features=media))
+def keys(tokens, salt=None, media=None, adapter=None):
+    request = {"prompt_token_ids": tokens, "cache_salt": salt, "mm_features": media}
+    return prefix_keys(SimpleNamespace(**request, lora_request=adapter))
 
 
-def test_keys_agree_for_as_long_as_the_tokens_the_salt_and_the_media_do():
+def test_keys_agree_for_as_long_as_the_tokens_the_salt_the_adapter_and_the_media_do():
     text = prompt(1, 4 * SPAN_TOKENS + 5)
     edited = [*text[:300], 7, *text[301:]]
     cat, dog = ([image(name, SPAN_TOKENS + 3, 20)] for name in ("cat", "dog"))
@@ -26,6 +27,8 @@ def test_keys_agree_for_as_long_as_the_tokens_the_salt_and_the_media_do():
     assert shared(keys(text), keys(edited)) == [True, True, False, False]
     assert shared(keys(text, media=cat), keys(text, media=dog)) == [True, False, False, False]
     assert shared(keys(text, "one"), keys(text, "two")) == [False] * 4
+    adapted = keys(text, adapter=SimpleNamespace(lora_int_id=1))
+    assert shared(keys(text), adapted) == [False] * 4
 
 
 @pytest.mark.parametrize("block_size", [16, 48, 256])
