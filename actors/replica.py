@@ -1,12 +1,6 @@
-"""The time and place of the Serve replica that an actor runs in."""
-
-import time
+"""The names of the Serve replica that an actor runs in."""
 
 import ray
-
-
-def now_ms() -> float:
-    return time.monotonic() * 1000
 
 
 def own_address() -> str:

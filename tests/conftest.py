@@ -2,6 +2,7 @@ import importlib
 import os
 from pathlib import Path
 
+import huggingface_hub.constants
 import pytest
 
 from benchmarks.harness.servers import EMBEDDER, RERANKER
@@ -40,6 +41,9 @@ def _model(request):
         for model in DEFAULT_MODEL, EMBEDDER, RERANKER:
             fetch_model(Config(model=model))
         os.environ["HF_HUB_OFFLINE"] = "1"
+        # This process has read the variable already. Left online, its vLLM could move the cache's
+        # `main` to a commit whose weights were never fetched.
+        huggingface_hub.constants.HF_HUB_OFFLINE = True
 
 
 def pytest_addoption(parser):

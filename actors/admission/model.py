@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from actors.clock import now_ms
 from actors.links.link import Link
 from actors.messages import (
     Cancel,
@@ -20,7 +21,6 @@ from actors.messages import (
     Used,
     WorkerJoined,
 )
-from actors.replica import now_ms
 from scheduler.admission.core import Admission
 from scheduler.messages import Refusal
 from scheduler.targets import Targets

@@ -8,9 +8,9 @@ from typing import Any, get_args
 import msgspec
 from prometheus_client import CollectorRegistry, Counter
 
+from actors.clock import now_ms
 from actors.gateway.caller import Caller, Outcome
 from actors.ray_compat import name_of
-from actors.replica import now_ms
 
 # Tenants that only an X-Tenant header names get a label each up to this number, and then share one.
 MOST_UNLISTED_TENANTS = 100

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from actors.clock import now_ms
 from actors.gateway.access import Keyring, choose_class
 from actors.gateway.bodies import Asked, Body, Form, read_body
 from actors.gateway.caller import CALLER, Caller
@@ -22,7 +23,6 @@ from actors.gateway.errors import ApiError
 from actors.gateway.memory import MemoryAccount, MemoryBudget
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.responses import HeldResponse, error_response
-from actors.replica import now_ms
 from actors.settings import Limits
 
 VLLM_ROUTES = dict.fromkeys(MODEL_ROUTES, "POST")

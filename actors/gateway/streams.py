@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ray.serve.handle import DeploymentHandle
 
 from actors.background import Background
+from actors.clock import now_ms
 from actors.gateway.caller import CALLER, Caller, Outcome, StreamAccount
 from actors.gateway.errors import ApiError
 from actors.gateway.outcomes import Latencies, Outcomes
@@ -36,7 +37,7 @@ from actors.messages import (
     Submit,
     Used,
 )
-from actors.replica import node_address, now_ms
+from actors.replica import node_address
 from scheduler.gateway import streams as decisions
 from scheduler.gateway.failover import Failover
 from scheduler.gateway.jitter import JitterMeter

@@ -21,6 +21,13 @@ def assert_one_message(result, cause):
     assert "Traceback" not in result.stdout + result.stderr
 
 
+@pytest.mark.parametrize("module", ["launcher", "driver"])
+def test_launching_does_not_import_ray_early(module):
+    """Ray's native code could crash the launcher, and the driver must set Ray's variables first."""
+    code = f"import sys, cluster.launch.{module}; print('ray' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, cluster.cli; print({'torch', 'ray', 'vllm', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -165,7 +165,9 @@ def test_weights_that_cannot_fit_are_refused_before_loading(llm):
 
 def test_unsupported_features_are_refused_by_name(model, folder):
     config = EngineArgs(str(folder), enable_lora=True).create_engine_config()
-    with pytest.raises(ValueError, match="cannot serve with LoRA adapters"):
+    limits.refuse_unsupported(config)
+    config.model_config.quantization = "fp8"
+    with pytest.raises(ValueError, match="cannot serve with fp8 quantization"):
         limits.refuse_unsupported(config)
 
 

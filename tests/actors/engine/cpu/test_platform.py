@@ -68,7 +68,7 @@ def test_a_callers_own_classes_are_left_alone():
         ({"block_size": 8}, "block_size"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({"has_sink": True}, "sinks"),
-        ({"attn_type": "encoder_only"}, "encoder_only"),
+        ({"attn_type": "encoder_decoder"}, "encoder_decoder"),
     ],
 )
 def test_attention_that_the_kernels_lack_is_refused_by_name(change, reason):
