@@ -27,7 +27,7 @@ def fetch():
         return web.Response(body=picture.getvalue())
 
     async def run(allowed, path):
-        restrict_fetching(allowed)
+        restrict_fetching()
         app = web.Application()
         app.router.add_get("/{path:.*}", answer)
         connector = MEDIA_CONNECTOR_REGISTRY.load(
