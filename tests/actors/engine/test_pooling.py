@@ -12,16 +12,8 @@ pytestmark = pytest.mark.engine
 
 def test_a_decoder_embeds_a_long_input_in_chunks():
     tokens = list(range(1000, 1200))
-    flags = [
-        "--runner",
-        "pooling",
-        "--convert",
-        "embed",
-        "--dtype",
-        "float32",
-        "--max-model-len",
-        "200",
-    ]
+    flags = ["--runner", "pooling", "--convert", "embed", "--dtype", "float32"]
+    flags += ["--max-model-len", "200", "--kv-cache-memory-bytes", "64M"]
     with local_server(*flags, chunk_size=64) as server:
         response = httpx.post(f"{server.url}/v1/embeddings", json={"input": tokens}, timeout=None)
         assert server.metric("paceline_chunks_total") >= 4

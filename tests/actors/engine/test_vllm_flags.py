@@ -28,7 +28,9 @@ def parser():
 def test_a_flag_has_exactly_the_spellings_that_vllm_accepts(parser, flag):
     actions = parser._option_string_actions
     action = actions[flag.name]
-    starts = {name[:end] for name in action.option_strings for end in range(2, len(name) + 1)}
+    # A switch shares its action with its opposite.
+    names = [name for name in action.option_strings if not name.startswith("--no-")]
+    starts = {name[:end] for name in names for end in range(2, len(name) + 1)}
     accepted = {
         start
         for start in starts

@@ -27,7 +27,7 @@ def server(tmp_path_factory, reference):
     chat["adapters"] = {name: reference.save(seed, folder / name) for name, seed in seeds.items()}
     chat["adapters"]["missing"] = str(folder / "missing")
     (folder / "corrupt/adapter_model.safetensors").write_bytes(b"not weights")
-    chat["vllm_args"] += ["--max-model-len", "1024"]
+    chat["vllm_args"] += ["--max-model-len", "1024", "--kv-cache-memory-bytes", "256M"]
     # The small group has a shorter context, which must not limit the model.
     chat["groups"] = {"large": {}, "small": {"vllm_args": ["--max-model-len", "256"]}}
     rerank["autoscaling"]["downscale_delay_s"] = 15
