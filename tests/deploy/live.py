@@ -27,6 +27,8 @@ def modelled_release(drain_s=1, **values):
         # One Ray node cannot mount volumes. `make test-kuberay` has the chart's own keys.
         env=[{"name": "PACELINE_API_KEY", "value": KEY}],
         timeouts={"drain_s": drain_s, "notice_s": 1},
+        # Its metric exists only with it.
+        request_log="/dev/null",
         monitoring={"monitors": True, "alerts": True},
         **values,
     )

@@ -38,7 +38,8 @@ def test_chart_installs_upgrades_and_uninstalls(kubernetes, name):
     assert (after["rayClusterConfig"], token_after) == (before["rayClusterConfig"], token)
 
     run(program("helm"), "uninstall", "llm", *flags)
-    assert kubernetes.get(services)["items"] == []
+    (left_to_the_operator,) = kubernetes.get(services)["items"]
+    assert left_to_the_operator["metadata"]["deletionTimestamp"]
 
 
 def test_an_upgrade_keeps_the_order_of_groups_and_the_mounted_secrets(kubernetes):

@@ -102,7 +102,7 @@ spec:
 {{- /* By default Ray's actors, and so the engines, yield the CPU to every other process. */ -}}
 {{- $_ := set $own "RAY_worker_niceness" "0" -}}
 {{- /* Actors and engines then write to the pod's log, without the chatter of Ray's own servers. */ -}}
-{{- $_ := merge $own (dict "RAY_LOG_TO_STDERR" "1" "RAY_BACKEND_LOG_LEVEL" "warning") -}}
+{{- $_ := merge $own (dict "RAY_LOG_TO_STDERR" "1" "RAY_BACKEND_LOG_LEVEL" "warning" "RAY_LOGGER_LEVEL" "warning") -}}
 {{- if eq .role "head" -}}
   {{- /* Serve would give up for good after three failed starts, as in an outage of the Hub. */ -}}
   {{- $_ := set $own "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT" "1000000" -}}

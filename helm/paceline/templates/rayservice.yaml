@@ -4,6 +4,11 @@ kind: RayService
 metadata:
   name: {{ $name }}
   labels: {{- include "paceline.labels" . | nindent 4 }}
+  {{- /*
+  KubeRay would add this by writing the whole object back in its own spelling. It would then own
+  parts of the spec, and Helm 4 would refuse every upgrade as a conflict.
+  */}}
+  finalizers: [ray.io/rayservice-finalizer]
 spec:
   serveConfigV2: |
     {{- include "paceline.serveConfig" . | nindent 4 }}

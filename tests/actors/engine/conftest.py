@@ -1,3 +1,5 @@
+import ctypes
+import gc
 import os
 
 import pytest
@@ -34,3 +36,13 @@ def _read_the_environment_afresh():
     from vllm import envs
 
     envs.disable_envs_cache()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _give_memory_back():
+    """Engines and servers freeze the heap, which would keep every module's models to the end."""
+    yield
+    gc.unfreeze()
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    gc.freeze()
