@@ -28,8 +28,8 @@ def parser():
 def test_a_flag_has_exactly_the_spellings_that_vllm_accepts(parser, flag):
     actions = parser._option_string_actions
     action = actions[flag.name]
-    # A switch shares its action with its opposite.
-    names = [name for name in action.option_strings if not name.startswith("--no-")]
+    # A switch shares its action with its opposites, such as --disable-lora and --no-enable-lora.
+    names = set(action.option_strings) - getattr(action, "negative_option_strings", set())
     starts = {name[:end] for name in names for end in range(2, len(name) + 1)}
     accepted = {
         start
