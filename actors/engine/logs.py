@@ -1,7 +1,9 @@
-"""Keeps what clients send out of vLLM's log lines, which quote it when a request is bad."""
+"""Keeps refusals out of vLLM's log, and clients' text, which it quotes when a request is bad."""
 
 import logging
 import traceback
+
+from vllm.exceptions import GracefulHTTPError
 
 HIDDEN = "…"
 
@@ -21,6 +23,15 @@ class _WithoutText(logging.Filter):
         return True
 
 
+def _is_not_a_refusal(record: logging.LogRecord) -> bool:
+    """vLLM logs a traceback for each refused stream, which takes three times as long as refusing.
+
+    Refusals are in the metrics and the request log.
+    """
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, GracefulHTTPError) or error.http_status == 500
+
+
 def without_message(error: BaseException) -> str:
     return "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
 
@@ -28,4 +39,5 @@ def without_message(error: BaseException) -> str:
 def hide_client_text() -> None:
     """Call this after start-up, whose log lines are useful in full and hold no client's text."""
     for handler in logging.getLogger("vllm").handlers:
+        handler.addFilter(_is_not_a_refusal)
         handler.addFilter(_WithoutText())

@@ -16,6 +16,7 @@ from actors import metrics
 from actors.background import Background
 from actors.gateway.catalog import Catalog
 from actors.gateway.errors import ApiError
+from actors.gateway.garbage import Collector
 from actors.gateway.http import HttpApp
 from actors.gateway.key_files import KeyFiles
 from actors.gateway.listener import is_loopback
@@ -74,7 +75,6 @@ class GatewayActor:
             raise StartupError(next(iter(self._catalog.broken.values())))
 
         self._background = background = Background()
-        background.start("return of freed memory", memory.return_freed_memory())
         self._endpoint = Endpoint(self, own_address(), timeouts.link_s, background)
         self._outcomes = Outcomes()
         Gauge(
@@ -95,6 +95,7 @@ class GatewayActor:
                 await self._start(model)
         if not self._models:
             raise StartupError(next(iter(self._catalog.broken.values())))
+        background.start("garbage collection", Collector(memory).run())
         background.start("retry of models", self._retry_models())
         if keys.can_change:
             background.start("watch on keys", keys.follow(self._expect_tenants))

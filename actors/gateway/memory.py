@@ -1,8 +1,5 @@
 """A gateway's memory budget. Each request is charged for what it makes the gateway hold."""
 
-import asyncio
-import ctypes
-import gc
 import mmap
 import threading
 
@@ -13,8 +10,6 @@ from actors.resources import memory_bytes
 SHARE_OF_CGROUP = 0.25
 # Without a cgroup, several gateways and their engines share the machine's memory.
 LARGEST_DEFAULT_BYTES = 8 << 30
-# After a peak of at least this size, freed memory goes back to the system.
-WORTH_RETURNING_BYTES = 32 << 20
 
 
 def default_budget_bytes() -> int:
@@ -31,16 +26,21 @@ class MemoryBudget:
         self.total_bytes = total_bytes or default_budget_bytes()
         self._sums = memoryview(mmap.mmap(-1, 16)).cast("q")
         self._own = 0
-        self._peak_bytes = 0
+        self.peak_bytes = 0
+        """The most that `own_bytes` has been since this was last set."""
         self.lock = threading.RLock()
 
     @property
     def used_bytes(self) -> int:
         return sum(self._sums)
 
+    @property
+    def own_bytes(self) -> int:
+        return self._sums[self._own]
+
     def add(self, size: int) -> None:
         self._sums[self._own] += size
-        self._peak_bytes = max(self._peak_bytes, self._sums[self._own])
+        self.peak_bytes = max(self.peak_bytes, self.own_bytes)
 
     def become_helper(self) -> None:
         self._own, self.lock = 1, threading.RLock()
@@ -48,15 +48,6 @@ class MemoryBudget:
 
     def forget_helper(self) -> None:
         self._sums[1] = 0
-
-    async def return_freed_memory(self) -> None:
-        """Runs for ever. The C library would keep a peak's memory for the life of the process."""
-        while True:
-            await asyncio.sleep(1)
-            if self._peak_bytes > WORTH_RETURNING_BYTES + 8 * self._sums[self._own]:
-                self._peak_bytes = self._sums[self._own]
-                gc.collect()
-                await asyncio.to_thread(ctypes.CDLL(None).malloc_trim, 0)
 
 
 class MemoryAccount:

@@ -21,7 +21,7 @@ class HeldResponse:
         self._caller = caller
         self.status: int | None = None
         """What the client was sent, if anything."""
-        self._client = scope, receive, self._send
+        self._scope, self._receive = scope, receive
         self._send_to_client = send
         self._held: list[Message] = []
         self._released = False
@@ -50,7 +50,7 @@ class HeldResponse:
             await self.finish()
         elif not self._ended:
             self._ended = True
-            await error_response(error)(*self._client)
+            await error_response(error)(self._scope, self._receive, self._send)
 
     async def _send(self, message: Message) -> None:
         if message["type"] == "http.response.start":

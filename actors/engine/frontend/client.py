@@ -3,6 +3,7 @@
 import asyncio
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -34,6 +35,8 @@ from actors.settings import Limits
 
 # What stands for a pooling request's parameters.
 NO_SAMPLING = SamplingParams(max_tokens=1)
+# A refused request takes the loop about a millisecond to end, and thousands can be refused at once.
+FAILURES_PER_TURN = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +82,11 @@ class _Failure:
     error: ApiError
 
     def to_exception(self) -> Exception:
-        return GracefulHTTPError(self.error.message, self.error.status)
+        exception = GracefulHTTPError(self.error.message, self.error.status)
+        # It is raised from a frame that holds it. That cycle would keep the whole request, prompt
+        # included, until a full scan for garbage.
+        asyncio.get_running_loop().call_later(1, exception.with_traceback, None)
+        return exception
 
 
 class RemoteCore:
@@ -102,6 +109,8 @@ class RemoteCore:
         self.tasks: tuple[str, ...] = ()
         # vLLM's output handler empties this on each turn of the event loop, so it stays short.
         self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
+        # At most one for each open stream. Some leave on each turn of the loop.
+        self._failures: deque[EngineCoreOutput] = deque()
 
     def accept(self, payload: bytes, reader: OutputReader) -> None:
         """Takes one step's outputs from a worker."""
@@ -151,7 +160,16 @@ class RemoteCore:
     def fail(self, job_id: str, error: ApiError) -> None:
         ending = EngineCoreOutput(job_id, [], finish_reason=FinishReason.ERROR)
         ending.error = _Failure(error)
-        self.put(EngineCoreOutputs(outputs=[ending]))
+        if not self._failures:
+            asyncio.get_running_loop().call_soon(self._put_failures)
+        self._failures.append(ending)
+
+    def _put_failures(self) -> None:
+        count = min(len(self._failures), FAILURES_PER_TURN)
+        endings = [self._failures.popleft() for _ in range(count)]
+        if self._failures:
+            asyncio.get_running_loop().call_soon(self._put_failures)
+        self.put(EngineCoreOutputs(outputs=endings))
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
         caller, params = CALLER.get(), request.sampling_params or NO_SAMPLING

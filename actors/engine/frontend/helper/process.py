@@ -13,6 +13,7 @@ from actors.engine.frontend.api import ApiServer
 from actors.engine.frontend.client import Generation, RemoteCore
 from actors.engine.frontend.helper import protocol
 from actors.gateway.caller import CALLER, Caller
+from actors.gateway.garbage import allow_full_scans
 from actors.gateway.memory import MemoryAccount, MemoryBudget
 
 
@@ -31,6 +32,7 @@ class _HelperCaller(Caller):
 
 def main(api: ApiServer, memory: MemoryBudget, connection: socket.socket) -> None:
     memory.become_helper()
+    allow_full_scans(True)  # The gateway may have been busy when it was copied.
     torch.set_num_threads(1)  # A team of threads may not have survived the fork.
 
     async def serve() -> None:

@@ -51,7 +51,7 @@ class Helper:
         self._generation_ids: set[str] = set()
         self._engines: list[EngineReady] = []
         self._channel: protocol.Channel | None = None
-        self._connecting = asyncio.Lock()
+        self._connecting, self._sending = asyncio.Lock(), asyncio.Lock()
         self._reading: asyncio.Task[None] | None = None
         self._idle: asyncio.TimerHandle | None = None
 
@@ -112,10 +112,12 @@ class Helper:
         try:
             for start in range(0, len(body), size):
                 piece = {"body": body[start : start + size], "more_body": start + size < len(body)}
-                channel.send(protocol.Received(number, {"type": "http.request", **piece}))
-                with contextlib.suppress(ConnectionError):
-                    await channel.writer.drain()
-                await asyncio.sleep(0)
+                # One piece in a turn of the loop, and in the buffer, however many bodies there are.
+                async with self._sending:
+                    channel.send(protocol.Received(number, {"type": "http.request", **piece}))
+                    with contextlib.suppress(ConnectionError):
+                        await channel.writer.drain()
+                    await asyncio.sleep(0)
             del body
             await leaving
         finally:
