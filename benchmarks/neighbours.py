@@ -91,7 +91,9 @@ async def _beside_a_stream(
         await asyncio.sleep(1)
         with ThreadPoolExecutor(burden.copies) as pool:
             address = url.removeprefix("http://")
-            sends = [pool.submit(_send, address, burden) for _ in range(burden.copies)]
+            # Starting hundreds of busy threads takes seconds, which this loop must spend reading.
+            starts = (pool.submit(_send, address, burden) for _ in range(burden.copies))
+            sends = await asyncio.to_thread(list, starts)
             while not all(send.done() for send in sends):
                 await asyncio.to_thread(sample)
                 await asyncio.sleep(0.25)

@@ -28,6 +28,9 @@ SLIVER = 0.001
 # With this limit out of the way, that variable alone decides.
 MOST_FAILED_STARTS = 10**9
 HEAD_NODE = {ray_compat.HEAD_NODE_RESOURCE: SLIVER}
+# Python's usual allocator keeps a whole megabyte while one object in it lives, and so gives back
+# little after a flood of requests. The C library's can be made to give back every free page.
+GATEWAY_ENVIRONMENT = {"PYTHONMALLOC": "malloc"}
 
 
 def application(
@@ -83,7 +86,10 @@ def application(
         max_ongoing_requests=2 * config.limits.open_requests,
         max_surge_percent=100,
         **_options(
-            config, environment, timeouts.notice_s + timeouts.gateway_drain_s, resources=node
+            config,
+            GATEWAY_ENVIRONMENT | environment,
+            timeouts.notice_s + timeouts.gateway_drain_s,
+            resources=node,
         ),
     )
     # Admission tells gateways and workers of new targets, so those restart nobody.
