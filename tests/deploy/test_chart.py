@@ -10,6 +10,7 @@ from actors.autoscaling import POLICY
 from actors.gateway.key_files import listed_keys
 from actors.gateway.listener import CONNECTION_AGE_S, KEEP_ALIVE_S
 from actors.ray_compat import REPLICA_ENVIRONMENT
+from cluster.application import GATEWAY_ENVIRONMENT
 from cluster.config import Autoscaling, validate
 from tests.deploy.chart import CHART, ProgramError, built, program, render, run, values_file
 from tests.flag_cases import GPU_COUNTS
@@ -33,7 +34,7 @@ def test_serve_takes_the_config(release):
     assert overrides(release).keys() == built(release.application).keys()
     assert validate(release.application["args"]).limits.queued_tokens == 50_000_000
     options = overrides(release)["Gateway"]["ray_actor_options"]
-    assert options["runtime_env"]["env_vars"] == REPLICA_ENVIRONMENT
+    assert options["runtime_env"]["env_vars"] == REPLICA_ENVIRONMENT | GATEWAY_ENVIRONMENT
 
 
 def test_groups_scale_as_they_would_without_the_chart(release):

@@ -45,6 +45,7 @@ applications:
             env_vars:
               RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
               RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+              PYTHONMALLOC: malloc
       {{- range $group := include "paceline.groups" . | fromJson }}
       - name: {{ $group.deployment }}
         max_surge_percent: {{ $group.surgePercent }}
