@@ -177,13 +177,16 @@ class GatewayActor:
         if not all(model.helper.spawner.alive for model in self._models):
             raise RuntimeError("The gateway can no longer start its process for heavy requests.")
 
-    async def drain(self) -> None:
+    async def drain(self) -> bool:
+        """Closes the port, and waits for the open requests. Only the first call gives True."""
+        first, self._stopping = not self._stopping, True
         if self._listener is not None:
-            self._stopping = True
-            await asyncio.sleep(self._notice_s)
+            if first:
+                await asyncio.sleep(self._notice_s)
             await self._listener.close()
         if self._log is not None:
             await self._log.flush()
+        return first
 
     async def __del__(self) -> None:
         if hasattr(self, "_stopping") and not self._endpoint.closed:

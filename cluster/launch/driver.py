@@ -160,10 +160,23 @@ class Driver:
                 raise StartupError(f"Someone deleted or replaced the application {name!r}.")
 
     def _drain(self) -> None:
-        """Only the gateways stop, so that workers and admission still serve the open requests."""
-        from ray import serve
+        """Only the gateways stop, so that workers and admission still serve the open requests.
 
-        serve.get_deployment_handle("Gateway", self._plan.name).broadcast("drain").results()
+        A gateway that dies has nothing left to finish. Serve replaces it with one that takes
+        requests, so the call is repeated until it finds no gateway that had not had it.
+        """
+        from ray import serve
+        from ray.exceptions import RayActorError
+        from ray.serve.exceptions import DeploymentUnavailableError
+
+        gateways = serve.get_deployment_handle("Gateway", self._plan.name)
+        answers: list[object] = [True]
+        with contextlib.suppress(DeploymentUnavailableError):  # No gateway is alive.
+            while True in answers:
+                answers = gateways.broadcast("drain").results(return_exceptions=True)
+                for answer in answers:
+                    if isinstance(answer, Exception) and not isinstance(answer, RayActorError):
+                        raise answer
 
 
 def _with_keys_from_here(config: Config) -> Config:

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import signal
+import socket
+from urllib.parse import urlsplit
 
 import openai
 import psutil
@@ -140,11 +142,39 @@ def test_a_dead_gateway_s_requests_are_aborted(server):
     asyncio.run(scenario())
 
 
-def test_sigterm_lets_open_requests_finish(started):
-    async def disturb(_session, _streams):
-        started.process.terminate()
+def test_sigterm_lets_open_requests_finish_even_if_a_gateway_dies_meanwhile(server):
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", urlsplit(server.url).port)) == 0
 
-    family = started.processes()
-    during_streams(started, disturb)
-    assert started.process.wait(60) == 0
+    async def scenario():
+        async with connect(server.url, server.api_key) as session:
+            endless = [fresh(100, 50_000) for _ in range(32)]
+            holding = start(endless, session)
+            await until(lambda: all(stream.tokens for stream in endless))
+            victim, survivor = server.cluster()["gateways"]
+            kept = server.metric("paceline_open_streams", gateway=survivor["id"])
+            assert 0 < kept < 32
+
+            streams = [fresh(100, 200) for _ in range(16)]
+            running = start(streams, session)
+            await until(lambda: all(len(stream.tokens) > 5 for stream in streams))
+            server.process.terminate()
+            await until(lambda: not listening())
+            assert_whole(await running)
+
+            os.kill(victim["pid"], signal.SIGKILL)
+            # Serve replaces it, and what the new one takes must be waited for too.
+            await until(lambda: listening() or server.process.poll() is not None, 300)
+            assert sum(stream.error is None for stream in endless) == kept
+            late = fresh(100, 600)
+            running = start([late], session)
+            await until(lambda: len(late.tokens) > 200)
+            family.extend(server.processes())
+            holding.cancel()
+            assert_whole(await running)
+
+    family = server.processes()
+    asyncio.run(scenario())
+    assert server.process.wait(60) == 0
     assert psutil.wait_procs(family, timeout=5)[1] == []
