@@ -25,14 +25,18 @@ if __name__ == "__main__":
     tokens = xgrammar.TokenizerInfo([*string.printable, *sorted(words)])
     compiler = xgrammar.GrammarCompiler(tokens, max_threads=1)
     signal.setitimer(signal.ITIMER_PROF, limit_s)
-    if kind == "json":
-        compiler.compile_json_schema(text)
-    elif kind == "regex":
-        compiler.compile_regex(text)
-    elif kind == "grammar":
-        (compiler.compile_grammar if "::=" in text else compiler.compile_lark)(text)
-    elif "structures" in (tag := json.loads(text)):
-        for structure in tag["structures"]:
-            compiler.compile_json_schema(json.dumps(structure["schema"]))
-    else:
-        compiler.compile_structural_tag(text)
+    try:
+        if kind == "json":
+            compiler.compile_json_schema(text)
+        elif kind == "regex":
+            compiler.compile_regex(text)
+        elif kind == "grammar":
+            (compiler.compile_grammar if "::=" in text else compiler.compile_lark)(text)
+        elif "structures" in (tag := json.loads(text)):
+            for structure in tag["structures"]:
+                compiler.compile_json_schema(json.dumps(structure["schema"]))
+        else:
+            compiler.compile_structural_tag(text)
+    finally:
+        # Python's own exit takes most of a second with torch loaded, which the timer would count.
+        os._exit(0)

@@ -1,5 +1,6 @@
 """What a request may cost a gateway or an engine, through vLLM's real routes."""
 
+import asyncio
 import json
 import socket
 
@@ -96,3 +97,9 @@ def test_an_agent_s_hundred_tools_pass_with_no_trial_and_a_long_repeat_passes_on
     tools = {"anyOf": [strings(20) for _ in range(100)]}
     for asked in {"json": tools}, {"regex": "[0-9]{1,200}"}:
         assert post(server, prompt="a", max_tokens=1, structured_outputs=asked).is_success
+
+
+@pytest.mark.parametrize("regex", ["[0-9]{1,200}", "[0-9"], ids=["right", "wrong"])
+def test_a_trial_counts_only_the_compilation(regex):
+    # Either takes a few milliseconds of CPU time, and Python's exit several hundred.
+    assert asyncio.run(grammars._trial(json.dumps(["regex", regex, 0.2]).encode()))
