@@ -7,13 +7,15 @@ import httpx
 import msgspec
 import pytest
 import vllm
+from vllm.config import ModelConfig
 from vllm.entrypoints.launchers.app import build_app
 from vllm.v1.engine import EngineCoreRequest
 
 from actors.engine import arguments
-from actors.engine.frontend.client import TASKS
 from actors.engine.frontend.transfers import TRANSFER_FIELDS
+from actors.gateway.catalog import MODEL_ROUTES
 from actors.gateway.http import VLLM_ROUTES
+from benchmarks.harness.servers import EMBEDDER
 from cluster.config import DEFAULT_MODEL
 
 pytestmark = pytest.mark.engine
@@ -80,7 +82,10 @@ def test_empty_transfer_fields_and_other_extra_arguments_are_served(server, rout
 
 
 def test_every_request_field_that_could_hold_an_address_has_been_reviewed():
-    document = build_app(arguments.parse(DEFAULT_MODEL, []), TASKS).openapi()
+    tasks = tuple({task for needed in MODEL_ROUTES.values() for task in needed})
+    # vLLM adds the routes of pooling only for a model that pools.
+    app = build_app(arguments.parse(DEFAULT_MODEL, []), tasks, ModelConfig(EMBEDDER))
+    document = app.openapi()
     schemas, visited, suspects = document["components"]["schemas"], set(), set()
 
     def is_free_form(schema):
