@@ -112,6 +112,7 @@ class GatewayActor:
         )
         self._notice_s = timeouts.notice_s
         self._stopping = False
+        self._draining: asyncio.Task[None] | None = None
         if self._listener is not None and timeouts.notice_s:
             self._listener.limit_age_of_connections()
             # Once this returns, Serve may stop an old gateway, and KubeRay leave an old cluster.
@@ -177,16 +178,21 @@ class GatewayActor:
         if not all(model.helper.spawner.alive for model in self._models):
             raise RuntimeError("The gateway can no longer start its process for heavy requests.")
 
-    async def drain(self) -> bool:
-        """Closes the port, and waits for the open requests. Only the first call gives True."""
-        first, self._stopping = not self._stopping, True
+    async def drain(self, wait_s: float | None = None) -> bool:
+        """Closes the port, once, and gives whether the open requests have ended within `wait_s`."""
+        self._draining = self._draining or asyncio.create_task(self._finish_requests())
+        await asyncio.wait([self._draining], timeout=wait_s)
+        if self._draining.done():
+            self._draining.result()
+        return self._draining.done()
+
+    async def _finish_requests(self) -> None:
         if self._listener is not None:
-            if first:
-                await asyncio.sleep(self._notice_s)
+            self._stopping = True
+            await asyncio.sleep(self._notice_s)
             await self._listener.close()
         if self._log is not None:
             await self._log.flush()
-        return first
 
     async def __del__(self) -> None:
         if hasattr(self, "_stopping") and not self._endpoint.closed:

@@ -30,6 +30,7 @@ from cluster.launch.private_ray import private_ray
 # Each status query takes CPU time from the actors, which matters most while they start.
 STARTING_POLL_S = 0.75
 SERVING_POLL_S = 2.0
+DRAIN_POLL_S = 0.5
 
 
 class Driver:
@@ -162,18 +163,18 @@ class Driver:
     def _drain(self) -> None:
         """Only the gateways stop, so that workers and admission still serve the open requests.
 
-        A gateway that dies has nothing left to finish. Serve replaces it with one that takes
-        requests, so the call is repeated until it finds no gateway that had not had it.
+        A gateway that dies has nothing left to finish. Serve replaces it with one that opens the
+        port again, so the call is repeated to whichever gateways there are.
         """
         from ray import serve
         from ray.exceptions import RayActorError
         from ray.serve.exceptions import DeploymentUnavailableError
 
         gateways = serve.get_deployment_handle("Gateway", self._plan.name)
-        answers: list[object] = [True]
+        answers: list[object] = [False]
         with contextlib.suppress(DeploymentUnavailableError):  # No gateway is alive.
-            while True in answers:
-                answers = gateways.broadcast("drain").results(return_exceptions=True)
+            while False in answers:
+                answers = gateways.broadcast("drain", DRAIN_POLL_S).results(return_exceptions=True)
                 for answer in answers:
                     if isinstance(answer, Exception) and not isinstance(answer, RayActorError):
                         raise answer

@@ -138,6 +138,7 @@ def test_a_dead_gateway_s_requests_are_aborted(server):
             await until(lambda: sum(r["running"] for r in server.cluster()["replicas"]) == kept)
             running.cancel()
             assert 0 < kept < 32
+            await until(lambda: all(g["id"] != victim["id"] for g in server.cluster()["gateways"]))
 
     asyncio.run(scenario())
 
@@ -146,6 +147,9 @@ def test_sigterm_lets_open_requests_finish_even_if_a_gateway_dies_meanwhile(serv
     def listening():
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", urlsplit(server.url).port)) == 0
+
+    def one_has_finished():
+        return "Finished server process" in server.log.read_text()
 
     async def scenario():
         async with connect(server.url, server.api_key) as session:
@@ -164,15 +168,12 @@ def test_sigterm_lets_open_requests_finish_even_if_a_gateway_dies_meanwhile(serv
             assert_whole(await running)
 
             os.kill(victim["pid"], signal.SIGKILL)
-            # Serve replaces it, and what the new one takes must be waited for too.
-            await until(lambda: listening() or server.process.poll() is not None, 300)
+            # Serve replaces it. The new one has nothing to wait for, so it is the first to finish.
+            await until(lambda: one_has_finished() or server.process.poll() is not None, 300)
             assert sum(stream.error is None for stream in endless) == kept
-            late = fresh(100, 600)
-            running = start([late], session)
-            await until(lambda: len(late.tokens) > 200)
+            assert not listening()
             family.extend(server.processes())
             holding.cancel()
-            assert_whole(await running)
 
     family = server.processes()
     asyncio.run(scenario())
