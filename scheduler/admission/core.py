@@ -30,6 +30,7 @@ class ReplicaView:
     requests: int
     """Those with a latency target."""
     being_cleared: bool
+    has_best_effort: bool
 
 
 class Admission:
@@ -89,6 +90,7 @@ class Admission:
                 *(r.id, r.report, budgets[r.id], r.backlog_tokens, r.target_ms),
                 requests=r.report.running + len(r.charges),
                 being_cleared=r.clearing is not None,
+                has_best_effort=r.has_best_effort,
             )
             for r in self._fleet
         ]

@@ -13,6 +13,7 @@ from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.clearing import Clearings, is_closed
 from scheduler.admission.fleet import Fleet, Pool
 from scheduler.admission.grants import Granter
+from scheduler.admission.ledger import Replica
 from scheduler.admission.placement import Offer
 from scheduler.admission.prefix_index import Match
 from scheduler.admission.queue import Queue, Waiter
@@ -34,14 +35,16 @@ class Dispatcher(Turns):
         self._next_pass_ms = self._next_ageing_ms = -math.inf
         self._room_kept_for, self._room_kept_until_ms = 0, -math.inf
         """The most urgent priority that was lately placed on time, and how long that counts."""
+        self._kept_from: dict[Replica, int] = {}
+        """The most urgent priority that was denied each replica's kept room since the review."""
 
     def decide(self, now_ms: float) -> list[Decision]:
         if not self.queue:
             return []
-        decisions = []
+        decisions: list[Decision | None] = []
         if review := self._review(now_ms):
-            # These are late, and would otherwise queue behind the very requests that they hold up.
-            decisions = [self._consider(waiter, now_ms) for waiter in self._clearings.firm()]
+            self._kept_from.clear()
+            decisions += self._offer_cleared_replicas(now_ms)
         most_held = TUNING.max_held_waiters + (len(self._held) if review else 0)
         while len(self._held) < most_held and (first := self.queue.first()):
             if not review and self._held and self._is_outranked(first):
@@ -52,6 +55,23 @@ class Dispatcher(Turns):
             decisions += self._fit_smaller_ones(now_ms)
             decisions += self._expire_or_age(now_ms)
         return [decision for decision in decisions if decision]
+
+    def line_up(self, waiter: Waiter, now_ms: float) -> None:
+        super().line_up(waiter, now_ms)
+        if waiter in self._unserved:
+            self._clearings.end(waiter)
+
+    def _offer_cleared_replicas(self, now_ms: float) -> Iterator[Decision | None]:
+        """Gives each waiter for which a replica is closed the first turn of its priority.
+
+        It is late, and would otherwise queue behind the very requests that it holds up.
+        """
+        for waiter in sorted(self._clearings.firm(), key=lambda waiter: waiter.ticket.priority):
+            while len(self._held) < TUNING.max_held_waiters and (first := self.queue.first()):
+                if not first.ticket.resumed and first.ticket.priority >= waiter.ticket.priority:
+                    break
+                yield self._consider(first, now_ms)
+            yield self._consider(waiter, now_ms)
 
     @property
     def _overloaded(self) -> bool:
@@ -152,17 +172,26 @@ class Dispatcher(Turns):
         for replica in listed:
             cached = self._fleet.cached_tokens(ticket, matches, replica.bit)
             offer = placement.offer(waiter, replica, cached, now_ms, insist=insist)
-            if offer and not (offer.late and self._takes_kept_room(waiter, offer, now_ms)):
+            if offer and self._takes_kept_room(waiter, offer, now_ms):
+                denied = self._kept_from.get(replica, ticket.priority)
+                self._kept_from[replica] = min(denied, ticket.priority)
+            elif offer:
                 offers.append(offer)
         return min(offers, default=None)
 
     def _takes_kept_room(self, waiter: Waiter, offer: Offer, now_ms: float) -> bool:
-        """Whether a late request would take the room that the next on-time one is about to need."""
-        return (
-            offer.fullness > TUNING.room_for_the_late
+        """Whether a late request would take the room that the next on-time one is about to need.
+
+        Nor may any request take room that a more urgent one has been denied for that reason.
+        """
+        ticket = waiter.ticket
+        if offer.fullness <= TUNING.room_for_the_late or ticket.resumed:
+            return False
+        return ticket.priority > self._kept_from.get(offer.replica, ticket.priority) or (
+            offer.late
             and now_ms < self._room_kept_until_ms
-            and waiter.ticket.priority >= self._room_kept_for
-            and not (waiter.ticket.resumed or self._clearings.is_firm(waiter))
+            and ticket.priority >= self._room_kept_for
+            and not self._clearings.is_firm(waiter)
         )
 
     def _fit_smaller_ones(self, now_ms: float) -> Iterator[Decision | None]:

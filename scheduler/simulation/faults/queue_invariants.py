@@ -137,7 +137,7 @@ class CheckedAdmission(Admission):
             if (
                 not (report.draining or view.being_cleared)
                 and view.id not in self._unreachable.get(ticket.gateway, ())
-                and not (ticket.best_effort and (view.requests or report.best_effort))
+                and not (ticket.best_effort and (view.requests or view.has_best_effort))
                 and view.requests < report.max_sequences
                 and blocks_for(tokens, report.block_size)
                 <= report.free_blocks - report.reserved_blocks

@@ -18,6 +18,8 @@ from scheduler.simulation.workload import Request, Workload
 from scheduler.targets import Targets
 from tests.scheduler.support import SPAN, checked_admission, no_room, placed, report, ticket
 
+SMALL_CACHE = {"total_blocks": 1000, "free_blocks": 1000}
+
 
 def with_slots(running, sequence=1, **changes):
     return report(sequence=sequence, running=running, decodes=running, max_sequences=4, **changes)
@@ -47,6 +49,40 @@ def test_a_new_request_does_not_take_the_slot_that_a_more_urgent_one_waits_for(s
     admission.report("a", with_slots(3, sequence=2), now_ms)
     admission.submit(ticket("new", 100, priority=9), now_ms)
     assert placed(decide_until(admission, now_ms, 2100)) == {"urgent": "a"}
+
+
+def test_room_that_is_kept_from_a_late_request_goes_to_no_less_urgent_one():
+    admission = checked_admission(a=with_slots(3))
+    admission.submit(ticket("on time", 100, priority=-5), 0)
+    assert placed(admission.decide(0)) == {"on time": "a"}
+    admission.report("a", with_slots(3, sequence=2, received=["on time"]), 50)
+    admission.submit(ticket("late", 100, priority=-5, waited_ms=5000), 50)
+    admission.submit(ticket("new", 100, priority=9), 50)
+    assert placed(decide_until(admission, 50, 2000)) == {"late": "a"}
+
+
+def being_cleared():
+    """Its one replica has no free slot, and is closed for a large prompt that is late."""
+    admission = checked_admission(a=with_slots(4, **SMALL_CACHE))
+    admission.submit(ticket("large", 8000, gateway="its", waited_ms=20_000), 0)
+    assert decide_until(admission, 0, 100) == []
+    assert admission.replicas()[0].being_cleared
+    return admission
+
+
+def test_a_prompt_for_which_a_replica_is_cleared_still_follows_a_more_urgent_request():
+    admission = being_cleared()
+    admission.submit(ticket("urgent", 100, priority=-5), 100)
+    admission.report("a", with_slots(3, sequence=2, **SMALL_CACHE), 100)
+    assert placed(admission.decide(100)) == {"urgent": "a"}
+
+
+def test_a_replica_is_not_kept_for_a_prompt_whose_gateway_cannot_reach_it():
+    admission = being_cleared()
+    admission.cut_off("its", ["a"])
+    admission.submit(ticket("other", 100), 100)
+    admission.report("a", with_slots(0, sequence=2, **SMALL_CACHE), 100)
+    assert placed(decide_until(admission, 100, 3000)) == {"other": "a"}
 
 
 def test_a_small_request_gets_room_that_many_large_ones_before_it_cannot_use():
