@@ -158,9 +158,7 @@ class Admission:
             self._quotas.spend(quota, tokens, now_ms)
 
     def jittered(self, peak_ms: float) -> None:
-        """A replica's plans allow for the new jitter from its next report."""
-        gap_ms = max((replica.target_ms for replica in self._fleet), default=0.0)
-        self._fleet.lag.observe_jitter(peak_ms, gap_ms)
+        self._fleet.jittered(peak_ms)
 
     def cut_off(self, gateway: str, replica_ids: Collection[str]) -> None:
         """These are all the replicas that a gateway cannot reach. Its tickets go to others."""

@@ -96,8 +96,17 @@ class Fleet:
     def retarget(self, targets: Targets) -> None:
         self.targets = targets
         self._used_ms.clear()
+        self._replan()
+
+    def jittered(self, peak_ms: float) -> None:
+        gap_ms = max((replica.target_ms for replica in self), default=0.0)
+        self.lag.observe_jitter(peak_ms, gap_ms)
+        self._replan()
+
+    def _replan(self) -> None:
+        """All at once, or those that still had the old gap would look emptier than the others."""
         for replica in self:
-            replica.update(replica.report, targets, self.lag.jitter_ms, replica.reported_ms)
+            replica.update(replica.report, self.targets, self.lag.jitter_ms, replica.reported_ms)
 
     def cut_off(self, gateway: str, replica_ids: Collection[str]) -> None:
         self._cut_off.pop(gateway, None)

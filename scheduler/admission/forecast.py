@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from scheduler.messages import Report
-from scheduler.step_budget import headroom, prefill_share, step_limit_ms
+from scheduler.step_budget import headroom, least_prefill_ms, prefill_share, step_limit_ms
 from scheduler.targets import QUIET_STEPS_PER_GAP
 from scheduler.tuning import TUNING
 
@@ -98,7 +98,8 @@ class ReplicaForecast:
         limit_ms = step_limit_ms(gap_ms, step_time.decode_step_ms(decodes, context_tokens))
         self.step_ms = min(limit_ms, full_chunk_ms / planned)
         """The time of a step that is full of prefill."""
-        self.share = prefill_share(self.step_ms * planned - beside_ms, beside_ms)
+        spare_ms = max(self.step_ms * planned - beside_ms, least_prefill_ms(step_time, gap_ms))
+        self.share = prefill_share(spare_ms, beside_ms)
         """The share of the replica's time that goes to prefill in such steps."""
 
     def _order_prompts(self, prompts: list[tuple[float, float]], now_ms: float) -> None:

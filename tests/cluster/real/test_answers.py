@@ -36,12 +36,20 @@ def test_a_3000_token_prompt_is_cut_into_chunks_and_holds_nobody_up(client, serv
     def backlog():
         return sum(replica["backlog_tokens"] for replica in server.cluster()["replicas"])
 
+    def running():
+        return [replica["running"] for replica in server.cluster()["replicas"]]
+
     async def scenario(pool):
         async with connect(server.url) as session:
-            streams = [fresh(10, 2000) for _ in range(2)]
-            streaming = start(streams, session)
-            await until(lambda: all(stream.tokens for stream in streams))
-            assert [replica["running"] for replica in server.cluster()["replicas"]] == [1, 1]
+            # Whichever replica gets the long prompt must have a stream. Two streams need not be
+            # enough, because a replica whose steps the machine has made unsteady is given fewer.
+            await until(lambda: running() == [0, 0])
+            streams, streaming = [], []
+            while not all(running()):
+                assert len(streams) < 16, server.cluster()["replicas"]
+                streams.append(fresh(10, 2000))
+                streaming.append(start(streams[-1:], session))
+                await until(lambda: streams[-1].tokens and sum(running()) == len(streams))
 
             long = pool.submit(greedy, client, story("river", 236), 4)
             await until(lambda: backlog() > 2000)
@@ -51,7 +59,8 @@ def test_a_3000_token_prompt_is_cut_into_chunks_and_holds_nobody_up(client, serv
                 lambda: all(len(s.tokens) > n + 5 for s, n in zip(streams, before, strict=True))
             )
             assert all(len(short.tokens) == 2 for short in shorts) and backlog() > 1000
-            streaming.cancel()
+            for each in streaming:
+                each.cancel()
             return await asyncio.wrap_future(long)
 
     middle_chunks = server.metric("paceline_chunks_total", kind="extend")

@@ -52,6 +52,22 @@ def test_a_burst_spreads_evenly_although_replicas_have_learned_different_step_ti
     assert max(counts.values()) - min(counts.values()) <= 2
 
 
+def test_a_burst_spreads_evenly_although_only_one_replica_has_reported_since_jitter_rose():
+    admission = admission_over(**{name: report() for name in "abcd"})
+    admission.jittered(10)
+    admission.report("c", report(sequence=2), 0)
+    submit_all(admission, [ticket(n, 4) for n in range(256)])
+    assert set(Counter(placed(admission.decide(0)).values()).values()) == {64}
+
+
+def test_an_idle_replica_is_used_although_its_error_margin_takes_all_its_spare_time():
+    cpu = replace(H100.step_time, base_ms=50, prefill_token_ms=1.5, decode_ms=1.7)
+    replicas = {"steady": report(step_time=cpu), "unsteady": report(step_time=cpu, step_error=0.3)}
+    admission = admission_over(Targets(gap_ms=100), **replicas)
+    submit_all(admission, [ticket(n, 10) for n in range(4)])
+    assert set(placed(admission.decide(0)).values()) == set(replicas)
+
+
 def test_a_batch_job_is_shared_evenly_although_one_replica_s_steps_are_less_steady():
     replicas = {"steady": report(CPU), "shaky": report(CPU, step_error=0.2)}
     admission = admission_over(Targets(gap_ms=600_000, ttft_ms=5000), **replicas)
