@@ -138,6 +138,10 @@ class Server:
                 total_s += sum(process.cpu_times()[:2])
         return total_s
 
+    def listening(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex((LOOPBACK, httpx.URL(self.url).port)) == 0
+
     def await_ready(self, sign: str | None = None) -> "Server":
         """Until `sign` is in the output or, with none, until the server is healthy."""
 
@@ -146,9 +150,8 @@ class Server:
                 raise RuntimeError(f"The server exited:\n{self.log.read_text()[-6000:]}")
             if sign is not None:
                 return sign in self.log.read_text()
-            with contextlib.suppress(httpx.TransportError), socket.socket() as probe:
-                up = probe.connect_ex(("127.0.0.1", httpx.URL(self.url).port)) == 0
-                return up and self.get("/health").is_success
+            with contextlib.suppress(httpx.TransportError):
+                return self.listening() and self.get("/health").is_success
             return False
 
         wait_for(ready, START_S, f"{self.url} to start; see {self.log}")

@@ -3,8 +3,6 @@
 import asyncio
 import os
 import signal
-import socket
-from urllib.parse import urlsplit
 
 import openai
 import psutil
@@ -34,6 +32,17 @@ def during_streams(server, disturb, length=200):
             assert_whole(await running)
 
     asyncio.run(scenario())
+
+
+async def endless_streams_on_both_gateways(server, session):
+    """Gives the 32 streams, their task, a gateway to kill, and how many the other one holds."""
+    streams = [fresh(100, 50_000) for _ in range(32)]
+    running = start(streams, session)
+    await until(lambda: all(stream.tokens for stream in streams))
+    victim, survivor = server.cluster()["gateways"]
+    kept = server.metric("paceline_open_streams", gateway=survivor["id"])
+    assert 0 < kept < 32
+    return streams, running, victim, kept
 
 
 def test_a_worker_dies_with_requests_placed_in_prefill_and_in_decode(server):
@@ -128,50 +137,35 @@ def test_without_admission_streams_go_on_and_new_requests_are_served(server):
 def test_a_dead_gateway_s_requests_are_aborted(server):
     async def scenario():
         async with connect(server.url, server.api_key) as session:
-            streams = [fresh(100, 50_000) for _ in range(32)]
-            running = start(streams, session)
-            await until(lambda: all(stream.tokens for stream in streams))
-            victim, survivor = server.cluster()["gateways"]
-            kept = server.metric("paceline_open_streams", gateway=survivor["id"])
+            streams, running, victim, kept = await endless_streams_on_both_gateways(server, session)
             os.kill(victim["pid"], signal.SIGKILL)
             await until(lambda: sum(stream.error is not None for stream in streams) == 32 - kept)
             await until(lambda: sum(r["running"] for r in server.cluster()["replicas"]) == kept)
             running.cancel()
-            assert 0 < kept < 32
             await until(lambda: all(g["id"] != victim["id"] for g in server.cluster()["gateways"]))
 
     asyncio.run(scenario())
 
 
 def test_sigterm_lets_open_requests_finish_even_if_a_gateway_dies_meanwhile(server):
-    def listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", urlsplit(server.url).port)) == 0
-
     def one_has_finished():
         return "Finished server process" in server.log.read_text()
 
     async def scenario():
         async with connect(server.url, server.api_key) as session:
-            endless = [fresh(100, 50_000) for _ in range(32)]
-            holding = start(endless, session)
-            await until(lambda: all(stream.tokens for stream in endless))
-            victim, survivor = server.cluster()["gateways"]
-            kept = server.metric("paceline_open_streams", gateway=survivor["id"])
-            assert 0 < kept < 32
-
+            endless, holding, victim, kept = await endless_streams_on_both_gateways(server, session)
             streams = [fresh(100, 200) for _ in range(16)]
             running = start(streams, session)
             await until(lambda: all(len(stream.tokens) > 5 for stream in streams))
             server.process.terminate()
-            await until(lambda: not listening())
+            await until(lambda: not server.listening())
             assert_whole(await running)
 
             os.kill(victim["pid"], signal.SIGKILL)
             # Serve replaces it. The new one has nothing to wait for, so it is the first to finish.
             await until(lambda: one_has_finished() or server.process.poll() is not None, 300)
             assert sum(stream.error is None for stream in endless) == kept
-            assert not listening()
+            assert not server.listening()
             family.extend(server.processes())
             holding.cancel()
 
