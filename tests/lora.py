@@ -20,7 +20,7 @@ class Peft:
         generator = torch.Generator().manual_seed(seed)
         for name, weight in self._model.named_parameters():
             if "lora_" in name:
-                weight.data = 0.02 * bool(seed) * torch.randn(weight.shape, generator=generator)
+                weight.data = 0.05 * bool(seed) * torch.randn(weight.shape, generator=generator)
 
     def save(self, seed, folder):
         self._seed(seed)

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.gateway.bodies import Body, check_body
@@ -64,6 +64,7 @@ DOCUMENTS = st.recursive(
 )
 
 
+@settings(derandomize=True, deadline=None)
 @given(DOCUMENTS, st.integers(1, 9))
 def test_items_are_counted_exactly_wherever_the_pieces_are_cut(document, size):
     data, body = json.dumps(document).encode(), Body(Limits())

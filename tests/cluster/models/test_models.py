@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import numpy as np
@@ -75,9 +76,10 @@ def test_adapters_in_one_batch_give_peft_s_logprobs(client, reference):
     """There are more adapters than a replica has slots, and they share their prompt."""
     seeds = {"chat": 0, "support": 1, "two": 2, "three": 3}
     with ThreadPoolExecutor(12) as pool:
-        completions = list(pool.map(lambda name: complete(client, name), [*seeds] * 3))
+        completions = list(pool.map(partial(complete, client, temperature=0), [*seeds] * 3))
     for seed, completion in zip([*seeds.values()] * 3, completions, strict=True):
         assert error_of(reference, seed, completion) < TOLERANCE
+    # A wrong adapter would be noticed. How far it is off depends on the tokens, hence greedy ones.
     assert error_of(reference, 1, completions[2]) > 100 * TOLERANCE
 
 
