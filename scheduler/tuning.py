@@ -185,7 +185,7 @@ class Tuning:
     """Best-effort work leaves this share of a KV cache free. With less, most new prompts would
     preempt some of it; with more, it has too few streams to fill a step."""
     best_effort_held_waiters: int = 4
-    """Admission looks past this many best-effort requests that fit nowhere."""
+    """Once this many best-effort requests wait for the same replicas, no later one gets them."""
 
     # Grants and reports. Benchmarks: `goodput`, `admission`, `steady-decode`.
 

@@ -70,6 +70,50 @@ def test_a_replica_full_of_best_effort_work_is_idle_to_other_requests_and_to_the
     assert placed(admission.decide(0)) == {"chat": "a"}
 
 
+@pytest.mark.parametrize("cause", ["their size", "their gateway"])
+def test_best_effort_work_that_cannot_use_an_idle_replica_keeps_nobody_from_it(cause):
+    small = replace(H100, total_blocks=1000)
+    admission = admission_over(busy=no_room(), idle=report(small))
+    admission.cut_off("far", ["idle"])
+    limit = {"prompt_tokens": small.kv_tokens} if cause == "their size" else {"gateway": "far"}
+    for number in range(100):
+        admission.submit(replace(flex(number), **limit), 0)
+    admission.submit(flex("last"), 1)
+    assert placed(admission.decide(1)) == {"last": "idle"}
+
+    admission.cancel("5")
+    served = []
+    for turn in range(1, 100):
+        admission.report("busy", report(sequence=1 + turn), 3000 * turn)
+        served += placed(admission.decide(3000 * turn))
+    assert served == [str(number) for number in range(100) if number != 5]
+
+
+def test_a_tenant_s_large_best_effort_prompts_do_not_wait_behind_all_of_another_s():
+    small = replace(H100, total_blocks=1000)
+    admission = admission_over(busy=no_room(), idle=report(small))
+    for tenant, count in ("flood", 100), ("other", 10):
+        for number in range(count):
+            admission.submit(replace(flex(f"{tenant}-{number}", small.kv_tokens), tenant=tenant), 0)
+    assert admission.decide(0) == []
+    served = []
+    for turn in range(1, 120):
+        admission.report("busy", report(sequence=1 + turn), 3000 * turn)
+        served += placed(admission.decide(3000 * turn))
+    assert len(served) == 110 and served.index("other-9") < 25
+
+
+def test_smaller_best_effort_work_leaves_a_replica_to_the_large_prompts_that_wait_for_it():
+    small = replace(H100, total_blocks=1000)
+    nearly_full = report(running=1, decodes=1, free_blocks=H100.total_blocks // 2)
+    admission = admission_over(large=nearly_full, small=report(small))
+    for number in range(4):
+        admission.submit(flex(f"large-{number}", H100.kv_tokens // 2), 0)
+    for number in range(100):
+        admission.submit(flex(number), 1)
+    assert set(placed(admission.decide(1)).values()) == {"small"}
+
+
 @pytest.mark.parametrize("scarce", [{}, {"total_blocks": 2000}, {"max_sequences": 12}], ids=str)
 def test_an_endless_job_fills_a_fleet_and_the_other_requests_stay_good(scarce):
     workload, fleet = conversations(0, 150, rate_rps=4), [replace(H100, **scarce)] * 2

@@ -190,16 +190,27 @@ class FaultyCluster:
         for gateway in self._gateways:
             healthy = [worker for worker in self._living() if self._linked(worker, gateway)]
             idle = any(not worker.engine.requests for worker in healthy)
+            left_over = any(not w.engine.requests and not self._is_awaited(w) for w in healthy)
             for stream in gateway.failover:
                 unplaced = stream.state in (State.QUEUED, State.SENT, State.RESTING)
                 if stream.moved and unplaced and (stream.delivered or not stream.suspect):
+                    room = left_over if stream.ticket.best_effort else idle
                     # A resting stream is not even asking, so any healthy replica might have room.
-                    needless = idle or (bool(healthy) and stream.state is State.RESTING)
+                    needless = room or (bool(healthy) and stream.state is State.RESTING)
                     self._needless_waits_ms[stream] = before.get(stream, 0) + needless * PATROL_MS
         longest_ms = max(self._needless_waits_ms.values(), default=0)
         prompt = longest_ms <= LONGEST_NEEDLESS_WAIT_MS
         invariants.require(prompt, "a stream resumes as soon as a healthy replica has room")
         self._events.after(PATROL_MS, self._patrol)
+
+    def _is_awaited(self, worker: MortalWorker) -> bool:
+        """Whether a request with a latency target is queued that this worker could serve."""
+        return any(
+            stream.state is State.QUEUED and not stream.ticket.best_effort
+            for gateway in self._gateways
+            if self._linked(worker, gateway)
+            for stream in gateway.failover
+        )
 
     def _linked(self, worker: MortalWorker, gateway: SimulatedGateway) -> bool:
         pairs = itertools.combinations((worker.id, gateway.id, self._admission.id), 2)
