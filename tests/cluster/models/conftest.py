@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from benchmarks.harness.servers import BIN, ROOT, free_port, spawn
+from tests.cluster.models.collector import collecting
 from tests.lora import Peft
 
 MANUAL = (ROOT / "docs/models.md").read_text()
@@ -19,7 +20,13 @@ def reference():
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory, reference):
+def collector():
+    with collecting() as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory, reference, collector):
     folder = tmp_path_factory.mktemp("models")
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", MANUAL, re.S)[1])
     chat, rerank = config["models"]["chat"], config["models"]["rerank"]
@@ -33,7 +40,7 @@ def server(tmp_path_factory, reference):
     rerank["autoscaling"]["downscale_delay_s"] = 15
     config |= {
         "gateways": 2,
-        "vllm_args": ["--dtype", "float32"],
+        "vllm_args": ["--dtype", "float32", "--otlp-traces-endpoint", collector.url],
         "request_log": str(folder / "log"),
     }
     (file := folder / "config.yaml").write_text(json.dumps(config))

@@ -72,6 +72,24 @@ def test_embeddings_are_sentence_transformers_and_are_accounted_for(client, serv
         assert server.metric("vllm:prompt_tokens_total", model=name) > 0
 
 
+def test_each_model_s_requests_join_their_clients_traces(client, collector):
+    traces, parent = {"chat": "a" * 32, "embed": "b" * 32}, "c" * 16
+    headers = {name: {"traceparent": f"00-{trace}-{parent}-01"} for name, trace in traces.items()}
+    responses = {
+        "chat": complete(client, "chat", prompt="secret", extra_headers=headers["chat"]),
+        "embed": client.embeddings.create(
+            model="embed", input="secret", extra_headers=headers["embed"]
+        ),
+    }
+    for name, response in responses.items():
+        (span,) = wait_for(partial(collector.spans, "paceline_request", traces[name]))
+        fields = {field.key: field.value for field in span.attributes}
+        assert span.parent_span_id.hex() == parent and "secret" not in str(span)
+        assert fields["paceline.id"].string_value == response.id
+        assert fields["paceline.model"].string_value == name
+        assert fields["paceline.prompt_tokens"].int_value == response.usage.prompt_tokens
+
+
 def test_adapters_in_one_batch_give_peft_s_logprobs(client, reference):
     """There are more adapters than a replica has slots, and they share their prompt."""
     seeds = {"chat": 0, "support": 1, "two": 2, "three": 3}

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
@@ -27,6 +29,15 @@ def server():
 
 def post(server, path="/v1/completions", **body):
     return httpx.post(server.url + path, json=body, timeout=None, trust_env=False)
+
+
+def unanswered(server, body):
+    """The connection of a client that has sent a completion request. Closing it abandons that."""
+    client = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port))
+    text = json.dumps(body)
+    head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json"
+    client.sendall(f"{head}\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+    return client
 
 
 def test_the_sampler_s_widths_are_vllm_s():
@@ -83,14 +94,27 @@ def test_a_slow_grammar_is_refused_and_an_abandoned_one_stops_costing(server):
     refused = post(server, **body)
     assert refused.status_code == 400 and "grammar_s" in refused.text
 
-    text = json.dumps(body | {"structured_outputs": {"regex": "[a-z]?" * 500}})
-    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as client:
-        head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json"
-        client.sendall(f"{head}\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+    with unanswered(server, body | {"structured_outputs": {"regex": "[a-z]?" * 500}}):
         (trial,) = wait_for(trials)
     wait_for(lambda: not trial.is_running())
     assert len(server.api._engine._grammars._verdicts) == 1
     assert len(server.line.started) == started
+
+
+def test_an_engine_never_compiles_a_queued_grammar_whose_client_has_left(server, monkeypatch):
+    engine = server.line._loop._core
+    compiler, may_finish, compiled = ThreadPoolExecutor(1), threading.Event(), []
+    monkeypatch.setattr(engine.structured_output_manager, "executor", compiler)
+    monkeypatch.setattr(
+        engine.structured_output_manager, "_create_grammar", lambda *job: compiled.append(job)
+    )
+    with compiler:
+        compiler.submit(may_finish.wait, 60)
+        with unanswered(server, {"prompt": "a", "structured_outputs": {"regex": "[ab]"}}):
+            wait_for(lambda: engine.scheduler.requests)
+        wait_for(lambda: not engine.scheduler.requests)
+        may_finish.set()
+    assert not compiled
 
 
 def test_an_agent_s_hundred_tools_pass_with_no_trial_and_a_long_repeat_passes_one(server):
