@@ -10,7 +10,7 @@ from benchmarks.harness.servers import BIN, free_port, spawn
 def server():
     flags = ["--replicas", "2", "--dtype", "float32", "--max-model-len", "4096"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    flags += ["--enable-prompt-tokens-details"]
+    flags += ["--enable-prompt-tokens-details", "--disable-log-stats"]
     port = free_port()
     # As a newcomer starts it: with no configuration file, and without --verbose.
     with spawn([BIN / "paceline", "serve", "--port", str(port), *flags], port) as started:

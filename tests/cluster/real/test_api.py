@@ -110,6 +110,12 @@ def test_status_shows_each_replica(server):
     assert all(replica["id"] in table for replica in replicas)
 
 
+def test_disable_log_stats_hides_vllm_s_metrics_and_keeps_ours(client, server):
+    chat(client)
+    assert server.metric("paceline_prefill_tokens_total") > 0
+    assert "vllm:" not in server.get("/metrics").text
+
+
 def test_every_socket_is_on_loopback(server):
     sockets = [s for process in server.processes() for s in process.net_connections("inet")]
     addresses = {end.ip for s in sockets for end in (s.laddr, s.raddr) if end}
