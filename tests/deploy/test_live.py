@@ -3,6 +3,7 @@
 Each test deploys what it needs. In this order, most find it already there.
 """
 
+import contextlib
 import json
 import math
 import re
@@ -16,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from actors.settings import Timeouts
 from benchmarks.harness.servers import ROOT, START_S, wait_for
+from cluster.config import DEFAULT_MODEL
 from tests import rays
 from tests.deploy import live
 from tests.deploy.chart import run
@@ -26,11 +28,17 @@ from tests.released.names import RELEASES, offered
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
 
 
+def with_a_broken_model(folder):
+    models = {"broken": {"model": str(folder)}, "sound": {"model": DEFAULT_MODEL}}
+    return modelled_release(models=models)
+
+
 @pytest.fixture(scope="module")
 def serve():
     release = modelled_release()
     # Two pods of each group: an update starts the new gateway before it stops the old.
-    groups = release.cluster["workerGroupSpecs"]
+    releases = release, with_a_broken_model("/empty")
+    groups = [group for each in releases for group in each.cluster["workerGroupSpecs"]]
     resources = {name: 2 for group in groups for name in group["resources"] if name.islower()}
     flags = [f"--resources={json.dumps(resources)}", "--num-cpus=2", "--num-gpus=0"]
     flags += ["--include-dashboard=true", "--dashboard-agent-listen-port=52365"]
@@ -61,25 +69,34 @@ def occupy_every_replica(clients):
     clients.repeat(prompt_tokens=200, output_tokens=10)
 
 
-def test_cpu_config_answers_takes_a_target_in_place_and_stops_when_idle(serve, tmp_path):
+def ask(service_class="default", **fields):
+    request = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0} | fields
+    headers = {"x-api-key": KEY, "X-Service-Class": service_class}
+    options = {"headers": headers, "timeout": 120, "trust_env": False}
+    return httpx.post(f"{URL}/v1/completions", json=request, **options)
+
+
+def test_cpu_config_answers_takes_targets_and_classes_in_place_and_stops_when_idle(serve, tmp_path):
     file = ROOT / "deploy" / "serve" / "cpu.yaml"
     serve.command("run", "--non-blocking", file)
     serve.settle(replicas=1)
-    request = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
-    options = {"headers": {"x-api-key": KEY}, "timeout": 120, "trust_env": False}
-    reply = httpx.post(f"{URL}/v1/completions", json=request, **options)
-    assert "Paris" in reply.json()["choices"][0]["text"]
+    assert "Paris" in ask().json()["choices"][0]["text"]
+    assert ask("agent").status_code == 400
 
+    (gateway,) = cluster()["gateways"]
     before, config = engines(), yaml.safe_load(file.read_text())
-    config["applications"][0]["deployments"][0]["user_config"]["gap_ms"] = 900
+    config["applications"][0]["deployments"][0]["user_config"] |= {
+        "gap_ms": 900,
+        "classes": {"agent": {"gap_ms": 2000}},
+    }
     (tmp_path / "changed.yaml").write_text(json.dumps(config))
     serve.command("deploy", tmp_path / "changed.yaml")
     wait_for(lambda: cluster()["replicas"][0]["gap_ms"] == 900)
+    wait_for(lambda: ask("agent").is_success, what="the new class")
     serve.settle(replicas=1)
-    assert engines() == before
+    assert engines() == before and alive([gateway["pid"]])
 
     # Serve itself would restart every actor at any change to the arguments.
-    (gateway,) = cluster()["gateways"]
     config["applications"][0]["args"]["limits"] = {"n": 7}
     (tmp_path / "changed.yaml").write_text(json.dumps(config))
     serve.command("deploy", tmp_path / "changed.yaml")
@@ -198,3 +215,16 @@ def test_cheap_streams_give_a_replica_back_and_lose_nothing(serve, clients):
     clients.wait_for(lambda: len(alive(before)) == 1, "a replica to stop")
     clients.await_progress()
     assert engines() < before
+
+
+def test_a_model_that_cannot_be_loaded_says_why_and_leaves_the_other_served(serve, tmp_path):
+    serve.submit(with_a_broken_model(tmp_path))
+
+    def serving():
+        with contextlib.suppress(httpx.TransportError):
+            return ask(model="sound").is_success
+
+    wait_for(serving, START_S, "the sound model")
+    refusal = ask(model="broken")
+    assert refusal.status_code == 503 and "config.json" in refusal.json()["error"]["message"]
+    assert get("/health").is_success
