@@ -20,6 +20,11 @@ Product = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 """`F.linear`'s signature, which vLLM expects of a layer's `cpu_linear`."""
 
 
+def check_cpu_sgl_kernel(n: int, k: int, dtype: torch.dtype) -> bool:
+    """Keeps vLLM from choosing its AMX kernel for a layer, which only its CPU build has."""
+    return False
+
+
 def accelerate(model: nn.Module) -> None:
     for layer in model.modules():
         # A subclass that computes something else overrides `forward_native`.

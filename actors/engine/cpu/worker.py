@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from vllm import _cpu_ops
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_random_seed
@@ -36,6 +37,7 @@ REPLACEMENTS = {
         sampling.apply_logit_bias_cpu,
     ),
     sampler: (sampling.apply_top_k_top_p,),
+    layer_utils: (layers.check_cpu_sgl_kernel,),
     cpu_moe: (experts.cpu_prepack_moe_weight, experts.cpu_fused_moe),
 }
 

@@ -37,11 +37,11 @@ def save(config, folder):
     return model
 
 
-def start(folder, **options):
+def start(folder, dtype="float32", **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         sizes = {"max_num_batched_tokens": 23, "max_num_seqs": 8, "kv_cache_memory_bytes": 2**22}
-        return LLM(str(folder), dtype="float32", **sizes, **options)
+        return LLM(str(folder), dtype=dtype, **sizes, **options)
 
 
 @pytest.fixture(scope="module")
@@ -177,3 +177,17 @@ def test_sliding_windows_and_soft_caps_match_transformers(tmp_path):
     llm = start(tmp_path)
     assert_logprobs_match(llm, model)
     llm.llm_engine.engine_core.shutdown()
+
+
+def test_dense_layers_and_experts_run_on_a_processor_with_amx(tmp_path, monkeypatch):
+    """There, vLLM gives bfloat16 weights to kernels that only its CPU build has."""
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    # Every token uses both experts, so that rounding cannot change its route.
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    model = save(hf.Qwen3MoeConfig(**SIZES, **experts, mlp_only_layers=[0]), tmp_path)
+    llm = start(tmp_path, dtype="bfloat16")
+    reported = generate(llm, prompt_logprobs=0).prompt_logprobs[1:]
+    llm.llm_engine.engine_core.shutdown()
+    expected = reference_logits(model, PROMPT[:-1]).log_softmax(-1)
+    for token, ours, theirs in zip(PROMPT[1:], reported, expected, strict=True):
+        assert ours[token].logprob == pytest.approx(theirs[token], abs=0.25)
