@@ -28,7 +28,8 @@ def engines(server, model):
 
 
 def complete(client, model, length=6, prompt=PROMPT, **options):
-    extra = {"ignore_eos": True, "return_token_ids": True}
+    """Seeded, because after a rare token the model magnifies rounding past the tolerance."""
+    extra = {"ignore_eos": True, "return_token_ids": True, "seed": 0}
     return client.completions.create(
         model=model, prompt=prompt, max_tokens=length, logprobs=0, extra_body=extra, **options
     )
