@@ -38,6 +38,8 @@ class Caller:
     """The service classes that the key may use, or None for any."""
     weight: float = 1.0
     quota: Quota | None = None
+    cache_scope: str = ""
+    """Whose caches its requests use. Empty where all callers share them."""
     quota_left: int | None = None
     service_class: str = DEFAULT_CLASS
     best_effort: bool = False
