@@ -27,6 +27,8 @@ class EngineReady(_Message):
     memory_bytes: int | None
     warnings: list[str]
     dtype: str = "bfloat16"
+    media_tokens: int = 0
+    """The most tokens of one media item that its encoder takes."""
 
 
 class EngineFailed(_Message):

@@ -40,6 +40,8 @@ class Caller:
     quota: Quota | None = None
     cache_scope: str = ""
     """Whose caches its requests use. Empty where all callers share them."""
+    cache_salt: str | None = None
+    """The client's own, which narrows that scope."""
     quota_left: int | None = None
     service_class: str = DEFAULT_CLASS
     best_effort: bool = False
