@@ -71,6 +71,12 @@ class Unusable(_Message):
     reason: str
 
 
+class Named(_Message):
+    """Gateway to admission: every model and adapter that it knows, whenever they change."""
+
+    names: list[str]
+
+
 class Roster(_Message):
     """Admission to gateways, when an actor joins, starts to drain or goes, and on new targets."""
 
@@ -79,6 +85,8 @@ class Roster(_Message):
     everyone: list[str]
     targets: Targets | None = None
     """For the service classes, which can change while the cluster runs."""
+    names: Sequence[str] = ()
+    """The models and adapters that any gateway of this model knows."""
 
 
 class Submit(_Message):
@@ -207,6 +215,7 @@ Message = (
     | WorkerJoined
     | GatewayJoined
     | Unusable
+    | Named
     | Roster
     | Submit
     | Cancel

@@ -12,6 +12,7 @@ from actors.messages import (
     Jittered,
     Message,
     ModelTerms,
+    Named,
     Placed,
     Refused,
     Reported,
@@ -42,6 +43,7 @@ class ModelAdmission:
         self.gateways: dict[str, GatewayJoined] = {}
         self.unusable: dict[str, str] = {}
         """Each worker that no gateway can use, and why."""
+        self._names: dict[str, list[str]] = {}
 
     def retarget(self, cluster: Targets) -> None:
         gap_ms, ttft_ms = self.terms.gap_ms or cluster.gap_ms, self.terms.ttft_ms or cluster.ttft_ms
@@ -58,6 +60,7 @@ class ModelAdmission:
 
     def leave(self, address: str) -> None:
         del self.links[address]
+        self._names.pop(address, None)
         if self.gateways.pop(address, None):
             self.core.drop_gateway(address)
         if self.workers.pop(address, None):
@@ -65,10 +68,13 @@ class ModelAdmission:
         self._find_unusable()
 
     def receive(self, address: str, message: Message) -> bool:
-        """Says whether the message has changed which replicas are serving."""
+        """Says whether the message has changed the roster."""
         match message:
             case Reported(report):
                 return self.core.report(address, report, now_ms())
+            case Named(names):
+                self._names[address] = names
+                return True
             case Submit(ticket):
                 if refusal := self.core.submit(ticket, now_ms()):
                     self.links[address].send(Refused(refusal))
@@ -84,8 +90,9 @@ class ModelAdmission:
 
     def announce(self, everyone: list[str]) -> None:
         serving = [self.workers[worker] for worker in self.core.serving()]
+        names = sorted({name for known in self._names.values() for name in known})
         for gateway in self.gateways:
-            self.links[gateway].send(Roster(serving, everyone, self.core.targets))
+            self.links[gateway].send(Roster(serving, everyone, self.core.targets, names))
 
     def decide(self) -> None:
         for decision in self.core.decide(now_ms()):
