@@ -35,9 +35,16 @@ def is_loopback(host: str) -> bool:
 
 def bind(host: str, port: int, *, shared: bool) -> socket.socket:
     """Gateways on one node share the port, and the kernel spreads connections among them."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    ipv6 = ":" in host
     try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG, reuse_port=shared)
+        return socket.create_server(
+            (host, port),
+            family=socket.AF_INET6 if ipv6 else socket.AF_INET,
+            backlog=BACKLOG,
+            reuse_port=shared,
+            # As under `vllm serve`, `::` takes IPv4 clients too.
+            dualstack_ipv6=ipv6 and socket.has_dualstack_ipv6(),
+        )
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (")[0]
         raise StartupError(

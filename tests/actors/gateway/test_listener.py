@@ -1,12 +1,13 @@
 import asyncio
 import os
+import socket
 
 import httpx
 import pytest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from actors.gateway.listener import Listener
+from actors.gateway.listener import Listener, bind
 from benchmarks.harness.servers import free_port
 from tests.actors.in_process import in_a_loop
 
@@ -48,3 +49,17 @@ async def test_a_client_is_told_to_leave_a_connection_that_is_old():
         listener.limit_age_of_connections(0)
         assert (await client.get("/")).headers["connection"] == "close"
     await listener.close()
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_the_ipv6_wildcard_takes_both_families(monkeypatch):
+    """No test may listen on every address, so the socket is looked at before it is bound."""
+    only_ipv6 = []
+
+    def note(self, _address):
+        only_ipv6.append(self.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY))
+
+    monkeypatch.setattr(socket.socket, "bind", note)
+    monkeypatch.setattr(socket.socket, "listen", lambda *_: None)
+    bind("::", 8000, shared=True).close()
+    assert only_ipv6 == [0]
