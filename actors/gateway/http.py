@@ -16,13 +16,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from actors.clock import now_ms
 from actors.gateway.access import Keyring, choose_class
-from actors.gateway.bodies import Asked, Body, Form, read_body
+from actors.gateway.asked import Asked
+from actors.gateway.bodies import Body, Form
 from actors.gateway.caller import CALLER, Caller
-from actors.gateway.catalog import FORM_ROUTE, MODEL_ROUTES, WORK_ROUTES, Catalog, Destination
+from actors.gateway.catalog import FORM_ROUTES, MODEL_ROUTES, WORK_ROUTES, Catalog, Destination
 from actors.gateway.errors import ApiError
 from actors.gateway.memory import MemoryAccount, MemoryBudget
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.responses import HeldResponse, error_response
+from actors.gateway.uploads import read_body
 from actors.settings import Limits
 
 VLLM_ROUTES = dict.fromkeys(MODEL_ROUTES, "POST")
@@ -94,6 +96,8 @@ class HttpApp:
             return await self._vllm(scope, receive, send)
         caller = Caller() if path in KEYLESS_ROUTES else self._keyring.identify(headers)
         allowed = "GET" if path in self._pages else VLLM_ROUTES.get(path)
+        if path.startswith("/v1/responses/"):
+            raise _not_stored(None)
         if allowed is None:
             raise ApiError(404, f"The routes are {', '.join([*VLLM_ROUTES, *self._pages])}.")
         if method != allowed and (method, path) != ("POST", "/ping"):
@@ -117,10 +121,13 @@ class HttpApp:
             # One stream is reserved while the body is read, and the rest once it says how many.
             reserved += self._reserve(1)
             memory.charge(REQUEST_BYTES, "another request")
-            body = (Form if path == FORM_ROUTE else Body)(self._limits)
+            body = (Form if path in FORM_ROUTES else Body)(self._limits)
             if not (asked := await read_body(body, headers, receive, memory, self._uploads)):
                 return
             caller.model, model = asked.model, self._catalog.find(path, asked.model)
+            if path == "/v1/responses" and asked.needs_store:
+                raise _not_stored(asked.needs_store)
+            caller.cache_salt = asked.cache_salt
             choose_class(caller, headers.get("x-service-class"), asked.flex, model.targets())
             reserved += self._reserve(asked.streams - 1, caller.best_effort)
             memory.share = BEST_EFFORT_SHARE if caller.best_effort else 1.0
@@ -185,3 +192,12 @@ class HttpApp:
             raise ApiError(429, message, retry_after_s=1)
         self._open_streams += streams
         return streams
+
+
+def _not_stored(field: str | None) -> ApiError:
+    """vLLM's own answers suggest its store, which would be on only one of the gateways."""
+    if field == "background":
+        advice = "`background` cannot be used. Stream the response, or use `paceline batch`."
+        return ApiError(400, f"Paceline does not store responses, so {advice}", param=field)
+    advice = "Send the whole conversation in `input`, with no `previous_response_id`."
+    return ApiError(404, f"Paceline does not store responses. {advice}", param=field)

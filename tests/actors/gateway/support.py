@@ -31,6 +31,6 @@ def http_app(
     accounts = Accounts("model", keyring.tenants, outcomes.registry, sinks)
     in_force = targets or Targets()
     checks = keyring, Limits(**limits), memory or MemoryBudget(limits.get("memory_bytes"))
-    tasks = tasks or ("generate", "embed", "transcription")
+    tasks = tasks or ("generate", "embed", "classify", "transcription")
     only = Destination(["model"], tasks, model or vllm, model or vllm, accounts, lambda: in_force)
     return HttpApp(vllm, catalog or Catalog(only), pages, *checks, outcomes)

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.gateway.bodies import Body, check_body
+from actors.gateway.asked import check_body
+from actors.gateway.bodies import Body
 from actors.gateway.errors import ApiError
 from actors.settings import Limits
 
@@ -13,7 +14,7 @@ LIMITS = Limits(body_bytes=1000, json_depth=3, prompts=4, n=5, open_requests=100
 
 def check(data, limits=LIMITS):
     (body := Body(limits)).add(data)
-    return check_body(body, limits)
+    return check_body(body)
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,12 @@ def check(data, limits=LIMITS):
         ({"prompt": [1, 2, 3, 4, 5, 6]}, 1),
         ({"prompt": [[1], [2]], "n": 5}, 10),
         ({"prompt": [], "n": None}, 1),
+        ({"messages": [{"role": "user"}] * 2}, 1),
+        ({"messages": [[], [], []]}, 3),
+        ({"texts": ["a", "b"]}, 2),
+        ({"inputs": [{}, {}]}, 2),
+        ({"questions": [{}, {}, {}]}, 3),
+        ({"questions": {"a": {}, "b": {}}}, 2),
         ({"n": "many"}, 1),
         ({"n": "nan"}, 1),
     ],

@@ -55,3 +55,35 @@ def test_a_model_that_is_broken_or_overloaded_leaves_the_others_served():
             assert "config.json" in (await post("broken")).text
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "text"),
+    [
+        ("embed", 404, "`embed` does not exist"),
+        ("chat", 400, "Use /v1/chat/completions"),
+        ("new", 503, "being added"),
+    ],
+)
+def test_with_one_model_the_name_is_judged_before_the_route(name, status, text):
+    (chat := model("chat", "generate")).known_elsewhere = {"chat", "new"}
+    client = client_of(http_app(Response(), catalog=Catalog(chat)))
+    response = asyncio.run(client.post("/v1/embeddings", json={"model": name}))
+    assert response.status_code == status and text in response.text
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        ("/v1/responses", {"background": True}, 400),
+        ("/v1/responses", {"background": True, "store": False}, 400),
+        ("/v1/responses", {"previous_response_id": "resp_1"}, 404),
+        ("/v1/responses/resp_1/cancel", {}, 404),
+        ("/v1/responses", {"background": False, "previous_response_id": None}, 200),
+        ("/v1/completions", {"background": True}, 200),
+    ],
+)
+def test_a_request_that_needs_stored_responses_is_told_that_there_are_none(path, body, status):
+    response = asyncio.run(client_of(http_app(Response())).post(path, json=body))
+    assert response.status_code == status
+    assert status == 200 or "Paceline does not store responses" in response.text

@@ -50,6 +50,7 @@ REVIEWED = {
         "source_website_url",
         "thumbnail_url",
     },
+    "text for the prompt, by its name": {"questions"},
     "token ids, and labels that are echoed": {"logit_bias", "metadata"},
 }
 ADDRESS_LIKE = re.compile(r"(^|_)(ur[il]s?|host|addr|ip|port|endpoint|remote|peer|transfer)(_|$)")
