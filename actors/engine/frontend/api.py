@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm.config.multimodal import MultiModalConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.pooling.utils import enable_scoring_api
 from vllm.logger import configure_logging_from_args
 from vllm.lora.request import LoRARequest
 from vllm.v1.metrics.stats import IterationStats
@@ -23,6 +24,7 @@ from vllm.v1.metrics.stats import IterationStats
 from actors.engine import arguments as vllm_arguments
 from actors.engine.adapter_files import source_of
 from actors.engine.fingerprint import fingerprint
+from actors.engine.frontend.cache_scope import keep_callers_apart
 from actors.engine.frontend.client import ClusterLLM, RemoteCore, StreamOwner
 from actors.engine.frontend.config import gateway_config
 from actors.engine.frontend.listening import listen
@@ -64,7 +66,10 @@ class ApiServer:
         self.model = fingerprint(self._arguments)
         # Not the config's name for it, which is a folder's path when the Hub is offline.
         self.names: list[str] = self._arguments.served_model_name or [model]
-        self.tasks = tasks_of(self._config.model_config)
+        self._vllm_tasks = tasks_of(self._config.model_config)
+        scores = enable_scoring_api(self._vllm_tasks, self._config.model_config)
+        self.tasks = (*self._vllm_tasks, "score") if scores else self._vllm_tasks
+        self.pools: bool = self._config.model_config.runner_type == "pooling"
         # vLLM would have an engine load these now. A worker loads each when it is first asked for.
         self.flagged_adapters = {m.name: m.path for m in self._arguments.lora_modules or ()}
         self._arguments.lora_modules = None
@@ -78,12 +83,13 @@ class ApiServer:
     async def start(self, core: RemoteCore, cluster: StreamOwner) -> ASGIApp:
         """The model's routes, with no middleware."""
         restrict_fetching()
-        app = build_app(self._arguments, self.tasks, self._config.model_config)
+        app = build_app(self._arguments, self._vllm_tasks, self._config.model_config)
         app.user_middleware, app.middleware_stack = [], None
         self._engine = ClusterLLM(self._config, core, cluster, self._limits)
         # The next model's engine will take these out of the process's registry.
         self._metrics = vllm_collectors()
-        await init_app_state(self._engine, app.state, self._arguments, self.tasks)
+        await init_app_state(self._engine, app.state, self._arguments, self._vllm_tasks)
+        keep_callers_apart(self._engine)
         # vLLM's error handler sets `should_exit` on this when its engine has died.
         app.state.server = SimpleNamespace(should_exit=False)
         self._state = app.state
@@ -159,6 +165,9 @@ class ApiServer:
         # Workers that differ get media in float32, which loses nothing for any of them.
         dtype, *others = {engine.dtype for engine in engines}
         model.dtype = torch.float32 if others else getattr(torch, dtype)
+        # vLLM refuses a larger item by this figure. An engine would keep it waiting for ever.
+        if media_tokens := min(engine.media_tokens for engine in engines):
+            self._engine.input_processor.mm_encoder_cache_size = media_tokens
 
     def collect(self, waiting: int) -> Iterator[Metric]:
         """`waiting` requests have no replica yet. They add to those that wait in the engines."""

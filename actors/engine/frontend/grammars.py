@@ -5,7 +5,6 @@ kilobytes can take hours. So one that is not plainly cheap is first tried in a p
 """
 
 import asyncio
-import hashlib
 import json
 import re
 import signal
@@ -19,6 +18,8 @@ from cachetools import LRUCache
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
+from actors.engine.frontend.cache_scope import scoped
+from actors.gateway.caller import CALLER
 from actors.settings import Limits
 
 KINDS = "json", "regex", "grammar", "structural_tag", "choice"
@@ -35,7 +36,7 @@ class GrammarCheck:
         self._limits = limits
         # vLLM's other backends compile lazily, or under a time limit.
         self._tries = backend.startswith(("auto", "xgrammar"))
-        self._verdicts: LRUCache[bytes, bool] = LRUCache(4096)
+        self._verdicts: LRUCache[str, bool] = LRUCache(4096)
         self._turns = asyncio.Lock()
 
     async def refuse_if_costly(self, params: SamplingParams) -> None:
@@ -60,11 +61,11 @@ class GrammarCheck:
             raise _refusal(f"takes over {limits.grammar_s:g} s to compile (grammar_s)")
 
     async def _passes(self, kind: str, text: str) -> bool:
-        job = json.dumps([kind, text, self._limits.grammar_s]).encode()
-        if (key := hashlib.sha256(job).digest()) not in self._verdicts:
+        job = json.dumps([kind, text, self._limits.grammar_s])
+        if (key := scoped(CALLER.get(), job)) not in self._verdicts:
             async with self._turns:
                 if key not in self._verdicts:
-                    self._verdicts[key] = await _trial(job)
+                    self._verdicts[key] = await _trial(job.encode())
         return self._verdicts[key]
 
 

@@ -2,14 +2,18 @@
 
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import aiohttp
+import requests
+from urllib3.util import parse_url
 from vllm import envs
 from vllm.connections import HTTPConnection
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
+from actors.engine.frontend.cache_scope import scoped
 from actors.engine.frontend.costs import charge
 from actors.gateway.caller import CALLER, Caller
 
@@ -51,7 +55,17 @@ class _Connection(HTTPConnection):
                 "Paceline with that host in --allowed-media-domains."
             )
 
-    # Relies on the API server fetching media only through this async client.
+    # Relies on vLLM fetching media only through these two clients. Pooling routes use the first.
+    def get_sync_client(self) -> requests.Session:
+        check = self.check
+
+        class Session(requests.Session):
+            def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+                check(parse_url(request.url or "").host)
+                return super().send(request, **options)
+
+        return Session()
+
     async def get_async_client(self) -> aiohttp.ClientSession:
         async def check_each_hop(
             request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
@@ -60,7 +74,10 @@ class _Connection(HTTPConnection):
             return await send(request)
 
         if self._session is None:
-            self._session = aiohttp.ClientSession(trust_env=True, middlewares=[check_each_hop])
+            # A cookie that one tenant's URL was given must not go out with another's.
+            self._session = aiohttp.ClientSession(
+                trust_env=True, middlewares=[check_each_hop], cookie_jar=aiohttp.DummyCookieJar()
+            )
         return self._session
 
 
@@ -73,7 +90,7 @@ def restrict_fetching() -> None:
     @MEDIA_CONNECTOR_REGISTRY.register(envs.VLLM_MEDIA_CONNECTOR)
     class Connector(MediaConnector):
         def __init__(self, **options: Any) -> None:
-            self._caller = CALLER.get(Caller())
+            self._caller = CALLER.get()
             for name in "decoded_budget", "download_budget":
                 if options.get(name) is not None:
                     options[name] = _Charged(options[name], self._caller)
@@ -81,12 +98,22 @@ def restrict_fetching() -> None:
             hosts = tuple(options.get("allowed_media_domains") or ())
             super().__init__(connection=connection_for(hosts), **options)
 
+        def load_from_url(self, *arguments: Any, **options: Any) -> Any:
+            return self._charged(super().load_from_url(*arguments, **options))
+
         async def load_from_url_async(self, *arguments: Any, **options: Any) -> Any:
-            loaded = await super().load_from_url_async(*arguments, **options)
+            return self._charged(await super().load_from_url_async(*arguments, **options))
+
+        def _charged(self, loaded: Any) -> Any:
             # A video's or a sound's size is known only now. Each comes as (array, details).
             if isinstance(media := getattr(loaded, "media", loaded), tuple):
                 _charge(self._caller, media[0].nbytes)
             return loaded
+
+        # Relies on this naming each file of the cache that VLLM_MEDIA_CACHE turns on.
+        def _media_cache_path(self, url: str) -> Path:
+            path: Path = super()._media_cache_path(scoped(self._caller, url))
+            return path
 
         # Relies on vLLM calling this before it fetches an http(s) URL.
         def _assert_url_in_allowed_media_domains(self, url_spec: Any) -> None:

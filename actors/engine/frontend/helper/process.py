@@ -78,6 +78,7 @@ class _Server:
         memory, state = MemoryAccount(self._memory), dict[str, Any]()
         memory.share = opened.memory_share
         CALLER.set(caller := _HelperCaller(request=request.number, memory=memory))
+        caller.cache_scope, caller.cache_salt = opened.cache_scope, opened.cache_salt
 
         async def send(message: Message) -> None:
             for piece in _pieces(message):

@@ -19,6 +19,8 @@ class Opened(NamedTuple):
     request: int
     scope: Scope
     memory_share: float
+    cache_scope: str
+    cache_salt: str | None
 
 
 class Received(NamedTuple):

@@ -79,7 +79,8 @@ class Helper:
         channel = await self._connect()
         self._requests[number] = request = _Request(caller)
         portable = {key: scope[key] for key in (*SCOPE_KEYS, "headers") if key in scope}
-        channel.send(protocol.Opened(number, portable, caller.memory.share))
+        caches = caller.cache_scope, caller.cache_salt
+        channel.send(protocol.Opened(number, portable, caller.memory.share, *caches))
         from_client = asyncio.create_task(self._relay_client(number, channel, receive))
         try:
             while isinstance(reply := await request.replies.get(), protocol.Sent):

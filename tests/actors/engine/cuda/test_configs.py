@@ -89,6 +89,21 @@ def test_a_gateway_with_no_gpu_prepares_requests_as_one_with_a_gpu(folder, confi
             assert here[key] == value
 
 
+def test_a_gateway_has_the_settings_for_media_that_its_flags_give(folder):
+    def config(*flags):
+        return gateway_config(arguments.parse(str(folder / "qwen3-vl"), flags))
+
+    assert config().scheduler_config.encoder_cache_size == 8192
+    given = config(
+        *("--encoder-cache-size", "30000", "--enable-lora", "--enable-tower-connector-lora"),
+        *("--max-loras", "3", "--lora-target-modules", "o_proj"),
+    )
+    assert given.scheduler_config.encoder_cache_size == 30000
+    lora = given.lora_config
+    assert lora.enable_tower_connector_lora
+    assert (lora.max_loras, lora.target_modules) == (3, ["o_proj"])
+
+
 def test_a_step_has_room_for_gemma_4_s_largest_media_item_on_a_small_card(configs):
     budgets = [
         int(configs["gemma4-l4"][process]["scheduler_config.max_num_batched_tokens"])
