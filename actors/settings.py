@@ -6,6 +6,7 @@ docstrings are the descriptions in docs/configuration.md and in the chart's sche
 
 import contextlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Self
@@ -44,6 +45,7 @@ class Section(BaseModel):
 
 
 ClassName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,31}$")]
+CacheScope = Annotated[str, Field(min_length=1, max_length=128)]
 
 
 class ClassTargets(Section):
@@ -98,8 +100,14 @@ class ApiKey(Section):
     """The environment variable that holds the key, on the gateways' nodes."""
     file: str | None = Field(default=None, min_length=1)
     """The file that holds the key, on the gateways' nodes. They read it again every 2 s."""
+    name: str | None = Field(default=None, min_length=1, max_length=128)
+    """What messages call this key."""
     tenant: str | None = Field(default=None, max_length=128)
-    """The tenant of this key's requests. With several keys, the default is one tenant for each."""
+    """The tenant of this key's requests. Default: its own, named after its `env`, `file` or key."""
+    cache_scope: CacheScope | None = None
+    """Keys with the same scope share their caches. The default is the key's tenant."""
+    admin: bool | None = None
+    """It sees all tenants' series, and with no `tenant` may send X-Tenant. Default: an only key."""
     best_priority: int | None = None
     """The most urgent (lowest) `priority` that this key may ask for. With several keys, 0."""
     classes: list[ClassName] | None = Field(default=None, min_length=1)
@@ -192,12 +200,26 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class GroupSettings:
+    name: str
+    max_model_len: str | None
+    """Its --max-model-len as it was typed, if it or its model has one."""
+    may_sleep: bool
+    """It may scale to zero."""
+
+
+@dataclass(frozen=True)
 class ModelSettings:
     terms: ModelTerms
     model: str
     vllm_args: list[str]
-    may_sleep: bool
-    """All its groups may scale to zero."""
+    groups: list[GroupSettings]
+    lora_groups: Sequence[Sequence[str]] = ()
+    """Each group's own flags, if any group has some for LoRA. An adapter must suit every group."""
+
+    @property
+    def may_sleep(self) -> bool:
+        return all(group.may_sleep for group in self.groups)
 
 
 @dataclass(frozen=True)
@@ -210,3 +232,4 @@ class GatewaySettings:
     targets: Targets
     request_log: str | None
     api_keys_file: str | None = None
+    cache_scope: str | None = None
