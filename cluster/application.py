@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from actors import autoscaling, ray_compat, settings
+from actors import autoscaling, ray_compat, settings, vllm_flags
 from actors.admission.actor import AdmissionActor
 from actors.deployments import worker_deployment
 from actors.gateway.actor import GatewayActor
@@ -66,9 +66,7 @@ def application(
         workers[name] = [
             _worker(model, terms, key, others, environment, admission) for key in model.groups
         ]
-        scales = [group.autoscaling for group in model.groups.values()]
-        may_sleep = all(scale and not scale.min_replicas for scale in scales)
-        served.append(settings.ModelSettings(terms, model.model, model.vllm_args, may_sleep))
+        served.append(_for_gateways(model, terms))
 
     node = HEAD_NODE if config.port else {}
     if gateway_node:
@@ -76,6 +74,7 @@ def application(
     gateway = settings.GatewaySettings(
         *(served, config.host, config.port, config.api_keys),
         *(config.limits, config.targets, config.request_log, config.api_keys_file),
+        config.cache_scope,
     )
     deployment = serve.deployment(
         serve.ingress()(GatewayActor),
@@ -94,9 +93,23 @@ def application(
     )
     # Admission tells gateways and workers of new targets, so those restart nobody.
     secrets = [key.key and key.key.get_secret_value() for key in config.api_keys]
-    groups = [list(model.groups) for model in models.values()]
-    parts = replace(gateway, targets=Targets()), secrets, timeouts, groups
+    parts = replace(gateway, targets=Targets()), secrets, timeouts
     return _versioned(deployment, *parts).bind(gateway, timeouts, admission, workers)
+
+
+def _for_gateways(model: Config, terms: ModelTerms) -> settings.ModelSettings:
+    groups = [
+        settings.GroupSettings(
+            name,
+            vllm_flags.MAX_MODEL_LEN.value([*model.vllm_args, *group.vllm_args]),
+            may_sleep=group.autoscaling is not None and not group.autoscaling.min_replicas,
+        )
+        for name, group in model.groups.items()
+    ]
+    flags = [group.vllm_args for group in model.groups.values()]
+    # A group's other flags are left out, so that changing one restarts no gateway.
+    lora_groups = flags if any(w.startswith("--") and "lora" in w for f in flags for w in f) else []
+    return settings.ModelSettings(terms, model.model, model.vllm_args, groups, lora_groups)
 
 
 def _versioned(deployment: serve.Deployment, *parts: object) -> Any:

@@ -20,6 +20,7 @@ from actors.deployments import worker_deployment
 from actors.settings import (
     DEFAULT_GROUP,
     ApiKey,
+    CacheScope,
     Limits,
     Section,
     TargetSettings,
@@ -149,6 +150,8 @@ class Config(TargetSettings):
     """The keys that clients may use. Default: `PACELINE_API_KEY` or `VLLM_API_KEY`, if set."""
     api_keys_file: str | None = Field(default=None, min_length=1)
     """In place of `api_keys`, a YAML file with that list. Gateways read it again every 2 s."""
+    cache_scope: CacheScope | None = None
+    """One scope for all requests' caches, in place of each key's. For tenants that share all."""
     request_log: str | None = Field(default=None, min_length=1)
     """A file on each gateway's node, to which it adds a JSON line for every request."""
     groups: Groups = Field(default={DEFAULT_GROUP: WorkerGroup()})

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import json
 import os
 from collections.abc import Mapping, Sequence
 
@@ -34,8 +35,11 @@ def _fault(number: int, key: ApiKey) -> str:
 class Keyring:
     """Holds the digest of each API key. If it is made with none, it lets every request in."""
 
-    def __init__(self, keys: Sequence[ApiKey], *, locked: bool = False) -> None:
+    def __init__(
+        self, keys: Sequence[ApiKey], *, locked: bool = False, cache_scope: str | None = None
+    ) -> None:
         """With `locked`, it asks for a key even while it has none."""
+        self._cache_scope = cache_scope
         self.locked = locked or bool(keys)
         self._keys: list[tuple[bytes, ApiKey, Quota | None]] = []
         # A missing file is a revoked key, which must not keep a gateway from starting.
@@ -74,7 +78,13 @@ class Keyring:
             )
         if key is None:
             return Caller(tenant)
-        return Caller(tenant, key.best_priority, key.classes, key.weight, quota)
+        scope = self._scope(key, tenant)
+        return Caller(tenant, key.best_priority, key.classes, key.weight, quota, scope)
+
+    def _scope(self, key: ApiKey, tenant: str) -> str:
+        """A tenant that only X-Tenant names gets a part of the key's scope, never another's."""
+        shared = self._cache_scope or key.cache_scope or key.tenant
+        return json.dumps([shared] if shared else ["", tenant])
 
     def _find(self, headers: Mapping[str, str]) -> tuple[ApiKey, Quota | None]:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")

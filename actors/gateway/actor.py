@@ -53,7 +53,7 @@ class GatewayActor:
     ) -> None:
         """`workers` has each model's groups. Serve deploys them, and stops them after gateways."""
         prepare_replica()
-        keys = KeyFiles(settings.api_keys, settings.api_keys_file)
+        keys = KeyFiles(settings.api_keys, settings.api_keys_file, settings.cache_scope)
         keyring = keys.keyring
         if not keyring.locked and (settings.port is None or not is_loopback(settings.host)):
             logger.warning("No API key is set: anyone who can reach this cluster can use it.")
@@ -238,26 +238,26 @@ class GatewayActor:
     async def _cards(self) -> list[dict[str, Any]]:
         return [card for model in self._models for card in await model.api.cards()]
 
-    async def _health(self) -> Response:
+    async def _health(self, *_: object) -> Response:
         if self._stopping:
             raise ApiError(503, "This gateway is stopping.")
         if not any(model.can_serve for model in self._models):
             raise ApiError(503, "No replica is ready.")
         return Response()
 
-    async def _ready(self) -> Response:
+    async def _ready(self, *_: object) -> Response:
         """With no replica anywhere, a gateway is still wanted: to say so, and for its metrics."""
         if not self._stopping and any(model.has_no_replica for model in self._models):
             return Response()
         return await self._health()
 
-    async def _cluster(self) -> Response:
+    async def _cluster(self, *_: object) -> Response:
         link = self._models[0].streams.admission.link
         if link is None or (status := await link.ask("status")) is None:
             raise ApiError(503, "The admission actor is not answering.", retry_after_s=1)
         return Response(status, media_type="application/json")
 
-    async def _metrics(self) -> Response:
+    async def _metrics(self, *_: object) -> Response:
         first = self._models[0]
         peers = first.streams.peers
         others = [address for address in peers.everyone if address != self._endpoint.address]

@@ -47,11 +47,13 @@ def listed_keys(keys: Sequence[ApiKey], file: str | None) -> list[ApiKey]:
 class KeyFiles:
     """Holds the last list of keys that could be read, and the keyring that follows it."""
 
-    def __init__(self, keys: Sequence[ApiKey], file: str | None) -> None:
+    def __init__(
+        self, keys: Sequence[ApiKey], file: str | None, cache_scope: str | None = None
+    ) -> None:
         self._file = file
         self._keys = listed_keys(keys, file)
         self._faults: list[str] = []
-        self.keyring = Keyring(self._keys, locked=file is not None)
+        self.keyring = Keyring(self._keys, locked=file is not None, cache_scope=cache_scope)
 
     @property
     def can_change(self) -> bool:

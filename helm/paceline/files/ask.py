@@ -11,6 +11,7 @@ QUESTIONS = {
     "/v1/completions": {"prompt": "One, two,", "max_tokens": 8},
     "/v1/embeddings": {"input": "One, two"},
     "/v1/rerank": {"query": "One", "documents": ["Two"]},
+    "/classify": {"input": "One"},
 }
 
 
