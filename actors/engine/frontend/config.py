@@ -44,9 +44,11 @@ def gateway_config(arguments: Namespace) -> VllmConfig:
     config.cache_config.kv_sharing_fast_prefill = engine_args.kv_sharing_fast_prefill
     scheduler = config.scheduler_config
     scheduler.stream_interval = engine_args.stream_interval or 1
-    scheduler.enable_chunked_prefill = model.is_chunked_prefill_supported
+    scheduler.enable_chunked_prefill &= model.is_chunked_prefill_supported
+    # A prompt that cannot be cut must have room for all its media at once.
+    usual = max(USUAL_MEDIA_TOKENS, 0 if scheduler.enable_chunked_prefill else model.max_model_len)
     scheduler.encoder_cache_size = (
-        engine_args.encoder_cache_size or engine_args.max_num_batched_tokens or USUAL_MEDIA_TOKENS
+        engine_args.encoder_cache_size or engine_args.max_num_batched_tokens or usual
     )
     # Any worker may get a request, so each must carry its media in full. Relies on vLLM doing that
     # when `_api_process_count` is over 1. At 1, it omits the media that it has sent before.

@@ -89,6 +89,14 @@ def test_a_gateway_with_no_gpu_prepares_requests_as_one_with_a_gpu(folder, confi
             assert here[key] == value
 
 
+def test_a_gateway_refuses_no_media_that_vllm_serve_takes(configs):
+    chunks, room = "scheduler_config.enable_chunked_prefill", "scheduler_config.encoder_cache_size"
+    for name in "qwen3-vl", "qwen3-vl-t4", "qwen3-omni", "gemma3", "gemma4", "gemma4-l4":
+        for process in "gateway", "worker":
+            ours, stock = configs[name][process], configs[name]["stock"]
+            assert ours[chunks] == stock[chunks] and int(ours[room]) >= int(stock[room])
+
+
 def test_a_gateway_has_the_settings_for_media_that_its_flags_give(folder):
     def config(*flags):
         return gateway_config(arguments.parse(str(folder / "qwen3-vl"), flags))
