@@ -16,11 +16,11 @@ from vllm.v1.request import Request
 
 from actors.engine import arguments as vllm_arguments
 from actors.engine import mrope
-from actors.engine.core import connectors, device, fatal, numa
+from actors.engine.core import connectors, device, fatal, grammar_caches, numa
 from actors.engine.core.adapters import Adapters
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
-from actors.engine.tasks import tasks_of
+from actors.engine.tasks import require_tasks, tasks_of
 from actors.messages import EngineReady
 from actors.settings import EngineSettings
 from scheduler.worker.calibration import Round
@@ -50,6 +50,9 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
             executor_fail_callback=fatal.exit_on_rank_death,
         )
 
+    require_tasks(config.model_config, core.get_supported_tasks())
+    grammar_caches.keep_apart(core.structured_output_manager)
+
     model = fingerprint(arguments)
     chunk_size = min(chunk_size, config.scheduler_config.max_num_batched_tokens)
     steady_decode = settings.steady_decode and config.model_config.runner_type == "generate"
@@ -64,6 +67,10 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
         memory_bytes=probed.memory_bytes,
         warnings=[probed.warning] if probed.warning and not settings.chunk_size else [],
         dtype=str(config.model_config.dtype).removeprefix("torch."),
+        media_tokens=min(
+            core.scheduler.max_num_encoder_input_tokens,
+            core.scheduler.encoder_cache_manager.cache_size,
+        ),
     )
     return StartedEngine(core, core.scheduler, ready)
 
@@ -75,6 +82,7 @@ class _PacedEngineArgs(AsyncEngineArgs):
     """
 
     chunk_size = 0
+    stock_step_tokens = 0
     _drafts = 0
 
     def create_speculative_config(self, **targets: object) -> SpeculativeConfig | None:
@@ -87,12 +95,13 @@ class _PacedEngineArgs(AsyncEngineArgs):
     ) -> None:
         given: int | None = self.max_num_batched_tokens  # type: ignore[has-type]
         super()._set_default_max_num_seqs_and_batched_tokens_args(usage, model, parallel)
+        self.stock_step_tokens = self.max_num_batched_tokens  # type: ignore[has-type]
         if given is not None:
             return
         prefill = self.chunk_size
         if model.is_multimodal_model and (model.is_mm_prefix_lm or self.disable_chunked_mm_input):
             # A media item must fit in one step, and vLLM's own default is large enough for that.
-            prefill = max(prefill, self.max_num_batched_tokens)  # type: ignore[has-type]
+            prefill = max(prefill, self.stock_step_tokens)
         if not self.enable_chunked_prefill:
             prefill = max(prefill, model.max_model_len)
         self.max_num_batched_tokens = prefill + self.max_num_seqs * (1 + self._drafts)
@@ -116,6 +125,11 @@ def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
     config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     tasks_of(config.model_config)
     scheduler = config.scheduler_config
+    if config.model_config.is_multimodal_model:
+        # vLLM derives these from the step's budget, and a small chunk must not refuse large media.
+        encoder_tokens = max(scheduler.max_num_batched_tokens, engine_args.stock_step_tokens)
+        scheduler.max_num_encoder_input_tokens = encoder_tokens
+        scheduler.encoder_cache_size = engine_args.encoder_cache_size or encoder_tokens
     scheduler.scheduler_cls = AsyncPacedScheduler if scheduler.async_scheduling else PacedScheduler
     return config
 
