@@ -1,34 +1,33 @@
-"""An engine's metrics, and the split of vLLM's own series between engines and gateways."""
+"""The split of vLLM's own series between engines and gateways, so that each appears once."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields
 
 from prometheus_client import REGISTRY
-from prometheus_client.core import CounterMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
-from vllm.config import VllmConfig
-from vllm.v1.metrics.loggers import PrometheusStatLogger
-from vllm.v1.metrics.stats import SchedulerStats
+from vllm.parser import metrics as parser_metrics
+from vllm.renderers import metrics as renderer_metrics
 
-from actors import metrics
-from actors.engine.core.steady import Fallback
-from scheduler.worker.chunks import Chunk, ChunkKind
-
-# vLLM fills these from a scheduler's state, and the rest from the outputs that a gateway sees.
-ENGINE_FAMILIES = (
-    "vllm:num_requests_",
-    "vllm:num_preemptions",
-    "vllm:kv_",
-    "vllm:prefix_cache_",
-    "vllm:external_prefix_cache_",
-    "vllm:prompt_tokens_cached_by_source",
-    "vllm:spec_decode_",
-    "vllm:estimated_",
-    "vllm:cache_config_info",
-    "vllm:engine_sleep_state",
+# vLLM fills these from the requests and outputs that a gateway sees. All others are an engine's,
+# including whatever its KV connector registers.
+GATEWAY_FAMILIES = (
+    "vllm:admission_rejections",
+    "vllm:corrupted_requests",
+    "vllm:e2e_request_",
+    "vllm:generation_tokens",
+    "vllm:inter_token_",
+    "vllm:iteration_tokens",
+    "vllm:mm_cache_",
+    "vllm:prompt_tokens",
+    "vllm:request_",
+    "vllm:time_to_first_token",
+    "vllm:tool_call_parser_",
+    "vllm:watermark_requests",
 )
+# Its name begins like a gateway's, but only a scheduler knows where a cached prefix came from.
+CACHED_BY_SOURCE = "vllm:prompt_tokens_cached_by_source"
+# prometheus_client registers these in every process.
+PROCESS_FAMILIES = "process_", "python_"
 
 
 def vllm_collectors() -> list[Collector]:
@@ -37,68 +36,33 @@ def vllm_collectors() -> list[Collector]:
     return [c for c, names in registered if any(name.startswith("vllm:") for name in names)]
 
 
-def vllm_metrics(collectors: Iterable[Collector], *, engine: bool) -> Iterator[Metric]:
-    """The `vllm:*` families that are an engine's, or else those of a gateway."""
-    for metric in (metric for collector in collectors for metric in collector.collect()):
-        if metric.name.startswith("vllm:") and metric.name.startswith(ENGINE_FAMILIES) == engine:
+def engine_metrics() -> Iterator[Metric]:
+    for metric in REGISTRY.collect():
+        if not _is_for_gateways(metric) and not metric.name.startswith(PROCESS_FAMILIES):
             yield metric
 
 
-@dataclass
-class Tally:
-    """An engine's counters, as plain integers: Prometheus counters would slow each step down."""
+def gateway_metrics(collectors: Iterable[Collector], model_name: str) -> Iterator[Metric]:
+    """`collectors` are those of one model's stat logger.
 
-    steady_decode_hits: int = 0
-    prefill_tokens: int = 0
-    granted_tokens: int = 0
-    prefix_hit_tokens: int = 0
-    encoder_tokens: int = 0
-    preemptions: int = 0
-    best_effort_preemptions: int = 0
-    fallbacks: Counter[Fallback] = field(default_factory=Counter)
-    chunks: Counter[ChunkKind] = field(default_factory=Counter)
-
-    def count(self, chunk: Chunk, starts_prompt: bool) -> None:
-        self.chunks[chunk.kind] += 1
-        self.prefill_tokens += chunk.tokens
-        self.encoder_tokens += chunk.encoder_tokens
-        if starts_prompt:
-            self.prefix_hit_tokens += chunk.start
-
-    def clear(self) -> None:
-        for count in fields(self):
-            setattr(self, count.name, getattr(Tally(), count.name))
-
-    def collect(self) -> Iterator[Metric]:
-        for name, description in {
-            "steady_decode_hits": "Steps built by the steady-decode path.",
-            "prefill_tokens": "Prompt tokens computed.",
-            "granted_tokens": "Prompt tokens that grants allowed, in steps that had a chunk.",
-            "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
-            "encoder_tokens": "Media tokens encoded.",
-            "preemptions": "Requests that lost their KV blocks to others.",
-            "best_effort_preemptions": "Best-effort requests that did. The above leaves them out.",
-        }.items():
-            yield CounterMetricFamily(f"paceline_{name}", description, getattr(self, name))
-        fallbacks = CounterMetricFamily(
-            "paceline_steady_decode_fallbacks", "Steps built in full, by reason.", labels=["reason"]
-        )
-        for reason in Fallback:
-            fallbacks.add_metric([reason.value], self.fallbacks[reason])
-        chunks = CounterMetricFamily("paceline_chunks", "Prefill chunks, by kind.", labels=["kind"])
-        for kind in ChunkKind:
-            chunks.add_metric([kind.value], self.chunks[kind])
-        yield from (fallbacks, chunks)
+    The renderer and the tool parser each keep one more for all the models of a process, which they
+    register later. Relies on the private names under which they keep them.
+    """
+    shared = [
+        renderer_metrics._request_render_duration(),
+        parser_metrics._tool_call_parser_invocations,
+    ]
+    for collector in filter(None, [*collectors, *shared]):
+        for metric in filter(_is_for_gateways, collector.collect()):
+            metric.samples = [
+                s for s in metric.samples if s.labels.get("model_name", model_name) == model_name
+            ]
+            yield metric
 
 
-class EngineStats:
-    def __init__(self, config: VllmConfig, tally: Tally) -> None:
-        self._tally = tally
-        self._vllm = PrometheusStatLogger(config)
-        self._vllm.log_engine_initialized()
+def vllm_metrics(collectors: Iterable[Collector], *, engine: bool) -> Iterator[Metric]:
+    return (m for collector in collectors for m in collector.collect() if _is_for_gateways(m))
 
-    def record(self, stats: SchedulerStats) -> None:
-        self._vllm.record(stats, None)
 
-    def pack(self) -> bytes:
-        return metrics.pack([*self._tally.collect(), *vllm_metrics([REGISTRY], engine=True)])
+def _is_for_gateways(metric: Metric) -> bool:
+    return metric.name.startswith(GATEWAY_FAMILIES) and metric.name != CACHED_BY_SOURCE

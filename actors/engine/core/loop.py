@@ -15,8 +15,8 @@ from vllm.v1.request import Request
 from actors.engine import wire
 from actors.engine.core.fatal import exit_engine
 from actors.engine.core.startup import StartedEngine
+from actors.engine.core.stats import EngineStats
 from actors.engine.logs import hide_client_text
-from actors.engine.stats import EngineStats
 from actors.links.frames import FRAME_HEADER
 from actors.messages import (
     Abort,
@@ -61,7 +61,7 @@ class EngineLoop:
         self._core, self._scheduler, self._ready = engine.core, engine.scheduler, engine.ready
         self._worker = worker
         self._sending = threading.Lock()
-        self._stats = EngineStats(engine.core.vllm_config, engine.scheduler.tally)
+        self._stats = EngineStats(engine.scheduler, engine.scheduler.tally)
         self._inbox: queue.Queue[Message | _Arrival] = queue.Queue(INBOX_MESSAGES)
         self._outbox: list[Message] = []
         self._draining = False

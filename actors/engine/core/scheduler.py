@@ -25,10 +25,10 @@ from actors.engine.core.layout import layout_of
 from actors.engine.core.planning import StepPlan, StepPlanner, Terms
 from actors.engine.core.prefixes import HeldPrefixes
 from actors.engine.core.prompts import smallest_chunk, started_prompts
+from actors.engine.core.stats import Tally
 from actors.engine.core.steady import Fallback, SteadyDecode
 from actors.engine.core.timing import StepClock
 from actors.engine.core.waiting import only_planned, waiting_requests
-from actors.engine.stats import Tally
 from actors.messages import SPAN_TOKENS, Run
 from scheduler.messages import Report
 from scheduler.targets import Targets
