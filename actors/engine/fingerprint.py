@@ -1,14 +1,28 @@
 """Identifies a model and tokenizer, so that a stream never fails over onto different ones."""
 
+import functools
 import hashlib
+import json
+import math
+import os
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 from huggingface_hub import try_to_load_from_cache
 
-SAMPLE_BYTES = 1 << 16
-SAMPLES = 8
-MODEL_FILES = (".json", ".safetensors", ".bin", ".pt", ".gguf", ".model")
+# Every gateway and worker reads about this much of a model's folder as it starts. A smaller model
+# is hashed whole. Of a larger one, which would take minutes, pieces of every tensor are.
+READ_BYTES = 2 << 30
+PIECE_BYTES = 1 << 16
+# Files up to this size, such as configs and tokenizers, are always hashed whole.
+WHOLE_BYTES = 64 << 20
+READERS = 8
+MODEL_FILES = (
+    *(".safetensors", ".bin", ".pt", ".pth", ".gguf"),
+    *(".json", ".model", ".tiktoken", ".txt", ".py"),
+)
 
 
 def fingerprint(arguments: Namespace) -> str:
@@ -17,17 +31,20 @@ def fingerprint(arguments: Namespace) -> str:
     Call it after the download.
     """
     tokenizer = arguments.tokenizer or arguments.model
+    digest_of = functools.cache(_digest_of)  # The tokenizer is most often in the model's folder.
+
+    def version(name: str, revision: str | None, cache: str | None) -> str:
+        return digest_of(Path(name)) if Path(name).exists() else _commit(name, revision, cache)
+
     parts = (
-        _version(arguments.model, arguments.revision, arguments.download_dir),
-        _version(tokenizer, arguments.tokenizer_revision or arguments.revision, None),
+        version(arguments.model, arguments.revision, arguments.download_dir),
+        version(tokenizer, arguments.tokenizer_revision or arguments.revision, None),
         arguments.hf_overrides,
     )
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
-def _version(name: str, revision: str | None, cache: str | None) -> str:
-    if Path(name).exists():
-        return sample_of(Path(name))
+def _commit(name: str, revision: str | None, cache: str | None) -> str:
     for folder in (None, cache):
         config = try_to_load_from_cache(name, "config.json", folder, revision)
         if isinstance(config, str):
@@ -35,15 +52,38 @@ def _version(name: str, revision: str | None, cache: str | None) -> str:
     return f"{name}@{revision}"
 
 
-def sample_of(path: Path) -> str:
-    """Hashes samples of each file. Hashing it all takes minutes, and training changes it all."""
-    digest = hashlib.blake2b()
-    for file in sorted(path.iterdir()) if path.is_dir() else [path]:
-        if file.suffix in MODEL_FILES:
-            size = file.stat().st_size
-            digest.update(f"{file.name}:{size}".encode())
-            with file.open("rb") as stream:
-                for sample in range(SAMPLES):
-                    stream.seek(size * sample // SAMPLES)
-                    digest.update(stream.read(SAMPLE_BYTES))
-    return digest.hexdigest()
+def _digest_of(path: Path) -> str:
+    """It depends only on names and contents, so copies on different nodes match."""
+    # sentence-transformers keeps how a model pools in folders such as 1_Pooling.
+    found = [*path.glob("*"), *path.glob("[0-9]_*/*")] if path.is_dir() else [path]
+    files = sorted(file for file in found if file.suffix in MODEL_FILES and file.is_file())
+    total_bytes = sum(file.stat().st_size for file in files)
+    stride = PIECE_BYTES * math.ceil(total_bytes / READ_BYTES or 1)
+    with ThreadPoolExecutor(READERS) as readers:
+        digests = readers.map(functools.partial(_file_digest, stride=stride), files)
+        return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def _file_digest(file: Path, stride: int) -> bytes:
+    """Hashes a piece at every `stride` bytes, and one at the start of every tensor."""
+    size = file.stat().st_size
+    digest = hashlib.sha256(ascii((file.name, size)).encode())
+    with file.open("rb", buffering=0) as stream:
+        if stride == PIECE_BYTES or size <= WHOLE_BYTES:
+            return hashlib.file_digest(stream, lambda: digest).digest()
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        tensors = _tensor_starts(stream) if file.suffix == ".safetensors" else []
+        for start in sorted({*range(0, size, stride), *tensors}):
+            digest.update(os.pread(stream.fileno(), PIECE_BYTES, start))
+    return digest.digest()
+
+
+def _tensor_starts(stream: BinaryIO) -> list[int]:
+    """From the file's header, since the safetensors library does not give offsets."""
+    length = int.from_bytes(stream.read(8), "little")
+    try:
+        header = json.loads(stream.read(min(length, WHOLE_BYTES)))
+    except ValueError:
+        return []  # vLLM's loader will say what is wrong with the file.
+    header.pop("__metadata__", None)
+    return [8 + length + tensor["data_offsets"][0] for tensor in header.values()]

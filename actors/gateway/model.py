@@ -4,24 +4,27 @@ import asyncio
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from ray.serve.handle import DeploymentHandle
 
 from actors.background import Background
-from actors.engine import adapter_files, arguments
+from actors.engine import arguments
+from actors.engine.adapter_check import AdapterCheck
 from actors.engine.frontend.api import ApiServer
 from actors.engine.frontend.client import RemoteCore
 from actors.engine.frontend.config import gateway_config
 from actors.engine.frontend.helper.relay import Helper
 from actors.engine.tasks import tasks_of
 from actors.gateway.accounts import Accounts, Sink
+from actors.gateway.adapters import AdapterList
 from actors.gateway.catalog import Destination
 from actors.gateway.memory import MemoryBudget
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.streams import Streams
 from actors.links.link import Endpoint, Link
-from actors.messages import Message, Output, Roster
+from actors.messages import Message, Named, Output, Roster
 from actors.settings import GatewaySettings, ModelSettings
 
 logger = logging.getLogger("ray.serve")
@@ -50,9 +53,11 @@ class ServedModel:
         # The models share the room that there is for caches of media.
         cache_bytes = memory.total_bytes // len(gateway.models)
         self.api = ApiServer(own.model, own.vllm_args, gateway.limits, cache_bytes)
+        self._adapters = AdapterList(AdapterCheck(own.model, own.vllm_args, own.lora_groups))
         self.helper = Helper(self.api, memory)
         self._targets = gateway.targets
-        self._sources: Mapping[str, str] = {}
+        self._model_names = [*self.api.names, *(model.terms.name for model in gateway.models)]
+        self._named: tuple[Link | None, Named] | None = None
         self._refreshing = asyncio.Lock()
 
     async def start(self, shared: Shared, outcomes: Outcomes, workers: DeploymentHandle) -> None:
@@ -63,10 +68,10 @@ class ServedModel:
             fail=lambda generation_id, error: self._core.fail(generation_id, error),
             failover_s=shared.failover_s,
             terms=self.settings.terms,
-            pooling="generate" not in self.api.tasks,
+            pooling=self.api.pools,
         )
         self.helper.attach(self.streams)
-        self._core = RemoteCore(self.streams, self.helper.take_outputs)
+        self._core = RemoteCore(self.streams, self._take_outputs)
         sinks = [*self.api.sinks, *shared.sinks]
         self.destination = Destination(
             names=self.api.names,
@@ -101,6 +106,8 @@ class ServedModel:
         if isinstance(message, Roster):
             self._targets = message.targets or self._targets
             self.outcomes.expect(self._targets)
+            self.destination.known_elsewhere = frozenset(message.names)
+            self._tell_names()
             if engines := [worker.engine for worker in self.streams.peers.workers.values()]:
                 self.api.follow(engines)
                 self.helper.follow(engines)
@@ -108,36 +115,39 @@ class ServedModel:
     def collect(self) -> Iterator[Metric]:
         yield from self.outcomes.registry.collect()
         yield from self.api.collect(self.streams.waiting)
-        adapters = GaugeMetricFamily("paceline_adapters", "LoRA adapters.", labels=["state"])
-        broken = sum(fault is not None for fault in self.destination.adapters.values())
-        adapters.add_metric(["ready"], len(self.destination.adapters) - broken)
-        adapters.add_metric(["broken"], broken)
-        yield adapters
+        yield self._adapters.gauge()
 
     async def set_adapters(self, sources: Mapping[str, str]) -> None:
-        self._sources = self.api.flagged_adapters | dict(sources)
+        self._adapters.configure(sources)
         await self._refresh_adapters()
 
     async def _refresh_adapters(self) -> None:
-        """An adapter that cannot be found is left out, and its requests are told why."""
+        """An adapter that cannot be used is left out, and its requests are told why."""
         async with self._refreshing:
-            found, faults = {}, dict[str, str | None]()
-            for name, source in self._sources.items():
-                try:
-                    found[name] = await asyncio.to_thread(adapter_files.identify, name, source)
-                    faults[name] = None
-                except Exception as error:  # The Hub's client raises errors of many kinds.
-                    faults[name] = f"The adapter {name} cannot be loaded: {error}"
-                    if name not in self.destination.adapters or name in self.api.adapters:
-                        logger.error(faults[name])
-            self.api.set_adapters(found)
+            self.api.set_adapters(await self._adapters.refresh())
             self.helper.follow([])
-            self.destination.adapters = faults
+            self.destination.adapters = self._adapters.faults
+        self._tell_names()
+
+    def _tell_names(self) -> None:
+        """Admission passes them on, so that during an update no gateway denies that they exist."""
+        admission = self.streams.admission
+        named = Named([*self._model_names, *self._adapters.faults])
+        if self._named != (admission.link, named):
+            self._named = admission.link, named
+            admission.send(named)
+
+    def _take_outputs(self, step: Any) -> None:
+        if self._adapters.faults:
+            for output in step.outputs:
+                if output.error is not None:
+                    self._adapters.note_error(getattr(output.error, "message", ""))
+        self.helper.take_outputs(step)
 
     async def _watch_adapters(self) -> None:
         while True:
             await asyncio.sleep(ADAPTER_POLL_S)
-            if self._sources:
+            if self._adapters.faults:
                 await self._refresh_adapters()
 
     async def _wake_when_needed(self, workers: DeploymentHandle) -> None:

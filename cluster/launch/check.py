@@ -1,4 +1,4 @@
-"""`paceline serve --check`: every fault that can be found without a model, a device or a port."""
+"""`paceline serve --check`: every fault that can be found without weights, a device or a port."""
 
 import os
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from cluster.launch.flag_check import FlagCheck, sections
 
 def faults_of(values: Mapping[str, Any]) -> list[str]:
     """Each part is checked as far as it can be read, so that one fault hides no other."""
-    with FlagCheck(values) as flag_check:
+    with FlagCheck(values, with_models=True) as flag_check:
         return [*_config_faults(values), *_file_faults(values), *flag_check.faults()]
 
 

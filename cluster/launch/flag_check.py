@@ -12,6 +12,8 @@ from actors.engine.refusals import variable_faults
 from actors.heap import lasting_objects
 from actors.settings import StartupError
 from actors.vllm_flags import split_api_keys
+from cluster.config import DEFAULT_MODEL
+from cluster.launch.download import model_exists
 
 BAD_FLAG = 2
 
@@ -19,12 +21,16 @@ BAD_FLAG = 2
 class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
     """Runs in a child process, so that this one never imports vLLM."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        """`config` need not be valid. Whatever flags can be found in it are checked."""
+    def __init__(self, config: Mapping[str, Any], *, with_models: bool = False) -> None:
+        """`config` need not be valid. Whatever flags can be found in it are checked.
+
+        `with_models` also has each model's config read, and its adapters.
+        """
         flags, models = _flags(config), sections(config, "models") or [config | {"vllm_args": []}]  # type: ignore[operator]
         each = [(_flags(model), list(map(_flags, sections(model, "groups")))) for model in models]
+        sources = [_sources(model) for model in models] if with_models else []
         self._process = None
-        if flags or any(own or any(groups) for own, groups in each):
+        if sources or flags or any(own or any(groups) for own, groups in each):
             self._process = subprocess.Popen(
                 [sys.executable, "-m", __name__],
                 stdin=subprocess.PIPE,
@@ -36,7 +42,7 @@ class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
             )
             assert self._process.stdin is not None
             with self._process.stdin as stdin:
-                json.dump([flags, each], stdin)
+                json.dump([flags, each, sources], stdin)
 
     def faults(self) -> list[str]:
         """Waits for the check."""
@@ -74,10 +80,31 @@ def _flags(section: Mapping[str, Any]) -> list[str]:
         return []  # The configuration's own check names this.
 
 
-if __name__ == "__main__":
+def _sources(section: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
+    """Its model and its adapters."""
+    adapters = section.get("adapters")
+    named = adapters.items() if isinstance(adapters, dict) else ()
+    usable = {str(name): source for name, source in named if isinstance(source, str) and source}
+    return str(section.get("model") or DEFAULT_MODEL), usable
+
+
+def _find_faults(flags: list[str], each: list[Any], sources: list[Any]) -> list[str]:
     with lasting_objects():
         from actors.engine.arguments import all_faults
 
-    found = all_faults(*json.load(sys.stdin))
-    print(json.dumps(found))
-    sys.exit(BAD_FLAG if found else 0)
+    found = all_faults(flags, each)
+    for (own, groups), (model, adapters) in zip(each, sources, strict=False):
+        from actors.engine.preflight import missing_adapters, model_faults
+
+        if found and all_faults(flags, [(own, groups)]):
+            found += missing_adapters(adapters)
+        else:
+            at_hand = model_exists(model)
+            found += model_faults(model, [*flags, *own], groups, adapters, is_at_hand=at_hand)
+    return list(dict.fromkeys(found))
+
+
+if __name__ == "__main__":
+    faults = _find_faults(*json.load(sys.stdin))
+    print(json.dumps(faults))
+    sys.exit(BAD_FLAG if faults else 0)

@@ -6,6 +6,7 @@ import re
 import openai
 import pytest
 import yaml
+from safetensors.torch import load, save
 
 from benchmarks.harness.servers import BIN, ROOT, free_port, spawn
 from tests.cluster.models.collector import collecting
@@ -30,10 +31,13 @@ def server(tmp_path_factory, reference, collector):
     folder = tmp_path_factory.mktemp("models")
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", MANUAL, re.S)[1])
     chat, rerank = config["models"]["chat"], config["models"]["rerank"]
-    seeds = {"support": 1, "two": 2, "three": 3, "corrupt": 4}
+    seeds = {"support": 1, "two": 2, "three": 3, "corrupt": 4, "unused": 4}
     chat["adapters"] = {name: reference.save(seed, folder / name) for name, seed in seeds.items()}
     chat["adapters"]["missing"] = str(folder / "missing")
     (folder / "corrupt/adapter_model.safetensors").write_bytes(b"not weights")
+    # A gateway passes over a drafter's layers, so only an engine can tell that there are none.
+    weights = load((file := folder / "unused/adapter_model.safetensors").read_bytes())
+    file.write_bytes(save({k.replace("layers.3.", "mtp.0."): v for k, v in weights.items()}))
     chat["vllm_args"] += ["--max-model-len", "1024", "--kv-cache-memory-bytes", "256M"]
     # The small group has a shorter context, which must not limit the model.
     chat["groups"] = {"large": {}, "small": {"vllm_args": ["--max-model-len", "256"]}}

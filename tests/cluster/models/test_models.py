@@ -102,11 +102,14 @@ def test_adapters_in_one_batch_give_peft_s_logprobs(client, reference):
     assert error_of(reference, 1, completions[2]) > 100 * TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["missing", "corrupt"])
-def test_a_bad_adapter_is_named_and_harms_no_engine(client, server, reference, name):
+def test_a_bad_adapter_is_named_and_counted_and_harms_no_engine(client, server, reference):
     before = engines(server, "chat")
-    with pytest.raises(openai.BadRequestError, match=f"The adapter {name} cannot be loaded"):
-        complete(client, name, n=3)
+    for name in "missing", "corrupt", "unused":
+        with pytest.raises(openai.BadRequestError, match=f"The adapter {name} cannot be loaded"):
+            complete(client, name, n=3)
+    # Both gateways find the first two. One has heard of the third from an engine.
+    assert server.metric("paceline_adapters", model="chat", state="broken") == 5
+    assert server.metric("vllm:lora_requests_info", model="chat", max_lora="2") > 0
     assert error_of(reference, 2, complete(client, "two")) < TOLERANCE
     assert engines(server, "chat") == before
 

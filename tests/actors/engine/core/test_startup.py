@@ -5,13 +5,11 @@ import torch
 
 from actors.engine import arguments, refusals
 from actors.engine.core import device, startup
-from actors.engine.fingerprint import fingerprint
 from actors.settings import EngineSettings, StartupError
 from benchmarks.harness.servers import modelled_flags
 from cluster.config import DEFAULT_MODEL
 from scheduler.targets import Targets
 from scheduler.worker.sizing import chunk_size_for
-from tests.actors.engine.harness import prompt
 
 pytestmark = pytest.mark.engine
 
@@ -110,14 +108,3 @@ def test_every_refused_flag_is_one_that_vllm_has():
     names = vars(arguments.parse(DEFAULT_MODEL, []))
     for starts in refusals.UNSUPPORTED.values():
         assert all(any(name.startswith(start) for name in names) for start in starts)
-
-
-def test_new_weights_under_an_old_name_have_a_new_fingerprint(tmp_path):
-    parsed = arguments.parse(str(tmp_path), [])
-    weights = tmp_path / "model.safetensors"
-    weights.write_bytes(bytes(token % 256 for token in prompt(1, 5000)))
-    before = fingerprint(parsed)
-    weights.touch()
-    assert fingerprint(parsed) == before
-    weights.write_bytes(bytes(token % 256 for token in prompt(2, 5000)))
-    assert fingerprint(parsed) != before

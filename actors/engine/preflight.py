@@ -1,0 +1,44 @@
+"""What `paceline serve --check` can learn of a model and its adapters without loading weights."""
+
+from collections.abc import Mapping, Sequence
+
+from actors.engine import adapter_files, arguments
+from actors.engine.adapter_check import AdapterCheck
+from actors.engine.frontend.config import gateway_config
+from actors.engine.tasks import tasks_of
+from actors.settings import StartupError
+
+
+def model_faults(
+    model: str,
+    flags: Sequence[str],
+    groups: Sequence[Sequence[str]],
+    adapters: Mapping[str, str],
+    *,
+    is_at_hand: bool,
+) -> list[str]:
+    """`is_at_hand` says that this machine has the model's config, or can fetch it."""
+    faults = []
+    try:
+        check = AdapterCheck(model, flags, groups)
+        adapters = check.flagged | dict(adapters)
+        if is_at_hand:
+            tasks_of(gateway_config(arguments.parse(model, flags)).model_config)
+            found = [check.examine(name, source) for name, source in adapters.items()]
+            return [fault for fault in found if isinstance(fault, str)]
+    except StartupError as error:
+        faults.append(str(error))
+    except Exception as error:  # vLLM and transformers raise errors of many kinds.
+        faults.append(f"The model {model} cannot be loaded: {error}")
+    return faults + missing_adapters(adapters)
+
+
+def missing_adapters(adapters: Mapping[str, str]) -> list[str]:
+    """All that can be said of the adapters of a model that cannot be read."""
+    faults = []
+    for name, source in adapters.items():
+        try:
+            adapter_files.identify(name, source)
+        except OSError as error:
+            faults.append(adapter_files.refusal(name, error))
+    return faults
