@@ -225,9 +225,13 @@ def test_a_model_that_cannot_be_loaded_says_why_and_leaves_the_other_served(serv
             return ask(model="sound").is_success
 
     wait_for(serving, START_S, "the sound model")
-    # Until it stops, the old gateway shares the port and knows neither name.
-    gateways = {gateway["pid"] for gateway in cluster()["gateways"]}
-    wait_for(lambda: len(alive(gateways)) == 1, START_S, "the old gateway to stop")
-    refusal = ask(model="broken")
-    assert refusal.status_code == 503 and "config.json" in refusal.json()["error"]["message"]
+
+    def explained():
+        """Until it stops, the old gateway shares the port, and has only heard of these names."""
+        assert ask(model="sound").status_code in (200, 503)
+        refusal = ask(model="broken")
+        assert refusal.status_code == 503
+        return "config.json" in refusal.json()["error"]["message"]
+
+    wait_for(lambda: all(explained() for _ in range(10)), START_S, "the new gateway's reason")
     assert get("/health").is_success
