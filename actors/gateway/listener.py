@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.flow_control import CLOSE_HEADER
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from actors.gateway.errors import ApiError
+from actors.gateway.responses import error_response
 from actors.settings import StartupError
 
 BACKLOG = 4096
@@ -126,6 +128,29 @@ class _Connection(H11Protocol):
             )
 
 
+def _refusing_when_cut_off(app: ASGIApp) -> ASGIApp:
+    """uvicorn cancels the requests that outlast the drain. Its own answer to them is a 500, which
+    clients take for the request's fault. A response that has begun is left unfinished."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            await app(scope, receive, send_and_note)
+        except asyncio.CancelledError:
+            if not has_begun:
+                message = "This gateway stopped before the request ended. Send it again."
+                error = ApiError(503, message, retry_after_s=1, headers={"Connection": "close"})
+                await error_response(error)(scope, receive, send)
+
+    return wrapped
+
+
 class Listener:
     def __init__(self, app: ASGIApp, host: str, port: int, drain_s: float, **options: Any) -> None:
         """`options` are uvicorn's."""
@@ -136,7 +161,7 @@ class Listener:
 
         self._connections = Connection
         config = uvicorn.Config(
-            app,
+            _refusing_when_cut_off(app),
             interface="asgi3",
             http=Connection,
             lifespan="off",
@@ -167,3 +192,6 @@ class Listener:
             self.refresher.stop()
         self._server.should_exit = True
         await self._serving
+        # uvicorn does not wait for those that it cancels, which have yet to answer and be logged.
+        if cancelled := self._server.server_state.tasks:
+            await asyncio.wait(cancelled, timeout=1)

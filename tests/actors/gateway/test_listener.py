@@ -63,3 +63,33 @@ def test_the_ipv6_wildcard_takes_both_families(monkeypatch):
     monkeypatch.setattr(socket.socket, "listen", lambda *_: None)
     bind("::", 8000, shared=True).close()
     assert only_ipv6 == [0]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@in_a_loop
+async def test_a_request_that_outlasts_the_drain_gets_a_503_or_a_broken_stream(streams):
+    arrived, ended = asyncio.Event(), asyncio.Event()
+
+    async def endless(scope, receive, send):
+        if streams:
+            await send({"type": "http.response.start", "status": 200})
+        arrived.set()
+        try:
+            await asyncio.Future()
+        finally:
+            await asyncio.sleep(0.01)
+            ended.set()
+
+    listener = Listener(endless, "127.0.0.1", port := free_port(), 0)
+    async with httpx.AsyncClient(trust_env=False, timeout=30) as client:
+        asking = asyncio.create_task(client.get(f"http://127.0.0.1:{port}"))
+        await arrived.wait()
+        await listener.close()
+        assert ended.is_set()
+        if streams:
+            with pytest.raises(httpx.RemoteProtocolError):
+                await asking
+        else:
+            response = await asking
+            assert (response.status_code, response.headers["Retry-After"]) == (503, "1")
+            assert "Send it again" in response.json()["error"]["message"]
