@@ -40,7 +40,7 @@ REQUEST_BYTES, STREAM_BYTES = 48 << 10, 16 << 10
 SPACED_FROM_S = 0.003
 SPACING_FACTOR = 2
 
-Page = Callable[[], Awaitable[Response]]
+Page = Callable[[Headers], Awaitable[Response]]
 
 
 class HttpApp:
@@ -103,7 +103,7 @@ class HttpApp:
         if method != allowed and (method, path) != ("POST", "/ping"):
             raise ApiError(405, f"{path} takes {allowed}.", headers={"Allow": allowed})
         if path in self._pages:
-            return await (await self._pages[path]())(scope, receive, send)
+            return await (await self._pages[path](headers))(scope, receive, send)
         if method == "GET":
             return await self._vllm(scope, receive, send)
         return await self._post(path, caller, scope, receive, send)

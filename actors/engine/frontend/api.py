@@ -32,7 +32,7 @@ from actors.engine.frontend.media import restrict_fetching
 from actors.engine.frontend.model_routes import Cards, add_model_routes
 from actors.engine.frontend.tracing import send_span
 from actors.engine.logs import hide_client_text, without_message
-from actors.engine.stats import vllm_collectors, vllm_metrics
+from actors.engine.stats import gateway_metrics, vllm_collectors
 from actors.engine.tasks import tasks_of
 from actors.gateway.accounts import Sink
 from actors.gateway.listener import Listener
@@ -71,11 +71,7 @@ class ApiServer:
         self.tasks = (*self._vllm_tasks, "score") if scores else self._vllm_tasks
         self.pools: bool = self._config.model_config.runner_type == "pooling"
         # vLLM would have an engine load these now. A worker loads each when it is first asked for.
-        self.flagged_adapters = {m.name: m.path for m in self._arguments.lora_modules or ()}
         self._arguments.lora_modules = None
-        self.has_lora = bool(self._arguments.enable_lora)
-        if self.flagged_adapters and not self.has_lora:
-            raise StartupError("--lora-modules needs --enable-lora.")
         self.hidden_metrics = ("vllm:",) if self._arguments.disable_log_stats else ()
         traced = self._config.observability_config.otlp_traces_endpoint is not None
         self.sinks: list[Sink] = [send_span] if traced else []
@@ -171,8 +167,9 @@ class ApiServer:
 
     def collect(self, waiting: int) -> Iterator[Metric]:
         """`waiting` requests have no replica yet. They add to those that wait in the engines."""
-        yield from vllm_metrics(self._metrics, engine=False)
-        labels = {"model_name": self._config.model_config.served_model_name, "engine": "0"}
+        model_name = self._config.model_config.served_model_name
+        yield from gateway_metrics(self._metrics, model_name)
+        labels = {"model_name": model_name, "engine": "0"}
         for name, more in ("", {}), ("_by_reason", {"reason": "capacity"}):
             family = GaugeMetricFamily(
                 f"vllm:num_requests_waiting{name}",

@@ -23,7 +23,7 @@ def http_app(
 ):
     """The gateway's HTTP layer in front of `vllm`, which may be any ASGI application."""
 
-    async def empty_page():
+    async def empty_page(_headers):
         return Response()
 
     pages = dict.fromkeys(("/health", "/metrics", "/cluster"), empty_page)

@@ -42,8 +42,11 @@ class Helper:
     Create it before `api.start`, because that is when the gateway is copied.
     """
 
-    def __init__(self, api: ApiServer, memory: MemoryBudget) -> None:
-        self.spawner = Spawner(functools.partial(process.main, api, memory))
+    def __init__(
+        self, api: ApiServer, memory: MemoryBudget, spawner: Spawner | None = None
+    ) -> None:
+        """A gateway that serves must not be copied, so it gives a `spawner` from its start."""
+        self.spawner = spawner or Spawner(functools.partial(process.main, api, memory))
         self._api = api
         self._memory = memory
         self._numbers = itertools.count()
