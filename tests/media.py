@@ -25,15 +25,14 @@ class ServedQwen:
         self.reference = qwen.Reference(checkpoint)
         self.kinds = qwen.MODELS[name]
 
-    def ask(self, messages, max_tokens=8, **options):
-        return self.client.chat.completions.create(
+    def ask(self, messages, max_tokens=8, client=None, **fields):
+        return (client or self.client).chat.completions.create(
             model="qwen",
             messages=messages,
             max_tokens=max_tokens,
             temperature=0,
             logprobs=True,
-            extra_body={"ignore_eos": True, "return_token_ids": True},
-            **options,
+            extra_body={"ignore_eos": True, "return_token_ids": True} | fields,
         )
 
     def error(self, messages, completion, **options):

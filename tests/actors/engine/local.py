@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import threading
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -20,11 +21,14 @@ from actors.gateway.caller import CALLER
 from actors.gateway.memory import MemoryBudget
 from actors.links.frames import FRAME_HEADER
 from actors.messages import Abort, Output, Run, decode
-from actors.settings import EngineSettings, Limits
+from actors.settings import ApiKey, EngineSettings, Limits
 from benchmarks.harness.servers import free_port
 from cluster.config import DEFAULT_MODEL
 from scheduler.messages import Targets
 from tests.actors.gateway.support import http_app
+
+# Each of these keys is its tenant's name. The last two share their caches.
+TENANTS = {"search": None, "ads": None, "mail": "company", "maps": "company"}
 
 
 class DirectLine:
@@ -35,6 +39,7 @@ class DirectLine:
 
     def __init__(self, engine):
         self.started = []
+        self.cached_tokens = {}
         self.core = RemoteCore(self)
         self._loop = EngineLoop(engine, self)
         self._has_mail = asyncio.Event()
@@ -47,8 +52,8 @@ class DirectLine:
     def stop(self, job_id, *, cancelled):
         self._post(Abort(job_id))
 
-    def prefill_began(self, *_):
-        return None
+    def prefill_began(self, run_id, _at_ms, cached_tokens):
+        self.cached_tokens[run_id] = max(cached_tokens, self.cached_tokens.get(run_id, 0))
 
     def outgrow(self, *_):
         return None
@@ -77,6 +82,8 @@ class DirectLine:
 @dataclass
 class LocalServer:
     url: str
+    keyed_url: str
+    """The same server, for those with the keys of `TENANTS`."""
     api: ApiServer
     line: DirectLine
     tally: object
@@ -105,7 +112,7 @@ def local_server(
     settings = EngineSettings(
         model, list(flags), Targets(), 0, 1, chunk_size, steady_decode, token_major_mrope
     )
-    port = free_port()
+    keys = [ApiKey(key=name, tenant=name, cache_scope=scope) for name, scope in TENANTS.items()]
 
     @contextlib.asynccontextmanager
     async def serving():
@@ -117,14 +124,16 @@ def local_server(
         line = DirectLine(engine)
         routes = await api.start(line.core, line)
         parts = {"model": routes, "memory": memory, "tasks": api.tasks}
-        app = api.front(lambda vllm: http_app(vllm, **parts), api.cards)
-        listener = api.listen(app, "127.0.0.1", port, 1)
+        urls, listeners = [], []
+        for door in partial(http_app, **parts), partial(http_app, keys=keys, **parts):
+            urls.append(f"http://127.0.0.1:{(port := free_port())}")
+            listeners.append(api.listen(api.front(door, api.cards), "127.0.0.1", port, 1))
         api.follow([engine.ready])
         stepping = asyncio.create_task(line.run_engine())
         try:
-            yield LocalServer(f"http://127.0.0.1:{port}", api, line, engine.scheduler.tally, portal)
+            yield LocalServer(*urls, api, line, engine.scheduler.tally, portal)
         finally:
-            await listener.close()
+            await asyncio.gather(*(listener.close() for listener in listeners))
             stepping.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await stepping

@@ -13,6 +13,7 @@ import openai
 import pytest
 from PIL import Image
 
+from actors.engine import wire
 from tests import qwen
 from tests.actors.engine.local import local_server
 from tests.media import CHUNK_TOKENS, FLAGS, ServedQwen
@@ -51,6 +52,37 @@ def test_two_images_behind_the_same_text_share_no_prefix(served):
     served.check(qwen.chat(qwen.image(5)))
     details = served.check(qwen.chat(qwen.image(6))).prompt_tokens_details
     assert not (details and details.cached_tokens)
+
+
+def test_two_tenants_images_under_one_uuid_are_each_answered_from_their_own(served):
+    def ask(tenant, *parts, **fields):
+        client = served.client.with_options(
+            base_url=f"{served.server.keyed_url}/v1", api_key=tenant
+        )
+        return served.ask(qwen.chat(*parts), client=client, **fields)
+
+    def sees(completion, seed):
+        return served.error(qwen.chat(qwen.image(seed)), completion) < qwen.TOLERANCE
+
+    uuid_alone = {"type": "image_url", "image_url": None, "uuid": "logo"}
+    for seed, tenant in enumerate(["search", "ads", "mail"], 20):
+        with pytest.raises(openai.BadRequestError, match="Cache miss"):
+            ask(tenant, uuid_alone)
+        assert sees(ask(tenant, qwen.image(seed) | {"uuid": "logo"}), seed)
+    assert sees(ask("search", uuid_alone), 20) and sees(ask("maps", uuid_alone), 22)
+    assert sees(ask("search", qwen.image(23) | {"uuid": "logo"}, cache_salt="a user"), 23)
+
+    # With no uuid the answer is right anyway, and only the time would show a shared cache.
+    for tenant in "search", "ads", "search":
+        ask(tenant, qwen.image(24))
+    jobs = [wire.decode_request(job.request) for job in served.server.line.started[-3:]]
+    first, other, again = (job.mm_features[0].identifier for job in jobs)
+    assert first == again != other
+
+
+def test_a_gateway_takes_media_as_large_as_its_engine_does(served):
+    limit = served.server.api._engine.input_processor.mm_encoder_cache_size
+    assert limit == served.server.line._loop._scheduler.max_num_encoder_input_tokens >= 2048
 
 
 def test_the_check_fails_when_two_axes_are_swapped(served):
@@ -116,15 +148,21 @@ def test_only_a_model_that_hears_transcribes_and_its_text_depends_on_the_sound(s
     def transcribe(seed):
         part = qwen.MEDIA["audio"](seed=seed)
         data = part.get("input_audio", {}).get("data") or part["audio_url"]["url"].partition(",")[2]
-        return served.client.audio.transcriptions.create(
-            model="qwen",
-            file=("clip.wav", base64.b64decode(data)),
-            temperature=0,
-            extra_body={"max_completion_tokens": 8},
-        ).text
+        keyed = {"base_url": f"{served.server.keyed_url}/v1", "api_key": "search"}
+        return (
+            served.client.with_options(**keyed)
+            .audio.transcriptions.create(
+                model="qwen",
+                file=("clip.wav", base64.b64decode(data)),
+                temperature=0,
+                extra_body={"max_completion_tokens": 8},
+            )
+            .text
+        )
 
     if "audio" in served.kinds:
         assert transcribe(1) == transcribe(1) != transcribe(2)
+        assert wire.decode_request(served.server.line.started[-1].request).cache_salt
     else:
         with pytest.raises(openai.BadRequestError, match="does not serve"):
             transcribe(1)
