@@ -279,7 +279,10 @@ def batch(
         _option("The most requests open at once. Default: 256 a replica, up to 4096.", min=1),
     ] = None,
 ) -> None:
-    """Run a file of requests as best-effort work. If it is stopped, run it again to carry on."""
+    """Run a file of requests as best-effort work. If it is stopped, run it again to carry on.
+
+    The exit status is 0 only if the output has an answer or an error for every line.
+    """
     if context.args:
         context.fail("batch takes one file, and one key after --api-key.")
     from cluster.batch.lines import BatchError

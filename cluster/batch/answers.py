@@ -1,99 +1,168 @@
 """A batch's output, which is also the only record of how far the batch has come."""
 
 import fcntl
-import sqlite3
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, BinaryIO
 
 import msgspec
 
-from cluster.batch.lines import BatchError, Line
+from cluster.batch.ledger import Ledger
+from cluster.batch.lines import (
+    ID_START,
+    BatchError,
+    Line,
+    read_lines,
+    require_plain_file,
+    trying_to,
+)
 
-LINE_START = b'{"id":"batch_req_'
+LINE_START = '{"id":"' + ID_START
+INVALID_LINE = "invalid_line"
 
 
-class _Written(msgspec.Struct):
-    id: str
-    error: dict[str, Any] | None = None
+class Response(msgspec.Struct):
+    status_code: int
+    request_id: Any
+    body: msgspec.Raw
 
 
-class Answers(AbstractContextManager["Answers"]):
-    """Holds the output file, locked, and an index of the input's lines.
+class Error(msgspec.Struct):
+    code: str
+    message: Any
 
-    An answer is one appended line, so a kill can at worst leave a part of the last. The next run
-    removes that part and asks again. The index is a temporary database, to keep memory flat.
+
+class Answer(msgspec.Struct):
+    """A line of the output. As in OpenAI's, `error` is for a request that got no response."""
+
+    id: Annotated[str, msgspec.Meta(pattern=f"^{ID_START}[0-9]+_[0-9a-f]+$")]
+    custom_id: str | None
+    response: Response | None = None
+    error: Error | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.response is None or self.response.status_code != 200
+
+
+class Answers:
+    """Holds the output file, locked, and keeps the ledger true to what is in it.
+
+    Each answer is appended as one line. A successful one is never removed. A line that was cut
+    short is, and so is the failure of an input line that has since been mended.
     """
 
-    def __init__(self, path: Path, lines: Iterable[Line]) -> None:
-        self.answered = self.errors = 0
-        self._path = path
-        self._index = sqlite3.connect("")
-        self._index.execute("CREATE TABLE unanswered (id TEXT PRIMARY KEY)")
-        self._index.execute("CREATE TABLE custom_ids (id TEXT PRIMARY KEY)")
-        ids = ((line.id,) for line in lines)
-        self.total = self._index.executemany("INSERT INTO unanswered VALUES (?)", ids).rowcount
-        if self.total <= 0:
-            raise BatchError("The input has no requests.")
-        try:
-            self._file = path.open("a+b")
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._read_earlier_answers()
-        except BlockingIOError:
-            raise BatchError(f"Another `paceline batch` is writing to {path}.") from None
-        except OSError as error:
-            raise BatchError(f"Cannot use {path}: {error.strerror or error}.") from None
+    def __init__(self, path: Path, ledger: Ledger, say: Callable[[str], None]) -> None:
+        self.failures = 0
+        self._path, self._ledger, self._say = path, ledger, say
+        self._file: BinaryIO | None = None
+        self._size = 0
+        """How long the file is unless another program has changed it."""
 
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-        self._index.close()
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
 
-    def lacks(self, line: Line) -> bool:
-        found = self._index.execute("SELECT 1 FROM unanswered WHERE id = ?", (line.id,))
-        return found.fetchone() is not None
+    def read(self) -> None:
+        """Takes the file that is at the path now, and leaves it as clean UTF-8 lines on disk."""
+        with trying_to(f"use {self._path}"):
+            require_plain_file(self._path)
+            if self._path.exists() and self._path.samefile(self._ledger.source):
+                raise BatchError(f"{self._path} is the input. Choose another --output.")
+            if not self._holds_path():
+                self._hold(self._path)
+            assert self._file is not None
+            descriptor = self._file.fileno()
+            os.fsync(descriptor)
+            self._size = sum(map(len, self._kept_lines()))
+            is_ended = not self._size or os.pread(descriptor, 2, self._size - 2) == b"}\n"
+            if not is_ended or os.fstat(descriptor).st_size != self._size:
+                self._rewrite()
 
-    def is_first_use(self, custom_id: str) -> bool:
-        added = self._index.execute("INSERT OR IGNORE INTO custom_ids VALUES (?)", (custom_id,))
-        return added.rowcount == 1
+    def write(self, answer: Answer) -> None:
+        with trying_to(f"write to {self._path}"):
+            if not self._holds_path() or self._path.stat().st_size != self._size:
+                self._say(f"Another program changed {self._path}. What it lacks is asked again.")
+                self.read()
+            if not self._count(answer):
+                return
+            assert self._file is not None
+            unwritten = text = msgspec.json.encode(answer) + b"\n"
+            try:
+                while unwritten:
+                    unwritten = unwritten[self._file.write(unwritten) :]
+            except OSError:
+                self._file.truncate(self._size)
+                raise
+            self._size += len(text)
 
-    def write(
-        self,
-        line_id: str,
-        custom_id: str | None,
-        response: dict[str, Any] | None,
-        error: dict[str, Any] | None,
-    ) -> None:
-        answer = {"id": line_id, "custom_id": custom_id, "response": response, "error": error}
-        try:
-            self._file.write(msgspec.json.encode(answer) + b"\n")
-            self._file.flush()
-        except OSError as failure:
-            raise BatchError(f"Cannot write to {self._path}: {failure.strerror}.") from None
-        self.answered += 1
-        self.errors += error is not None
-
-    def _read_earlier_answers(self) -> None:
-        self._file.seek(0)
-        whole_bytes = 0
-        for number, text in enumerate(self._file, 1):
-            if not text.endswith(b"\n") and LINE_START.startswith(text[: len(LINE_START)]):
-                self._file.truncate(whole_bytes)
-                break
-            if text.strip() and not self._take(text):
-                raise BatchError(
-                    f"Line {number} of {self._path} answers no line of this input. "
-                    "If the input was changed, or the file holds something else, "
-                    "choose another --output."
-                )
-            whole_bytes += len(text)
-
-    def _take(self, text: bytes) -> bool:
-        try:
-            written = msgspec.json.decode(text, type=_Written)
-        except (msgspec.DecodeError, UnicodeError):
+    def _holds_path(self) -> bool:
+        if self._file is None or not self._path.exists():
             return False
-        self.answered += 1
-        self.errors += written.error is not None
-        removed = self._index.execute("DELETE FROM unanswered WHERE id = ?", (written.id,))
-        return removed.rowcount == 1
+        return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+
+    def _hold(self, path: Path) -> None:
+        self.close()
+        self._file = path.open("a+b", buffering=0)
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BatchError(f"Another `paceline batch` is writing to {self._path}.") from None
+
+    def _count(self, answer: Answer) -> bool:
+        is_valid = answer.error is None or answer.error.code != INVALID_LINE
+        is_new = self._ledger.mark_answered(answer.id, is_valid=is_valid)
+        self.failures += is_new and answer.failed
+        return is_new
+
+    def _kept_lines(self) -> Iterator[bytes]:
+        """Counts the file's answers afresh, and gives the lines that count."""
+        self._ledger.forget_answers()
+        self.failures = 0
+        for line in read_lines(self._path, sys.maxsize):
+            answer = self._decode(line)
+            if answer is not None and self._count(answer):
+                yield line.text.encode() + b"\n"
+            elif answer is not None and not answer.failed:
+                raise BatchError(
+                    f"Line {line.number} of {self._path} answers {answer.custom_id!r}, which the "
+                    "input has changed or lacks, or which an earlier line answers. Delete that "
+                    "line, or choose another --output."
+                )
+
+    def _decode(self, line: Line) -> Answer | None:
+        """None for an answer that was cut short. A power cut may leave zeros in its place."""
+        try:
+            answer = msgspec.json.decode(line.text.encode(), type=Answer)
+            if answer.response or answer.error:
+                return answer
+        except msgspec.ValidationError:
+            pass
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            if LINE_START.startswith(line.text.strip("\0")[: len(LINE_START)]):
+                return None
+        raise BatchError(
+            f"Line {line.number} of {self._path} is not an answer that `paceline batch` wrote. "
+            "Delete that line, or choose another --output."
+        )
+
+    def _rewrite(self) -> None:
+        """Replaces the file in one step, so that a kill or a full disk loses nothing."""
+        target = self._path.resolve()
+        descriptor, name = tempfile.mkstemp(prefix=".paceline-batch-", dir=target.parent)
+        draft = Path(name)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.writelines(self._kept_lines())
+                file.flush()
+                os.fsync(descriptor)
+                self._size = file.tell()
+            shutil.copymode(target, draft)
+            self._hold(draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
