@@ -23,7 +23,8 @@ def by_demand(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     if not demands:
         return context.target_num_replicas, {}
     wanted = max(math.ceil(sum(demands.values())), context.total_num_requests > 0)
-    if len(demands) < context.target_num_replicas:
-        # Some workers have not reported yet, so the sum may be too low. Do not scale down on it.
+    if len(demands) < context.current_num_replicas:
+        # A running worker has not reported yet, so the sum may be too low. Do not scale down on it.
+        # A replica that is starting, or cannot be scheduled, has no share to report.
         wanted = max(wanted, context.target_num_replicas)
     return wanted, {}
