@@ -1,4 +1,8 @@
-"""The cores and memory that this process may use, which in a container are not the machine's."""
+"""The cores and memory that this process may use, which in a container are not the machine's.
+
+vLLM reads cgroups too, but a worker needs these before its engine imports vLLM, and vLLM's memory
+limit is that of the root group alone, which misses a systemd unit's.
+"""
 
 import os
 from collections.abc import Iterator

@@ -24,7 +24,7 @@ from vllm.entrypoints.common.cli_args import (
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from actors.engine.refusals import reason_to_refuse, variable_faults
+from actors.engine.refusals import cpu_faults, reason_to_refuse, variable_faults
 from actors.settings import StartupError
 from actors.vllm_flags import PARALLEL_SIZES, is_flag
 
@@ -56,7 +56,9 @@ def parse(model: str, flags: Sequence[str]) -> Namespace:
 
 
 def all_faults(
-    flags: Sequence[str], models: Sequence[tuple[Sequence[str], Sequence[Sequence[str]]]]
+    flags: Sequence[str],
+    models: Sequence[tuple[Sequence[str], Sequence[Sequence[str]]]],
+    on_cpu: bool = False,
 ) -> list[str]:
     """What would stop a gateway or a worker on this machine. argparse names only the first.
 
@@ -73,6 +75,7 @@ def all_faults(
         for group in [[], *groups]:
             arguments = _parse_words(parser, [*words, *_usable_words(parser, group, faults)])
             faults += _misplaced(model, arguments, "group", SERVER_FLAGS)
+            faults += cpu_faults(arguments) if on_cpu else []
             try:
                 _validate(arguments)
             except StartupError as error:

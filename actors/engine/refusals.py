@@ -5,6 +5,7 @@ server that nobody has looked at.
 """
 
 import os
+from typing import Any
 
 # Each reason for refusing a flag, with the prefixes of the flag names that it applies to.
 UNSUPPORTED = {
@@ -91,6 +92,34 @@ def variable_faults() -> list[str]:
         for reason, names in UNSUPPORTED_VARIABLES.items()
         for name in names
         if os.environ.get(name, "").lower() not in HARMLESS_VALUES
+    ]
+
+
+def cpu_faults(parallel: Any) -> list[str]:
+    """The ways to split a model that only GPUs run, in vLLM's parsed flags or `ParallelConfig`."""
+    used = {
+        f"--{kind}-parallel-size": getattr(parallel, f"{kind}_parallel_size".replace("-", "_")) > 1
+        for kind in ("pipeline", "data", "prefill-context", "decode-context")
+    }
+    # vLLM's CPU experts do not know which of them a rank holds. With one rank, the flag is idle.
+    used["--enable-expert-parallel"] = (
+        parallel.enable_expert_parallel and parallel.tensor_parallel_size > 1
+    )
+    return [
+        f"{flag} cannot be used on the CPU: use more replicas, or --tensor-parallel-size alone."
+        for flag, is_used in used.items()
+        if is_used
+    ]
+
+
+def scheduler_faults(config: Any) -> list[str]:
+    """For a `VllmConfig`, in which vLLM names a scheduler if the model cannot use its usual one."""
+    if config.scheduler_config.scheduler_cls is None:
+        return []
+    model, needed = config.model_config, config.scheduler_config.get_scheduler_cls().__name__
+    return [
+        f"{model.model} cannot be served: {model.architecture} needs vLLM's {needed}, and Paceline "
+        "plans each step itself. Use `vllm serve` for it."
     ]
 
 

@@ -77,9 +77,10 @@ def _pack_weight(layer: nn.Module) -> None:
     if isinstance(layer, ParallelLMHead):  # Keep its weight, which may be the embedding table too.
         return
     layer.weight.data = layer.weight.new_empty(0)
-    # Without tensor parallelism, these two layers only compute the product, so call it directly.
+    # A layer that is whole on this rank only computes the product, so call that directly. A sharded
+    # one keeps vLLM's `forward`, which splits its input, adds the bias once and sums the ranks.
     plain = type(layer).forward in (ColumnParallelLinear.forward, RowParallelLinear.forward)
-    if plain and not layer.skip_bias_add:
+    if plain and layer.tp_size == 1 and not layer.skip_bias_add:
         bias = layer.bias
         if layer.return_bias:
             layer.forward = lambda x: (product(x, None, bias), None)

@@ -1,23 +1,24 @@
-"""What a CPU can run: unsupported features, the thread count and the size of the KV cache."""
+"""What a CPU can run: unsupported features, and the size of the KV cache."""
 
 import math
-import os
 
 import psutil
 from vllm.config import VllmConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
-from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
-from vllm.utils.torch_utils import OMP_NUM_THREADS_SET_BY_VLLM, available_cpu_count
+
+from actors.engine.refusals import cpu_faults
+from actors.resources import memory_bytes
 
 GIB = 2**30
 DEFAULT_KV_BYTES = GIB
 
 
 def refuse_unsupported(config: VllmConfig) -> None:
+    if faults := cpu_faults(config.parallel_config):
+        raise ValueError(" ".join(faults))
     model = config.model_config
     unsupported = {
         f"{model.quantization} quantization": model.quantization is not None,
-        "tensor, pipeline or data parallelism": config.parallel_config.world_size_across_dp > 1,
         "state-space or linear-attention layers": model.is_hybrid or model.is_attention_free,
         "latent attention (MLA)": model.use_mla,
         "an encoder-decoder model": model.is_encoder_decoder,
@@ -30,23 +31,13 @@ def refuse_unsupported(config: VllmConfig) -> None:
         )
 
 
-def thread_count() -> int:
-    """The operator's OMP_NUM_THREADS, or else one thread for each core that may be used."""
-    chosen = os.environ.get("OMP_NUM_THREADS", "")
-    if chosen.isdigit() and int(chosen) and OMP_NUM_THREADS_SET_BY_VLLM not in os.environ:
-        return int(chosen)
-    return min(available_cpu_count(), psutil.cpu_count(logical=False) or available_cpu_count())
-
-
-def free_bytes() -> int:
-    """Memory that this process can still take.
+def free_bytes(ranks: int) -> int:
+    """Memory that a replica's ranks can still take between them, if each is as large as this one.
 
     A cgroup's own usage figure counts the page cache, which is full of weights after a download.
     """
-    free = psutil.virtual_memory().available
-    if (limit := get_cgroup_memory_limit()) is None:
-        return free
-    return min(free, limit - psutil.Process().memory_info().rss)
+    taken = ranks * psutil.Process().memory_info().rss
+    return min(psutil.virtual_memory().available, memory_bytes() - taken)
 
 
 def check_room_for_weights(config: VllmConfig, free: int) -> None:

@@ -106,6 +106,8 @@ class PortableCpuPlatform(CpuPlatform):
         if not vllm_config.cache_config.user_specified_block_size:
             vllm_config.cache_config.block_size = BLOCK_SIZE
         vllm_config.compilation_config.cudagraph_capture_sizes = []
+        # vLLM would pin each rank to the cores of one NUMA node, whatever other replicas use them.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         # Otherwise a mixture of experts asks for a CUDA stream.
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
 

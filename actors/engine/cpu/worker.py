@@ -19,7 +19,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from actors.engine.cpu import experts, inputs, layers, limits, sampling
+from actors.engine.cpu import experts, inputs, layers, limits, sampling, threads
 
 # Relies on the runner looking each of these up in its module at every call, so that rebinding the
 # name is enough.
@@ -62,7 +62,9 @@ class CpuWorker(Worker):
         install_kernels()
         # The config may have been made in another process.
         current_platform.pre_register_and_update()
-        torch.set_num_threads(limits.thread_count())
+        torch.set_num_threads(threads.thread_count(self.parallel_config.world_size))
+        if threads.should_sleep(self.model_config.runner_type, torch.get_num_threads()):
+            threads.sleep_between_operations()
         # Parts of the sampler are wrapped in torch.compile, and would stall the first request.
         torch.compiler.set_stance("force_eager")
         # gloo listens even in a group of one, by default on the address of the host's name.
@@ -74,7 +76,8 @@ class CpuWorker(Worker):
         self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        limits.check_room_for_weights(self.vllm_config, limits.free_bytes())
+        free = limits.free_bytes(self.parallel_config.world_size)
+        limits.check_room_for_weights(self.vllm_config, free)
         # The base class's method would also limit torch to one thread, which suits only a GPU.
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.load_model(load_dummy_weights=load_dummy_weights)
@@ -88,7 +91,8 @@ class CpuWorker(Worker):
             for cache in caches
         )
         requested = self.cache_config.kv_cache_memory_bytes
-        return limits.kv_cache_bytes(requested, longest_request, limits.free_bytes())
+        ranks = self.parallel_config.world_size
+        return limits.kv_cache_bytes(requested, longest_request, limits.free_bytes(ranks) // ranks)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         """Runs one token, so that no request waits for numba to compile or load the kernels."""

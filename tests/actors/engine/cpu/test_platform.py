@@ -7,7 +7,7 @@ from vllm.config import CompilationMode, ParallelConfig, SchedulerConfig, VllmCo
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from actors.engine.cpu import WORKER, detect, limits, worker
+from actors.engine.cpu import NO_GPUS, WORKER, detect, limits, worker
 from actors.engine.cpu.limits import GIB
 from actors.engine.cpu.platform import PortableCpuPlatform
 
@@ -17,10 +17,22 @@ class OwnExecutor(UniProcExecutor):
 
 
 def test_the_platform_yields_to_any_of_vllms_own(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     probes = {"tpu": lambda: 1 / 0, "cuda": lambda: None}
     monkeypatch.setattr(vllm.platforms, "builtin_platform_plugins", probes)
     assert detect().endswith(".PortableCpuPlatform")
     probes["cuda"] = lambda: "vllm.platforms.cuda.CudaPlatform"
+    assert detect() is None
+
+
+@pytest.mark.parametrize("hidden", [NO_GPUS, ""])
+def test_the_platform_applies_beside_a_gpu_that_is_hidden(monkeypatch, hidden):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", hidden)
+    probes = vllm.platforms.builtin_platform_plugins
+    monkeypatch.setitem(probes, "cuda", lambda: "vllm.platforms.cuda.CudaPlatform")
+    chosen = vllm.platforms.resolve_current_platform_cls_qualname()
+    assert chosen.endswith(".PortableCpuPlatform")
+    monkeypatch.setitem(probes, "cpu", lambda: "vllm.platforms.cpu.CpuPlatform")
     assert detect() is None
 
 
@@ -94,11 +106,3 @@ def test_a_kv_cache_that_cannot_fit_is_refused():
     assert limits.kv_cache_bytes(4 * GIB, longest_request=GIB, free=4 * GIB) == 4 * GIB
     with pytest.raises(ValueError, match=r"asks for 5\.0 GiB, and 4\.0 GiB is free"):
         limits.kv_cache_bytes(5 * GIB, longest_request=GIB, free=4 * GIB)
-
-
-def test_omp_num_threads_sets_the_thread_count(monkeypatch):
-    monkeypatch.setattr(limits, "available_cpu_count", lambda: 1)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert limits.thread_count() == 1
-    monkeypatch.setenv("OMP_NUM_THREADS", "5")
-    assert limits.thread_count() == 5
