@@ -123,6 +123,14 @@ def _keep_log_file_open() -> None:
             handler.close = handler.flush  # type: ignore[method-assign]
 
 
+def operators_thread_count() -> str | None:
+    """OMP_NUM_THREADS as this process was given it. Where it was unset, Ray has since set it.
+
+    Relies on Ray retitling its workers without writing over their first environment.
+    """
+    return psutil.Process().environ().get("OMP_NUM_THREADS") or None
+
+
 def node_resource(address: str) -> str:
     """Relies on Ray giving each node one unit of a resource that is named after its IP address."""
     return f"node:{address}"
@@ -163,7 +171,6 @@ def own_raylet_pids() -> list[int]:
 
     Relies on Ray giving that program its node's id as `--node_id`.
     """
-    import psutil
     import ray
 
     flag = f"--node_id={ray.get_runtime_context().get_node_id()}"
@@ -234,7 +241,6 @@ def with_version(deployment: Any, version: str) -> Any:
             if name != "version":
                 super().__setattr__(name, value)
 
-    config = deployment._deployment_config.model_copy(update={"version": version})
-    config.__class__ = KeepsItsVersion
-    deployment._deployment_config = config
+    settings = dict(deployment._deployment_config) | {"version": version}
+    deployment._deployment_config = KeepsItsVersion.model_construct(**settings)
     return deployment

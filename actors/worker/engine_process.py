@@ -6,14 +6,18 @@ import math
 import os
 import socket
 import sys
+import sysconfig
 from collections.abc import Sequence
 
 import msgspec
 
+from actors.engine.cpu import NO_GPUS
 from actors.links.frames import framed, read_frame
 from actors.messages import Message, decode, encode
+from actors.ray_compat import operators_thread_count
 from actors.resources import cpu_cores
 from actors.settings import EngineSettings
+from actors.vllm_flags import gpus_per_replica
 from actors.worker.watchdog import COMPILE_LIMIT_S
 
 
@@ -79,10 +83,21 @@ def _environment(settings: EngineSettings) -> dict[str, str]:
     # may include one from Ray's runtime environment. Python must not add the current folder.
     environment["PYTHONSAFEPATH"] = "1"
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-    # Ray has set this for the actor, which needs one thread. Each rank needs its share of cores.
-    threads = math.floor(cpu_cores() * settings.node_share / max(settings.gpus, 1))
-    environment["OMP_NUM_THREADS"] = str(max(threads, 1))
-    if settings.gpus:
-        # With this mark, vLLM drops to one thread once the weights have loaded.
-        environment["VLLM_OMP_NUM_THREADS_SET_BY_VLLM"] = "1"
-    return environment
+    # vLLM runs programs that were installed with it, such as FlashInfer's ninja, from the PATH.
+    programs, path = sysconfig.get_path("scripts"), os.get_exec_path()
+    environment["PATH"] = os.pathsep.join(path if programs in path else [programs, *path])
+    if not settings.gpus:
+        # Ray leaves every GPU visible to an actor that has reserved none.
+        environment["CUDA_VISIBLE_DEVICES"] = NO_GPUS
+    return environment | _threads(settings)
+
+
+def _threads(settings: EngineSettings) -> dict[str, str]:
+    """Each rank gets its share of the node's cores, unless the operator has chosen a number."""
+    if chosen := operators_thread_count():
+        return {"OMP_NUM_THREADS": chosen}
+    ranks = settings.gpus or gpus_per_replica(settings.vllm_args)
+    threads = max(math.floor(cpu_cores() * settings.node_share / ranks), 1)
+    # With this mark, vLLM drops to one thread once the weights have loaded.
+    mark = {"VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"} if settings.gpus else {}
+    return {"OMP_NUM_THREADS": str(threads)} | mark

@@ -37,6 +37,7 @@ class Probe:
             "pid": os.getpid(),
             "thread": threading.current_thread().name,
             "switches": [getattr(constants, name) for name in ray_compat.REPLICA_ENVIRONMENT],
+            "threads": [os.environ["OMP_NUM_THREADS"], ray_compat.operators_thread_count()],
             "child_status": subprocess.call([sys.executable, "-c", "import random"]),  # noqa: ASYNC221
         }
 
@@ -60,6 +61,10 @@ def observe(folder):
     replica = serve.run(probe.bind(), name="probe", route_prefix=None).describe.remote().result()
     call = ray_compat.remote_caller(replica["address"])
     replica["call_thread"] = ray.get(call(lambda: threading.current_thread().name))
+    given = {"num_cpus": 0, "runtime_env": {"env_vars": {"OMP_NUM_THREADS": "1"}}}
+    replica["given_threads"] = ray.get(
+        ray.remote(ray_compat.operators_thread_count).options(**given).remote()
+    )
     sockets = psutil.Process(replica["pid"]).net_connections()
     (log,) = (folder / ray_compat.LOGS_FOLDER / "serve").glob("replica_probe_*.log")
     seen = {
@@ -80,5 +85,6 @@ def observe(folder):
 
 
 if __name__ == "__main__":
+    os.environ.pop("OMP_NUM_THREADS", None)
     with tempfile.TemporaryDirectory(dir="/tmp") as name, private_ray(Path(name)):
         Path(sys.argv[1]).write_text(json.dumps(observe(Path(name))))

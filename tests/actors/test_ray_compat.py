@@ -73,6 +73,10 @@ class TestOnALiveRay:
     def test_serve_in_a_replica_takes_the_switches_of_its_environment(self, seen):
         assert seen["replica"]["switches"] == [False, False]
 
+    def test_an_operator_s_thread_count_is_told_from_the_one_that_ray_sets(self, seen):
+        assert seen["replica"]["threads"] == ["1", None]
+        assert seen["replica"]["given_threads"] == "1"
+
     def test_a_replica_listens_only_on_loopback(self, seen):
         assert len(seen["listening"]) >= 2 and all("127.0.0.1" in ip for ip in seen["listening"])
 

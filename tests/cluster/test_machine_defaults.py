@@ -12,6 +12,7 @@ def deploy(monkeypatch, cores, **values):
     node = {"GPU": 8, "CPU": cores, ray_compat.HEAD_NODE_RESOURCE: 1}
     monkeypatch.setattr(application, "_nodes", lambda: [node])
     monkeypatch.setattr(engine_process, "cpu_cores", lambda: cores)
+    monkeypatch.setattr(engine_process, "operators_thread_count", lambda: None)
     return application.application(Config(port=8000, **values))._bound_deployment
 
 

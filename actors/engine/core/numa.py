@@ -15,6 +15,7 @@ from vllm.config import VllmConfig
 from vllm.utils import numa_utils
 from vllm.utils.cpu_resource_utils import parse_id_list
 
+from actors.engine.cpu import NO_GPUS
 from actors.settings import StartupError
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ def bind(config: VllmConfig) -> None:
 def _for_own_gpus(by_gpu: list[T] | None, flag: str) -> list[T] | None:
     """A flag lists the machine's GPUs. vLLM counts only those that Ray left visible."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if by_gpu is None or not visible:
+    if by_gpu is None or not visible or visible == NO_GPUS:
         return by_gpu
     try:
         return [by_gpu[int(gpu)] for gpu in visible.split(",")]
