@@ -1,5 +1,6 @@
 """Builds a worker's vLLM engine: probe the device, configure, load, calibrate."""
 
+import copy
 import os
 import random
 from argparse import Namespace
@@ -20,9 +21,10 @@ from actors.engine.core import connectors, device, fatal, grammar_caches, numa
 from actors.engine.core.adapters import Adapters
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
+from actors.engine.refusals import scheduler_faults
 from actors.engine.tasks import require_tasks, tasks_of
 from actors.messages import EngineReady
-from actors.settings import EngineSettings
+from actors.settings import EngineSettings, StartupError
 from scheduler.worker.calibration import Round
 from scheduler.worker.sizing import chunk_size_for
 
@@ -38,6 +40,7 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
     arguments = vllm_arguments.parse(settings.model, settings.vllm_args)
     vllm_arguments.check_gpus(arguments, settings.gpus)
     probed = device.probe(settings.gpus, settings.node_share)
+    device.require_stated_share(arguments, settings.gpus)
     chunk_size = settings.chunk_size or chunk_size_for(probed.memory_bytes)
     config = configure(arguments, chunk_size)
     mrope.configure(config, settings.token_major_mrope)
@@ -55,6 +58,11 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
 
     model = fingerprint(arguments)
     chunk_size = min(chunk_size, config.scheduler_config.max_num_batched_tokens)
+    warnings = [probed.warning] if probed.warning and not settings.chunk_size else []
+    if chunk_size < (settings.chunk_size or 0):
+        warnings.append(f"--max-num-batched-tokens lowers the chunk size to {chunk_size}.")
+    if current_platform.is_cuda():
+        warnings += device.missing_kernels()
     steady_decode = settings.steady_decode and config.model_config.runner_type == "generate"
     adapters = Adapters(core) if config.lora_config else None
     core.scheduler.pace(settings.targets, chunk_size, model, steady_decode, adapters)
@@ -65,7 +73,7 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
         max_model_len=config.model_config.max_model_len,
         device=probed.name,
         memory_bytes=probed.memory_bytes,
-        warnings=[probed.warning] if probed.warning and not settings.chunk_size else [],
+        warnings=warnings,
         dtype=str(config.model_config.dtype).removeprefix("torch."),
         media_tokens=min(
             core.scheduler.max_num_encoder_input_tokens,
@@ -82,13 +90,24 @@ class _PacedEngineArgs(AsyncEngineArgs):
     """
 
     chunk_size = 0
+    repository = ""
+    """The model as it was named. Offline, `model` becomes a folder in the cache."""
     stock_step_tokens = 0
     _drafts = 0
 
     def create_speculative_config(self, **targets: object) -> SpeculativeConfig | None:
+        self._pin_drafter()
         config = super().create_speculative_config(**targets)
         self._drafts = config.num_speculative_tokens if config else 0
         return config
+
+    def _pin_drafter(self) -> None:
+        """vLLM would load a drafter that is part of the model, such as MTP's, from `main`."""
+        given = self.speculative_config or {}  # type: ignore[has-type]
+        drafter = self.spec_model or given.get("model")
+        if (given or self.spec_method) and drafter in (None, self.repository):
+            revisions = {"revision": self.revision, "code_revision": self.code_revision}
+            self.speculative_config = revisions | given
 
     def _set_default_max_num_seqs_and_batched_tokens_args(
         self, usage: UsageContext, model: ModelConfig, parallel: ParallelConfig
@@ -107,11 +126,11 @@ class _PacedEngineArgs(AsyncEngineArgs):
         self.max_num_batched_tokens = prefill + self.max_num_seqs * (1 + self._drafts)
 
 
-def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
-    engine_args = _PacedEngineArgs.from_cli_args(arguments)
-    engine_args.chunk_size = chunk_size
-    # vLLM chunks every model's prompts that it can: all but those of encoders, and mean pooling.
-    engine_args.enable_chunked_prefill = None
+def configure(arguments: Namespace, chunk_size: int, chunked: bool | None = None) -> VllmConfig:
+    """With `chunked` unset, vLLM chunks all prompts but those of encoders, and mean pooling."""
+    engine_args = _PacedEngineArgs.from_cli_args(copy.deepcopy(arguments))
+    engine_args.chunk_size, engine_args.repository = chunk_size, arguments.model
+    engine_args.enable_chunked_prefill = chunked
     # Paceline orders the queue itself, by priority among other things.
     engine_args.scheduling_policy = "fcfs"
     # Each request carries its processed media in full, so the engine needs no cache of them.
@@ -125,6 +144,11 @@ def configure(arguments: Namespace, chunk_size: int) -> VllmConfig:
     config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     tasks_of(config.model_config)
     scheduler = config.scheduler_config
+    if faults := scheduler_faults(config):
+        raise StartupError(*faults)
+    if engine_args.enable_chunked_prefill and not scheduler.enable_chunked_prefill:
+        # The model turned chunking off after the step was sized, and a whole prompt must fit in it.
+        return configure(arguments, chunk_size, chunked=False)
     if config.model_config.is_multimodal_model:
         # vLLM derives these from the step's budget, and a small chunk must not refuse large media.
         encoder_tokens = max(scheduler.max_num_batched_tokens, engine_args.stock_step_tokens)
