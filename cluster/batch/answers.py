@@ -48,16 +48,25 @@ class Answer(msgspec.Struct):
     def failed(self) -> bool:
         return self.response is None or self.response.status_code != 200
 
+    @property
+    def cause(self) -> str:
+        """Why it failed, in short."""
+        if self.response is None:
+            return str(self.error and self.error.message)
+        body = bytes(self.response.body)[:300].decode(errors="replace")
+        return f"{self.custom_id!r} got {self.response.status_code}: {body}"
+
 
 class Answers:
     """Holds the output file, locked, and keeps the ledger true to what is in it.
 
-    Each answer is appended as one line. A successful one is never removed. A line that was cut
-    short is, and so is the failure of an input line that has since been mended.
+    Each answer is appended as one line. Only two kinds of line are ever removed: a damaged answer,
+    and the failure of an input line that has since been mended.
     """
 
     def __init__(self, path: Path, ledger: Ledger, say: Callable[[str], None]) -> None:
-        self.failures = 0
+        self.failures = self._dropped = 0
+        self.first_failure: Answer | None = None
         self._path, self._ledger, self._say = path, ledger, say
         self._file: BinaryIO | None = None
         self._size = 0
@@ -116,13 +125,15 @@ class Answers:
     def _count(self, answer: Answer) -> bool:
         is_valid = answer.error is None or answer.error.code != INVALID_LINE
         is_new = self._ledger.mark_answered(answer.id, is_valid=is_valid)
-        self.failures += is_new and answer.failed
+        if is_new and answer.failed:
+            self.failures += 1
+            self.first_failure = self.first_failure or answer
         return is_new
 
     def _kept_lines(self) -> Iterator[bytes]:
         """Counts the file's answers afresh, and gives the lines that count."""
         self._ledger.forget_answers()
-        self.failures = 0
+        self.failures, self._dropped, self.first_failure = 0, 0, None
         for line in read_lines(self._path, sys.maxsize):
             answer = self._decode(line)
             if answer is not None and self._count(answer):
@@ -133,9 +144,11 @@ class Answers:
                     "input has changed or lacks, or which an earlier line answers. Delete that "
                     "line, or choose another --output."
                 )
+            else:
+                self._dropped += 1
 
     def _decode(self, line: Line) -> Answer | None:
-        """None for an answer that was cut short. A power cut may leave zeros in its place."""
+        """None for a damaged answer: a kill may leave a part of one, and a power cut zeros."""
         try:
             answer = msgspec.json.decode(line.text.encode(), type=Answer)
             if answer.response or answer.error:
@@ -166,3 +179,8 @@ class Answers:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+        if self._dropped:
+            self._say(
+                f"Removed {self._dropped:,} lines from {self._path}: damaged answers, or errors "
+                "of lines that the input no longer has."
+            )

@@ -43,6 +43,8 @@ def run_batch(
             f"Cannot keep the index of the input: {error}. Set TMPDIR to a folder with room."
         ) from None
     console.print(f"{output} answers {ledger.total:,} lines, {answers.failures:,} with an error.")
+    if answers.first_failure is not None:
+        console.print(f"The first error: {answers.first_failure.cause}")
 
 
 def _run(

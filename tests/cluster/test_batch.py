@@ -105,6 +105,7 @@ def test_a_bad_line_gets_its_own_error_and_the_rest_are_answered(batch, monkeypa
     }
     result = batch((line("a") + "".join(causes) + line("z")).encode("cp1252"))
     assert result.exit_code == 0 and "12 lines, 10 with an error" in result.output
+    assert "The first error: Line 2: It is not one JSON object" in result.output
     failed = [answer for answer in batch.answers() if answer["error"]]
     for number, (answer, cause) in enumerate(zip(failed, causes.values(), strict=True), 2):
         message = answer["error"]["message"]
@@ -114,7 +115,8 @@ def test_a_bad_line_gets_its_own_error_and_the_rest_are_answered(batch, monkeypa
 
 def test_a_refused_line_has_a_response_and_no_error(batch, gateway):
     gateway.scripts["a"] = iter([REFUSAL])
-    assert "1 with an error" in batch(line("a")).output
+    said = batch(line("a")).output
+    assert "1 with an error" in said and "'a' got 400" in said and "Too long." in said
     (answer,) = batch.answers()
     assert answer["response"] == {
         "status_code": 400,
@@ -239,7 +241,8 @@ def test_mended_lines_lose_their_errors_and_moved_lines_keep_their_answers(
     batch.output.symlink_to(target)
     gateway.scripts["wrong"] = iter([REFUSAL])
     batch(line("split").replace(" ", "\n", 1) + job(["a", "wrong", "a", "b"]))
-    assert "4 lines, 0 with an error" in batch(job(["b", "split", "a"]) + line("wrong", n=1)).output
+    said = batch(job(["b", "split", "a"]) + line("wrong", n=1)).output
+    assert "Removed 4 lines" in said and "4 lines, 0 with an error" in said
     assert batch.names() == ["a", "b", "split", "wrong"]
     assert gateway.asked == {"split": 1, "wrong": 1}
     assert batch.output.is_symlink() and target.stat().st_mode & 0o777 == 0o640
