@@ -1,7 +1,10 @@
 """Writes the request log from a thread, so that a slow or full disk never holds up a token."""
 
 import asyncio
+import contextlib
+import fcntl
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -29,7 +32,7 @@ class RequestLog:
     """Holds the lines that are not yet on disk.
 
     The file is opened for each write, in append mode. So it can be rotated by renaming it, and the
-    gateways of one node can share it.
+    gateways of one node can share it. A write leaves only whole lines in it.
     """
 
     def __init__(self, path: Path, registry: CollectorRegistry) -> None:
@@ -56,11 +59,20 @@ class RequestLog:
     async def run(self) -> None:
         while True:
             await self._has_lines.wait()
-            await self.flush()
+            await self._write()
             if self._failing:
                 await asyncio.sleep(RETRY_S)
 
     async def flush(self) -> None:
+        """For a gateway that is stopping: what cannot be written now is lost."""
+        await self._write()
+        async with self._writing:
+            if self._failing and (lost := self._pending.count(b"\n")):
+                logger.error("%d lines of the request log are lost.", lost)
+                self._dropped.inc(lost)
+                self._pending.clear()
+
+    async def _write(self) -> None:
         """What cannot be written stays pending, for the next try."""
         async with self._writing:
             try:
@@ -76,5 +88,29 @@ class RequestLog:
                 self._has_lines.clear()
 
     def _append(self, lines: bytes) -> int:
+        """Returns how many bytes of whole lines it wrote, and raises if that is none."""
         with self._path.open("ab", buffering=0) as file:
-            return file.write(lines)
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if self._ends_within_a_line():
+                file.write(b"\n")
+            written = 0
+            try:
+                while written < len(lines):
+                    written += file.write(lines[written:])
+            except OSError:
+                whole = lines.rfind(b"\n", 0, written) + 1
+                with contextlib.suppress(OSError):  # A pipe or an append-only file cannot shrink.
+                    file.truncate(os.fstat(file.fileno()).st_size - (written - whole))
+                if not whole:
+                    raise
+                return whole
+            return written
+
+    def _ends_within_a_line(self) -> bool:
+        """A gateway that was killed in a write leaves it so. No later line may join that part."""
+        with contextlib.suppress(OSError):
+            if size := self._path.stat().st_size:
+                with self._path.open("rb") as file:
+                    return os.pread(file.fileno(), 1, size - 1) != b"\n"
+        return False

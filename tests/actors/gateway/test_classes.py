@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import logging
+import resource
 import threading
 from types import SimpleNamespace
 
@@ -133,6 +135,33 @@ def test_a_stuck_disk_holds_nothing_up_and_costs_a_bounded_buffer(tmp_path, monk
     dropped = registry.get_sample_value("paceline_request_log_dropped_total")
     assert 0 < path.stat().st_size <= 5000
     assert len(path.read_text().splitlines()) + dropped == 100
+
+
+def test_a_log_that_fills_its_disk_and_is_rotated_has_whole_lines_or_counts_them(tmp_path):
+    path, registry = tmp_path / "log", CollectorRegistry()
+    path.write_text('{"cut short')
+    roomy = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    async def scenario():
+        log = RequestLog(path, registry)
+        books = Accounts("m", [], CollectorRegistry(), [log.add])
+        for _ in range(10):
+            close(books, served("a", "good"))
+        await log._write()
+        path.rename(tmp_path / "log.1")
+        await log.flush()
+
+    logging.disable()  # The limit holds for pytest's own files too.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, roomy[1]))
+    try:
+        asyncio.run(scenario())
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, roomy)
+        logging.disable(logging.NOTSET)
+    _, *before = (tmp_path / "log.1").read_text().splitlines()
+    lines = [json.loads(line) for line in before + path.read_text().splitlines()]
+    dropped = registry.get_sample_value("paceline_request_log_dropped_total")
+    assert 0 < len(before) < len(lines) == 10 - dropped < 10
 
 
 def test_a_log_that_cannot_be_written_stops_the_start(tmp_path):
