@@ -22,6 +22,13 @@ class Quota(NamedTuple):
     tokens_per_minute: int
 
 
+class Debt(NamedTuple):
+    """The tokens that a key has spent and not yet made up."""
+
+    quota: Quota
+    tokens: int
+
+
 class Usage(NamedTuple):
     """Output that a gateway has delivered to one tenant since it last told admission."""
 
@@ -62,9 +69,11 @@ class Ticket:
     """Another stream of its request has been placed, so it must not be turned away."""
     quota: Quota | None = None
     quota_tokens: int = 0
-    """What it takes from the quota at once: its prompt, unless another choice has paid for that."""
+    """What it takes from the quota at once: all its request's prompts, if none has been placed."""
     adapter: int = 0
     """The id of its LoRA adapter, or 0 for the base model."""
+    fits_fleet: bool = False
+    """The configuration has a replica that holds it, so it waits for one if none is running."""
 
 
 @dataclass(frozen=True, slots=True)

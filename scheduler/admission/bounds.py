@@ -101,7 +101,7 @@ def wait_limit_ms(waiter: Waiter, fleet: Fleet, limits: QueueLimits) -> float:
     ticket, pool = waiter.ticket, fleet.pool_for(waiter.ticket)
     targets = fleet.targets.of(ticket.service_class)
     if pool is None:
-        return max(limit_ms, 2 * targets.ttft_ms)
+        return max(limit_ms, 2 * targets.ttft_ms, TUNING.outage_wait_ms)
     limit_ms = max(limit_ms, 2 * targets.first_token_ms(pool.fastest, ticket.prompt_tokens))
     if pool.needs_a_whole_replica(ticket):
         limit_ms = max(limit_ms, TUNING.outage_wait_ms)

@@ -56,7 +56,7 @@ class Admission:
         self._fleet = Fleet(targets, lag, limits.prefix_keys, span_tokens)
         self._queue = Queue()
         self._granter = Granter(self._fleet, self._queue, epoch)
-        self._quotas = quotas = quotas or Quotas()
+        self.quotas = quotas = quotas or Quotas()
         self._timely = Dispatcher(self._fleet, self._queue, self._granter, quotas, limits)
         self._best_effort = BestEffortDispatcher(self._fleet, Queue(), self._granter, quotas)
         self._dispatchers: tuple[Turns, Turns] = self._timely, self._best_effort
@@ -99,6 +99,10 @@ class Admission:
         """The replicas that take new requests."""
         return [replica.id for replica in self._fleet.serving()]
 
+    def lengths(self) -> dict[str, int]:
+        """Each serving replica holds the prompts that are shorter than this."""
+        return {replica.id: replica.kv_tokens for replica in self._fleet.serving()}
+
     def replicas_wanted(self, now_ms: float) -> dict[str, float]:
         """Each serving replica's share of the number of replicas that the load needs."""
         queue = self._queue
@@ -128,21 +132,22 @@ class Admission:
         if queue.get(ticket.id):
             return None
         pool = self._fleet.pools.get(ticket.model)
-        if pool and ticket.prompt_tokens >= pool.most_kv_tokens:
+        if pool and ticket.prompt_tokens >= pool.most_kv_tokens and not ticket.fits_fleet:
             return refusals.too_large(ticket, pool.most_kv_tokens)
         if not (ticket.resumed or ticket.accepted):
-            if refusal := self._quotas.check(ticket, now_ms):
+            if refusal := self.quotas.check(ticket, now_ms):
                 return refusal
             for refusal in bounds.make_room(ticket, queue, self._limits, now_ms):
                 if (victim := queue.get(refusal.ticket_id)) is None:
                     return refusal
                 dispatcher.withdraw(victim)
                 self._pushed_out.append(refusal)
-        self._quotas.spend(ticket.quota, ticket.quota_tokens, now_ms)
+        self.quotas.take(ticket, now_ms)
         dispatcher.line_up(queue.add(ticket, now_ms - ticket.waited_ms), now_ms)
         return None
 
     def cancel(self, ticket_id: str) -> None:
+        self.quotas.cancel(ticket_id)
         for dispatcher in self._dispatchers:
             if waiter := dispatcher.queue.get(ticket_id):
                 dispatcher.withdraw(waiter)
@@ -155,7 +160,7 @@ class Admission:
         """Counts output against its tenant's fair share, and its key's quota."""
         for tenant, weight, best_effort, quota, tokens in usages:
             self._dispatchers[best_effort].queue.count_output(tenant, tokens, weight)
-            self._quotas.spend(quota, tokens, now_ms)
+            self.quotas.spend(quota, tokens, now_ms)
 
     def jittered(self, peak_ms: float) -> None:
         self._fleet.jittered(peak_ms)
@@ -166,6 +171,7 @@ class Admission:
         self._replicas_changed()
 
     def drop_gateway(self, gateway: str) -> None:
+        self.quotas.drop_gateway(gateway)
         for dispatcher in self._dispatchers:
             for waiter in [w for w in dispatcher.queue if w.ticket.gateway == gateway]:
                 dispatcher.withdraw(waiter)

@@ -47,7 +47,7 @@ class Fleet:
         self.promises = Promises(self.prefixes, span_tokens)
         self.pools: dict[str, Pool] = {}
         self.serving_since_ms = -math.inf
-        """When the last spell with no replica at all ended."""
+        """When a replica last came that holds longer prompts than any other, or was the first."""
         self._used_ms: dict[str, float] = {}
         """When each service class last had a request placed."""
         self._span_tokens = span_tokens
@@ -64,12 +64,19 @@ class Fleet:
         return [replica for pool in self.pools.values() for replica in pool.replicas]
 
     def pool_for(self, ticket: Ticket) -> Pool | None:
-        """The replicas of the ticket's model that its gateway can reach, if there are any."""
+        """The replicas of the ticket's model that its gateway can reach.
+
+        None if the ticket must wait for another: there are none, or only a missing one holds it.
+        """
         pool, cut_off = self.pools.get(ticket.model), self._cut_off.get(ticket.gateway)
-        if pool is None or cut_off is None:
-            return pool
-        reached = [replica for replica in pool.replicas if replica.id not in cut_off]
-        return replace(pool, replicas=reached) if reached else None
+        if pool is None:
+            return None
+        longest = pool.most_kv_tokens
+        if cut_off is not None:
+            pool = replace(pool, replicas=[r for r in pool.replicas if r.id not in cut_off])
+            longest = max((replica.kv_tokens for replica in pool.replicas), default=0)
+        waits = not longest or (ticket.fits_fleet and ticket.prompt_tokens >= longest)
+        return None if waits else pool
 
     def cached_tokens(
         self, ticket: Ticket, matches: Sequence[Match], bits: int = ANY_REPLICA
@@ -138,7 +145,7 @@ class Fleet:
             self.prefixes.update(replica.bit, report.keys_added, report.keys_evicted)
         self.promises.settle(replica, now_ms)
         if changed:
-            if not self.pools:
+            if all(pool.most_kv_tokens < replica.kv_tokens for pool in self.pools.values()):
                 self.serving_since_ms = now_ms
             self.regroup()
         return changed

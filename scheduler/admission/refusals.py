@@ -31,14 +31,17 @@ def waited_too_long(ticket: Ticket, waited_ms: float) -> Refusal:
 
 
 def no_replica(ticket: Ticket, waited_ms: float) -> Refusal:
-    message = f"No replica of this model became ready in {waited_ms / 1000:.1f} s."
+    message = f"No replica that can hold this request became ready in {waited_ms / 1000:.1f} s."
     return _retry_later(ticket, Reason.NO_REPLICA, message, waited_ms)
 
 
 def over_quota(ticket: Ticket, per_minute: int, left: int, wait_ms: float) -> Refusal:
     limit = f"this key's limit of {per_minute:,} tokens a minute (tokens_per_minute)"
     if ticket.quota_tokens > per_minute:
-        message = f"The prompt has {ticket.quota_tokens:,} tokens, which is over {limit}."
+        message = (
+            f"The request has {ticket.quota_tokens:,} prompt tokens, which is over {limit}. "
+            "Send fewer in one request, or have the limit raised."
+        )
         return Refusal(ticket.id, ticket.gateway, Reason.TOO_LARGE, message, quota_left=left)
     wait_s = math.ceil(wait_ms / 1000)
     message = f"The request would exceed {limit}. Try again in {wait_s} s."

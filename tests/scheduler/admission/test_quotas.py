@@ -1,5 +1,5 @@
 from scheduler.admission.bounds import QueueLimits
-from scheduler.messages import Quota, Reason, Usage
+from scheduler.messages import Debt, Quota, Reason, Usage
 from tests.scheduler.support import admission_over, no_room, report, ticket
 
 QUOTA = Quota("key-1", 6000)
@@ -40,3 +40,24 @@ def test_a_request_under_way_is_never_cut_off_by_its_quota():
     assert admission.submit(paying("sibling", 100, accepted=True), 0) is None
     assert admission.submit(paying("moved", 0, resumed=True), 0) is None
     assert admission.submit(paying("new", 100), 0).retry_after_s == 32
+
+
+def test_a_placed_request_pays_only_once_its_gateway_has_sent_it_to_a_worker():
+    admission = admission_over(a=report())
+    for name in "cancelled", "kept", "lost with its link":
+        admission.submit(paying(name, 1000), 0)
+    assert len(admission.decide(0)) == 3
+    admission.cancel("cancelled")
+    admission.quotas.spend(QUOTA, 1000, 0, "kept")
+    admission.drop_gateway("gateway")
+    assert admission.quotas.left(QUOTA, 0) == 5000
+
+
+def test_a_raised_limit_works_at_once_and_streams_under_way_still_pay():
+    admission, raised = admission_over(a=report()), QUOTA._replace(tokens_per_minute=9000)
+    admission.used([Usage("", 1, False, QUOTA, 80_000)], 0)
+    assert admission.submit(paying(1, 1000), 0).reason is Reason.RATE_LIMITED
+    assert admission.submit(paying(1, 1000, raised), 0) is None
+    admission.quotas.recall([Debt(QUOTA, 80_000)], 0)
+    admission.used([Usage("", 1, False, QUOTA, 500)], 0)
+    assert admission.quotas.left(raised, 0) == 1500
