@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from scheduler.messages import Grant, Placement, Refusal, Report, Ticket, Usage
+from scheduler.messages import Debt, Grant, Placement, Quota, Refusal, Report, Ticket, Usage
 from scheduler.targets import DEFAULT_CLASS, Targets
 
 # A prompt has one prefix key for each span of this many tokens. Finer spans would not change a
@@ -86,7 +86,9 @@ class Roster(_Message):
     targets: Targets | None = None
     """For the service classes, which can change while the cluster runs."""
     names: Sequence[str] = ()
-    """The models and adapters that any gateway of this model knows."""
+    """The models and adapters that any gateway knows."""
+    lengths: dict[str, int] = {}
+    """By address, each of `workers` holds the prompts that are shorter than this."""
 
 
 class Submit(_Message):
@@ -101,6 +103,21 @@ class Used(_Message):
     """Gateway to admission: output that counts against fair shares and quotas."""
 
     usages: list[Usage]
+
+
+class Spent(_Message):
+    """Gateway to admission: a request's prompts, or the difference that its final bill makes."""
+
+    quota: Quota
+    tokens: int
+    ticket_id: str = ""
+    """The ticket that has taken these tokens already, if admission saw it."""
+
+
+class Owed(_Message):
+    """Gateway to admission, as it joins: what the keys have lately spent through it."""
+
+    debts: Sequence[Debt]
 
 
 class CutOff(_Message):
@@ -220,6 +237,8 @@ Message = (
     | Submit
     | Cancel
     | Used
+    | Spent
+    | Owed
     | CutOff
     | Placed
     | Refused

@@ -1,5 +1,6 @@
 """One model's part of admission: its policy, and the gateways and workers that have joined it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from actors.clock import now_ms
@@ -13,10 +14,12 @@ from actors.messages import (
     Message,
     ModelTerms,
     Named,
+    Owed,
     Placed,
     Refused,
     Reported,
     Roster,
+    Spent,
     Submit,
     Unusable,
     Used,
@@ -43,7 +46,8 @@ class ModelAdmission:
         self.gateways: dict[str, GatewayJoined] = {}
         self.unusable: dict[str, str] = {}
         """Each worker that no gateway can use, and why."""
-        self._names: dict[str, list[str]] = {}
+        self.names: dict[str, list[str]] = {}
+        """The models and adapters that each gateway knows."""
 
     def retarget(self, cluster: Targets) -> None:
         gap_ms, ttft_ms = self.terms.gap_ms or cluster.gap_ms, self.terms.ttft_ms or cluster.ttft_ms
@@ -60,7 +64,7 @@ class ModelAdmission:
 
     def leave(self, address: str) -> None:
         del self.links[address]
-        self._names.pop(address, None)
+        self.names.pop(address, None)
         if self.gateways.pop(address, None):
             self.core.drop_gateway(address)
         if self.workers.pop(address, None):
@@ -73,7 +77,7 @@ class ModelAdmission:
             case Reported(report):
                 return self.core.report(address, report, now_ms())
             case Named(names):
-                self._names[address] = names
+                self.names[address] = names
                 return True
             case Submit(ticket):
                 if refusal := self.core.submit(ticket, now_ms()):
@@ -82,17 +86,21 @@ class ModelAdmission:
                 self.core.cancel(ticket_id)
             case Used(usages):
                 self.core.used(usages, now_ms())
+            case Spent(quota, tokens, ticket_id):
+                self.core.quotas.spend(quota, tokens, now_ms(), ticket_id)
+            case Owed(debts):
+                self.core.quotas.recall(debts, now_ms())
             case CutOff(workers):
                 self.core.cut_off(address, workers)
             case Jittered(peak_ms):
                 self.core.jittered(peak_ms)
         return False
 
-    def announce(self, everyone: list[str]) -> None:
-        serving = [self.workers[worker] for worker in self.core.serving()]
-        names = sorted({name for known in self._names.values() for name in known})
+    def announce(self, everyone: list[str], names: Sequence[str] = ()) -> None:
+        lengths = self.core.lengths()
+        serving = [self.workers[worker] for worker in lengths]
         for gateway in self.gateways:
-            self.links[gateway].send(Roster(serving, everyone, self.core.targets, names))
+            self.links[gateway].send(Roster(serving, everyone, self.core.targets, names, lengths))
 
     def decide(self) -> None:
         for decision in self.core.decide(now_ms()):

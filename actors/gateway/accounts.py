@@ -1,4 +1,9 @@
-"""Sums a request's streams into one record, for the request log, the traces and tenants' usage."""
+"""Sums a request's streams into one record, for the log, the traces, tenants' usage and the quota.
+
+A request that was answered costs what its `usage` says. One that its client left costs the prompts
+that were sent to a worker, and one that failed those that were answered, each with its output. One
+of which nothing was sent costs nothing, though its record has the prompts that it asked for.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -84,7 +89,11 @@ class Accounts:
     ) -> None:
         """`metadata` is vLLM's `RequestResponseMetadata`, or None if vLLM made none."""
         record = self._record(caller, arrived_ms, status, metadata)
-        if record.completion_tokens or record.first_token_ms is not None:
+        cost = record.prompt_tokens + record.completion_tokens if caller.admitted else 0
+        if caller.bill.settle is not None:
+            caller.bill.total = cost
+            caller.bill.settle(caller)
+        if cost:
             if len(self._labelled) < self._most_labels:
                 self._labelled.add(record.tenant)
             tenant = record.tenant if record.tenant in self._labelled else OTHER_TENANTS
@@ -101,9 +110,16 @@ class Accounts:
         waits_ms = [(s.prefill_began_ms or ended_ms) - s.pace.arrived_ms for s in streams]
         firsts_ms = [s.pace.first_ms - arrived_ms for s in streams if s.pace.first_ms is not None]
         gaps_ms = [s.pace.worst_gap_ms for s in streams if s.pace.gaps]
-        # The client's own figure leaves out any tokens that followed a stop string.
-        usage = metadata and metadata.final_usage_info
+        prompts = streams
+        if caller.admitted and caller.error is not None:
+            prompts = [stream for stream in streams if stream.pace.first_ms is not None]
+        elif caller.admitted:
+            prompts = [stream for stream in streams if stream.worker]
+        prompt_tokens = sum([stream.prompt_tokens for stream in prompts])
         output_tokens = sum([stream.output_tokens for stream in streams])
+        # The client's own figure leaves out the beams that lost, and tokens after a stop string.
+        if caller.error is None and (usage := metadata and metadata.final_usage_info):
+            prompt_tokens, output_tokens = usage.prompt_tokens, usage.completion_tokens or 0
         return Record(
             timestamp=datetime.fromtimestamp(time.time() - (ended_ms - arrived_ms) / 1000, UTC),
             id=metadata.request_id if metadata else _pooling_id(caller),
@@ -112,9 +128,9 @@ class Accounts:
             service_class=caller.service_class,
             replica=next((name_of(s.worker) for s in streams if s.worker), None),
             streams=len(streams),
-            prompt_tokens=sum([stream.prompt_tokens for stream in streams]),
-            cached_tokens=sum([min(s.cached_tokens, s.prompt_tokens) for s in streams]),
-            completion_tokens=usage.completion_tokens if usage else output_tokens,
+            prompt_tokens=prompt_tokens,
+            cached_tokens=sum([min(s.cached_tokens, s.prompt_tokens) for s in prompts]),
+            completion_tokens=output_tokens,
             queue_ms=round(max(waits_ms, default=0.0), 1),
             first_token_ms=round(max(firsts_ms), 1) if firsts_ms else None,
             worst_gap_ms=round(max(gaps_ms), 1) if gaps_ms else None,
@@ -127,7 +143,7 @@ class Accounts:
 
 def _pooling_id(caller: Caller) -> str | None:
     """Relies on vLLM numbering a pooling request's inputs after its response's id."""
-    return next((prompt_id.rpartition("-")[0] for prompt_id in caller.prompt_ids), None)
+    return caller.first_prompt_id and caller.first_prompt_id.rpartition("-")[0]
 
 
 def _outcome(caller: Caller, status: int | None) -> Outcome:

@@ -1,5 +1,6 @@
 """What one HTTP request's handlers share: who sent it, and whether it was admitted or failed."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
@@ -20,13 +21,38 @@ class StreamAccount:
 
     pace: Pace
     prompt_tokens: int
-    """0 if another choice of the same prompt has counted them."""
+    """0 if another choice or beam of the same prompt has counted them."""
     cached_tokens: int = 0
     output_tokens: int = 0
     prefill_began_ms: float | None = None
     worker: str | None = None
     failovers: int = 0
     outcome: Outcome | None = None
+
+
+@dataclass(slots=True)
+class Prompts:
+    """The prompts that vLLM's handler has named, in the process that runs it."""
+
+    tokens: int = 0
+    searches: dict[int, object] = field(default_factory=dict)
+    """The parameters of its beam searches, by `id`."""
+    beams: set[str] = field(default_factory=set)
+    """Engine requests that only carry one of those searches on, until they are added."""
+
+
+@dataclass(slots=True)
+class Bill:
+    """What a request has taken from its key's quota, and what it comes to."""
+
+    weighed: int = 0
+    """The prompt tokens that it has asked admission for."""
+    paid: int = 0
+    """Apart from its streams' output, which is paid for as it is written."""
+    total: int | None = None
+    """Its prompt and completion tokens as its record has them, once it has ended."""
+    settle: "Callable[[Caller], None] | None" = None
+    """Makes what it has paid equal to `total`. It is set once the request has a stream."""
 
 
 @dataclass
@@ -47,7 +73,9 @@ class Caller:
     best_effort: bool = False
     siblings: Siblings = field(default_factory=Siblings, compare=False)
     streams: list[StreamAccount] = field(default_factory=list)
-    prompt_ids: set[str] = field(default_factory=set)
+    prompts: Prompts = field(default_factory=Prompts)
+    first_prompt_id: str | None = None
+    bill: Bill = field(default_factory=Bill)
     model: str | None = None
     """The adapter that it asked for, if it asked for one."""
     memory: MemoryAccount | None = None

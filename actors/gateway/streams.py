@@ -3,18 +3,20 @@
 import asyncio
 import os
 import uuid
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable
 
+import msgspec
 from ray.serve.handle import DeploymentHandle
 
 from actors.background import Background
 from actors.clock import now_ms
-from actors.gateway.caller import CALLER, Caller, Outcome, StreamAccount
+from actors.gateway import open_request
+from actors.gateway.caller import CALLER, Outcome, StreamAccount
 from actors.gateway.errors import ApiError
-from actors.gateway.outcomes import Latencies, Outcomes
+from actors.gateway.generations import Generation
+from actors.gateway.open_request import OpenRequest
+from actors.gateway.outcomes import Outcomes
+from actors.gateway.payments import Payer, Payments
 from actors.gateway.peers import Peers
 from actors.links.admission_link import AdmissionLink
 from actors.links.link import Endpoint, Link
@@ -24,54 +26,28 @@ from actors.messages import (
     Cancel,
     Cleared,
     CutOff,
+    EngineReady,
     GatewayJoined,
     Jittered,
     Leaving,
     Message,
     ModelTerms,
     Output,
+    Owed,
     Placed,
     Refused,
     Roster,
-    Run,
     Submit,
-    Used,
 )
 from actors.replica import node_address
 from scheduler.gateway import streams as decisions
 from scheduler.gateway.failover import Failover
+from scheduler.gateway.groups import Group, Groups, Worker
 from scheduler.gateway.jitter import JitterMeter
 from scheduler.gateway.streams import Failure, Loss, Stream
-from scheduler.messages import Quota, Reason, Refusal, Ticket, Usage
+from scheduler.messages import Refusal
 from scheduler.targets import Pace
 from scheduler.tuning import TUNING
-
-if TYPE_CHECKING:
-    from actors.engine.frontend.client import Generation
-
-REFUSAL_STATUS = {Reason.TOO_LARGE: 400, Reason.NO_REPLICA: 503}
-
-
-class Payer(NamedTuple):
-    """The fields of a `Usage` that say whose it is."""
-
-    tenant: str
-    weight: float
-    best_effort: bool
-    quota: Quota | None
-
-
-@dataclass(frozen=True, slots=True)
-class OpenRequest:
-    """What the gateway keeps for each stream, beside what `Failover` does."""
-
-    encoded: bytes
-    seed: int | None
-    caller: Caller
-    account: StreamAccount
-    payer: Payer
-    latencies: Latencies | None
-    """None for a best-effort stream, whose waits would swamp every percentile."""
 
 
 class Streams:
@@ -87,6 +63,7 @@ class Streams:
         failover_s: float,
         terms: ModelTerms | None = None,
         pooling: bool = False,
+        groups: Iterable[Group] = (),
     ) -> None:
         """`model` is a fingerprint. `fail` ends the HTTP response of a generation, by its id."""
         self._terms = terms or ModelTerms()
@@ -94,11 +71,13 @@ class Streams:
         self._address = endpoint.address
         self._outcomes = outcomes
         self._fail = fail
-        self._failover: Failover[OpenRequest] = Failover(uuid.uuid4().hex[:8], failover_s * 1000)
+        self._failover: Failover[OpenRequest] = Failover(
+            uuid.uuid4().hex[:8], failover_s * 1000, Groups(groups, pooling=pooling)
+        )
         self._jitter = JitterMeter()
-        self._unreported_output: Counter[Payer] = Counter()
         self.peers = Peers(endpoint, model, self._worker_answered)
         self.admission = AdmissionLink(endpoint, admission, self._join)
+        self._payments = Payments(self.admission, self._failover.quotas)
         outcomes.open_streams.set_function(lambda: len(self._failover))
 
     def begin(self, background: Background) -> None:
@@ -113,6 +92,16 @@ class Streams:
     def open_streams(self) -> int:
         return len(self._failover)
 
+    @property
+    def engines(self) -> list[EngineReady]:
+        """The serving workers' engines, each with the length that the fleet as a whole takes."""
+        longest = self._failover.groups.longest - self._pooling
+        engines = [worker.engine for worker in self.peers.workers.values()]
+        return [msgspec.structs.replace(engine, max_model_len=longest) for engine in engines]
+
+    def groups_to_wake(self) -> set[str]:
+        return self._failover.groups_to_wake()
+
     def owns(self, link: Link) -> bool:
         return link is self.admission.link or self.peers.has(link)
 
@@ -123,37 +112,19 @@ class Streams:
 
     # From vLLM's API server
 
-    def start(self, generation: "Generation") -> None:
-        caller, priority, now = CALLER.get(), generation.priority, now_ms()
-        if caller.best_priority is not None:
-            priority = max(priority, caller.best_priority)
-        first_choice = generation.prompt_id not in caller.prompt_ids
-        caller.prompt_ids.add(generation.prompt_id)
-        account = StreamAccount(Pace(now), generation.prompt_tokens if first_choice else 0)
-        caller.streams.append(account)
-        ticket = Ticket(
-            id=generation.id,
-            gateway=self._address,
-            prompt_tokens=generation.prompt_tokens,
-            max_tokens=generation.max_tokens,
-            priority=priority,
-            tenant=caller.tenant,
-            prefix_keys=generation.prefix_keys,
-            encoder_tokens=generation.encoder_tokens,
-            model=self.peers.model,
-            service_class=caller.service_class,
-            best_effort=caller.best_effort,
-            weight=caller.weight,
-            quota=caller.quota,
-            quota_tokens=account.prompt_tokens,
-            adapter=generation.adapter,
-        )
+    def start(self, generation: Generation) -> None:
+        caller, now = CALLER.get(), now_ms()
+        caller.first_prompt_id = caller.first_prompt_id or generation.prompt_id
+        caller.bill.settle = self._payments.settle
+        caller.streams.append(account := StreamAccount(Pace(now), generation.billed_tokens))
+        siblings = open_request.join_siblings(generation, caller)
+        ticket = open_request.ticket_for(generation, caller, self._address, self.peers.model)
         payer = Payer(caller.tenant, caller.weight, caller.best_effort, caller.quota)
         latencies = None if caller.best_effort else self._outcomes.latencies(caller.service_class)
         request = OpenRequest(
             generation.request, generation.seed, caller, account, payer, latencies
         )
-        self._failover.open(ticket, request, now, caller.siblings)
+        self._failover.open(ticket, request, now, siblings)
         self._act()
 
     def stop(self, generation_id: str, *, cancelled: bool) -> None:
@@ -178,7 +149,7 @@ class Streams:
         request = stream.request
         if tokens:
             request.account.output_tokens += len(tokens)
-            self._unreported_output[request.payer] += len(tokens)
+            self._payments.output[request.payer] += len(tokens)
             if request.latencies is None:
                 request.account.pace.token(now_ms)
             else:
@@ -193,11 +164,8 @@ class Streams:
         return stream.ticket.id
 
     def outgrow(self, run_id: str, tokens: list[int], now_ms: float) -> str | None:
-        if (stream := self._failover.running(run_id)) is None:
-            return None
-        ticket, written = stream.ticket, len(stream.delivered) + len(tokens)
-        longest = max((w.engine.max_model_len for w in self.peers.workers.values()), default=0)
-        if written >= ticket.max_tokens or ticket.prompt_tokens + written >= longest:
+        stream = self._failover.running(run_id)
+        if stream is None or not self._failover.can_grow(stream, len(tokens)):
             return None
         if generation_id := self.advance(run_id, tokens, False, None, now_ms):
             self._failover.outgrown(stream, now_ms)
@@ -208,14 +176,7 @@ class Streams:
         caller, account = request.caller, request.account
         account.outcome = outcome or ("done" if caller.best_effort else account.pace.verdict)
         self._outcomes.requests.labels(account.outcome, caller.service_class).inc()
-        if caller.quota is not None:
-            # At once, since the key's next request may go to another gateway.
-            self._report_output()
-
-    def _report_output(self) -> None:
-        if output := self._unreported_output:
-            self.admission.send(Used([Usage(*payer, tokens) for payer, tokens in output.items()]))
-            output.clear()
+        self._payments.settle(caller)
 
     # From the links
 
@@ -233,9 +194,13 @@ class Streams:
                 failover.refused(refusal)
             case Leaving(crashed):
                 self._worker_lost(link, Loss.CRASHED if crashed else Loss.STOPPED)
-            case Roster():
+            case Roster(lengths=lengths):
                 self.peers.update(message)
-                failover.roster(self.peers.workers)
+                serving = {
+                    address: Worker(worker.group, worker.engine.max_model_len, lengths[address])
+                    for address, worker in self.peers.workers.items()
+                }
+                failover.roster(serving)
         self._act()
 
     def lost(self, link: Link) -> None:
@@ -264,7 +229,7 @@ class Streams:
         while True:
             await asyncio.sleep(TUNING.gateway_tick_ms / 1000)
             self.peers.connect()
-            self._report_output()
+            self._payments.report_output()
             self._failover.tick(now_ms())
             self._act()
             if (peak_ms := self._jitter.take_peak_ms(now_ms())) is not None:
@@ -277,12 +242,18 @@ class Streams:
             match decision:
                 case decisions.SubmitTicket(ticket):
                     self.admission.send(Submit(ticket))
-                case decisions.StartRun():
-                    self._run(decision)
+                case decisions.StartRun(worker):
+                    open_request.note_start(decision, now_ms())
+                    self.peers.link(worker).send(open_request.run_for(decision))
+                case decisions.Pay(run_id, stream):
+                    tokens = stream.ticket.quota_tokens
+                    self._payments.prompts(stream.request.caller, tokens, run_id)
                 case decisions.CancelTicket(run_id):
                     self.admission.send(Cancel(run_id))
                 case decisions.ReportCutOff(workers):
                     self.admission.send(CutOff(workers))
+                case decisions.ReportDebts(debts):
+                    self.admission.send(Owed(debts))
                 case decisions.AbortRun(worker, run_id):
                     self.peers.link(worker).send(Abort(run_id))
                 case decisions.ClearRun(worker, run_id):
@@ -290,43 +261,11 @@ class Streams:
                 case decisions.EndInError(stream, cause):
                     self._end_in_error(stream, cause)
 
-    def _run(self, start: decisions.StartRun[OpenRequest]) -> None:
-        ticket, request, placement = start.stream.ticket, start.stream.request, start.placement
-        pace, now = request.account.pace, now_ms()
-        request.account.worker = start.worker
-        request.account.failovers += start.stream.moved
-        if placement is not None:
-            request.caller.quota_left = placement.quota_left
-            pace.gap_ms = placement.gap_ms
-            if pace.due_ms is None:
-                pace.due_ms = now + placement.due_in_ms + placement.margin_ms
-        if request.latencies is not None and not start.stream.moved:
-            request.latencies.queue_wait.observe((now - pace.arrived_ms) / 1000)
-        request.caller.admitted = True
-        run = Run(
-            id=start.run_id,
-            request=request.encoded,
-            priority=ticket.priority,
-            prefix_keys=ticket.prefix_keys,
-            delivered=start.delivered,
-            placement=placement,
-            suspect=start.suspect,
-            service_class=ticket.service_class,
-            best_effort=ticket.best_effort,
-            seed=request.seed,
-        )
-        self.peers.link(start.worker).send(run)
-
     def _end_in_error(self, stream: Stream[OpenRequest], cause: Failure | Refusal) -> None:
-        if isinstance(cause, Refusal):
-            status = REFUSAL_STATUS.get(cause.reason, 429)
-            error = ApiError(status, cause.message, retry_after_s=cause.retry_after_s)
-            if stream.request.caller.error is None:
-                stream.request.caller.quota_left = cause.quota_left
-                self._outcomes.refusals.labels(cause.reason.value).inc()
-        else:
-            status = 500 if cause is Failure.HARMFUL else 503
-            error = ApiError(status, cause.value.format(deaths=stream.deaths))
+        caller, error = stream.request.caller, open_request.error_for(cause, stream.deaths)
+        if isinstance(cause, Refusal) and caller.error is None:
+            caller.quota_left = cause.quota_left
+            self._outcomes.refusals.labels(cause.reason.value).inc()
         self._ended(stream.request, "refused" if isinstance(cause, Refusal) else "failed")
-        stream.request.caller.error = stream.request.caller.error or error
+        caller.error = caller.error or error
         self._fail(stream.ticket.id, error)

@@ -11,18 +11,24 @@ The rules:
 4. A suspect that has crashed engines and never given a token does not get the fleet's last replica,
    until half of `failover_ms` has passed.
 5. Admission is told which workers this gateway cannot reach, and places its streams on others.
-6. While admission is down, the gateway places streams itself, a few prompts to a worker at a time.
-7. A request is accepted whole or not at all. Its first stream asks alone. Once that is placed the
-   others follow, `queued_siblings` at a time, and admission does not turn them away.
+6. While admission is down, the gateway places streams itself, and holds each key to its quota by
+   what it has seen spent. It tells that to the next admission actor.
+7. A request is accepted whole or not at all. Its first stream asks alone, and pays for all its
+   prompts. Once that is placed the others follow, `queued_siblings` at a time, and admission does
+   not turn them away.
 8. A best-effort stream waits for as long as it takes, whatever for.
+9. A stream is too long only if no configured group holds it. Otherwise it waits for that group.
 """
 
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+from scheduler.admission import refusals
+from scheduler.admission.quotas import Quotas
+from scheduler.gateway import fallback
+from scheduler.gateway.groups import Groups, Worker
 from scheduler.gateway.streams import (
     AbortRun,
     CancelTicket,
@@ -31,7 +37,9 @@ from scheduler.gateway.streams import (
     EndInError,
     Failure,
     Loss,
+    Pay,
     ReportCutOff,
+    ReportDebts,
     Siblings,
     StartRun,
     State,
@@ -51,8 +59,11 @@ class Failover(Generic[T]):
     `take_decisions` gives. It relies on each link delivering in order until it closes.
     """
 
-    def __init__(self, run_prefix: str, failover_ms: float) -> None:
+    def __init__(self, run_prefix: str, failover_ms: float, groups: Groups | None = None) -> None:
         """`run_prefix` must differ from that of every other gateway, past or present."""
+        self.groups = groups or Groups()
+        self.quotas = Quotas()
+        """What each key has spent through this gateway."""
         self._failover_ms = failover_ms
         self._run_ids = (f"{run_prefix}-{number}" for number in itertools.count())
         self._streams: dict[str, Stream[T]] = {}
@@ -61,11 +72,11 @@ class Failover(Generic[T]):
         """An index of the streams that have moved and are QUEUED or RESTING, oldest first."""
         self._thinned: set[Siblings] = set()
         """Requests that have streams BEHIND, and lost a queued one other than by its placement."""
-        self._serving: set[str] = set()
+        self._serving: Mapping[str, Worker] = {}
         self._answering: set[str] = set()
         self._cut_off: set[str] = set()
         self._has_admission = False
-        self._decisions: list[Decision | StartRun[T] | EndInError[T]] = []
+        self._decisions: list[Decision[T]] = []
 
     def __len__(self) -> int:
         return len(self._streams)
@@ -76,13 +87,16 @@ class Failover(Generic[T]):
     @property
     def reachable(self) -> list[str]:
         """The workers that take new requests, and answer this gateway."""
-        return sorted(self._serving & self._answering)
+        return sorted(self._answering.intersection(self._serving))
 
     def running(self, run_id: str) -> Stream[T] | None:
         """The stream whose current try this is."""
         return self._tries.get(run_id)
 
-    def take_decisions(self) -> list[Decision | StartRun[T] | EndInError[T]]:
+    def groups_to_wake(self) -> set[str]:
+        return self.groups.to_wake(stream.length for stream in self if stream.worker is None)
+
+    def take_decisions(self) -> list[Decision[T]]:
         decisions, self._decisions = self._decisions, []
         return decisions
 
@@ -109,15 +123,22 @@ class Failover(Generic[T]):
         """A new admission actor, or the same one over a new link, knows nothing of this gateway."""
         self._has_admission = True
         self._report_cut_off()
+        if debts := self.quotas.debts(now_ms):
+            self._decisions.append(ReportDebts(debts))
         for stream in self._in(State.QUEUED):
             self._submit(stream, now_ms)
 
     def admission_lost(self) -> None:
         self._has_admission = False
 
-    def roster(self, serving: Iterable[str]) -> None:
-        self._serving = set(serving)
+    def roster(self, serving: Mapping[str, Worker]) -> None:
+        self._serving, longest = serving, self.groups.longest
+        self.groups.follow(serving.values())
         self._set_cut_off(self._cut_off)
+        if self.groups.longest < longest:
+            for stream in self._in(State.QUEUED):
+                if stream.length >= self.groups.longest:
+                    self._give_up(stream, self._too_large(stream))
 
     def placed(self, placement: Placement, now_ms: float) -> None:
         stream = self._tries.get(placement.ticket_id)
@@ -165,13 +186,18 @@ class Failover(Generic[T]):
             self._end(stream)
         return stream
 
+    def can_grow(self, stream: Stream[T], tokens: int) -> bool:
+        """Whether its `max_tokens` and some group's length leave room after this many more."""
+        wanted = len(stream.delivered) + tokens < stream.ticket.max_tokens
+        return wanted and stream.length + tokens < self.groups.longest
+
     def outgrown(self, stream: Stream[T], now_ms: float) -> None:
         """Its worker has ended it at that worker's context length, and another's is longer."""
         self._move(stream, Loss.STOPPED, len(self._serving), now_ms)
 
     def worker_lost(self, worker: str, loss: Loss, now_ms: float) -> int:
         """Moves a worker's streams, and returns how many of them it had begun."""
-        fleet_size = len(self._serving | {worker})
+        fleet_size = len({worker, *self._serving})
         self._answering.discard(worker)
         self._set_cut_off(self._cut_off | {worker})
         orphans = [stream for stream in self if stream.worker == worker]
@@ -237,19 +263,13 @@ class Failover(Generic[T]):
         return likely_harmful and has_time and len(self.reachable) < min(stream.fleet_size, 2)
 
     def _place_without_admission(self, now_ms: float) -> None:
-        workers = self.reachable
-        timely = [stream for stream in self if not stream.ticket.best_effort]
-        streams = Counter(stream.worker for stream in timely)
-        prompts = Counter(stream.worker for stream in timely if stream.state is not State.STREAMING)
-        queued = (stream for stream in timely if stream.state is State.QUEUED)
-        for stream in sorted(queued, key=lambda s: (not s.moved, s.ticket.priority)):
-            free = [worker for worker in workers if prompts[worker] < TUNING.unadmitted_prompts]
-            if not free:
-                return
-            worker = min(free, key=streams.__getitem__)
-            streams[worker] += 1
-            prompts[worker] += 1
-            self._start(stream, worker, None, now_ms)
+        lengths = {worker: self._serving[worker].length for worker in self.reachable}
+        for stream, worker in fallback.placements(self, lengths):
+            unpaid = not stream.siblings.accepted
+            if unpaid and (refusal := self.quotas.check(stream.ticket, now_ms)):
+                self._give_up(stream, refusal)
+            else:
+                self._start(stream, worker, None, now_ms)
 
     def _in(self, state: State) -> list[Stream[T]]:
         return [stream for stream in self if stream.state is state]
@@ -258,18 +278,27 @@ class Failover(Generic[T]):
         self._tries.pop(stream.run_id, None)
         stream.state, stream.run_id = State.QUEUED, next(self._run_ids)
         self._tries[stream.run_id] = stream
-        self._submit(stream, now_ms)
+        if stream.length < self.groups.longest:
+            self._submit(stream, now_ms)
+        else:
+            self._give_up(stream, self._too_large(stream))
+
+    def _too_large(self, stream: Stream[T]) -> Failure | Refusal:
+        if stream.delivered:
+            return Failure.OUTGROWN
+        return refusals.too_large(stream.ticket, self.groups.longest)
 
     def _submit(self, stream: Stream[T], now_ms: float) -> None:
         ticket = replace(
             stream.ticket,
             id=stream.run_id,
-            prompt_tokens=stream.ticket.prompt_tokens + len(stream.delivered),
+            prompt_tokens=stream.length,
             max_tokens=stream.ticket.max_tokens - len(stream.delivered),
             waited_ms=now_ms - stream.waiting_since_ms,
             resumed=stream.moved,
             accepted=stream.siblings.accepted and not stream.moved,
-            quota_tokens=0 if stream.moved else stream.ticket.quota_tokens,
+            quota_tokens=0 if stream.siblings.accepted else stream.ticket.quota_tokens,
+            fits_fleet=True,
         )
         self._decisions.append(SubmitTicket(ticket))
 
@@ -278,6 +307,9 @@ class Failover(Generic[T]):
     ) -> None:
         stream.state, stream.worker = State.SENT, worker
         self._unplaced_movers.pop(stream, None)
+        if stream.ticket.quota is not None and not stream.siblings.accepted:
+            self.quotas.pay(stream.ticket, now_ms)
+            self._decisions.append(Pay(stream.run_id, stream))
         self._decisions.append(
             StartRun(worker, stream.run_id, stream, (*stream.delivered,), stream.suspect, placement)
         )
@@ -285,9 +317,9 @@ class Failover(Generic[T]):
         stream.siblings.queued.discard(stream)
         self._move_up(stream.siblings, now_ms)
 
-    def _give_up(self, stream: Stream[T], failure: Failure) -> None:
+    def _give_up(self, stream: Stream[T], cause: Failure | Refusal) -> None:
         self._withdraw(stream)
-        self._fail(stream, failure)
+        self._fail(stream, cause)
 
     def _fail(self, stream: Stream[T], cause: Failure | Refusal) -> None:
         """A request cannot succeed without this stream, so those that have not asked never will."""
@@ -319,7 +351,7 @@ class Failover(Generic[T]):
         self._unplaced_movers.pop(stream, None)
 
     def _set_cut_off(self, workers: set[str]) -> None:
-        if (serving := workers & self._serving) != self._cut_off:
+        if (serving := workers.intersection(self._serving)) != self._cut_off:
             self._cut_off = serving
             self._report_cut_off()
 

@@ -18,7 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from scheduler.messages import Placement, Refusal, Ticket
+from scheduler.messages import Debt, Placement, Refusal, Ticket
 from scheduler.tuning import TUNING
 
 T = TypeVar("T")
@@ -54,6 +54,8 @@ class Loss(enum.Enum):
 class Siblings:
     """The streams of one request: each choice of each of its prompts."""
 
+    prompt_tokens: int = 0
+    """Of all its prompts, each counted once."""
     accepted: bool = False
     """One of them has been placed."""
     ended_by: "Failure | Refusal | None" = None
@@ -86,6 +88,11 @@ class Stream(Generic[T]):
     """How many workers were serving before the first of those deaths."""
 
     @property
+    def length(self) -> int:
+        """Its prompt and its output so far, which a worker must hold to carry on."""
+        return self.ticket.prompt_tokens + len(self.delivered)
+
+    @property
     def suspect(self) -> bool:
         """So many workers have died under it that it may be the cause."""
         return self.crashes >= TUNING.crashes_to_suspect or self.deaths >= TUNING.deaths_to_suspect
@@ -106,6 +113,19 @@ class ReportCutOff(NamedTuple):
     """Tell admission all the serving workers that this gateway cannot reach."""
 
     workers: Sequence[str]
+
+
+class ReportDebts(NamedTuple):
+    """Tell admission what the keys have spent through this gateway, which it may not know."""
+
+    debts: Sequence[Debt]
+
+
+class Pay(NamedTuple, Generic[T]):
+    """Tell admission that this stream's request has gone to a worker, so its prompts are spent."""
+
+    run_id: str
+    stream: Stream[T]
 
 
 class StartRun(NamedTuple, Generic[T]):
@@ -135,6 +155,7 @@ class Failure(enum.Enum):
 
     HARMFUL = "{deaths} workers died while running this request. It was given up."
     NO_WORKER = "The request cannot go on. Its worker was lost, and no other came in time."
+    OUTGROWN = "The request cannot go on. With its output, it is longer than any replica holds."
     NO_ADMISSION = "The request cannot go on. The admission actor is down, and no replica had room."
 
 
@@ -143,4 +164,14 @@ class EndInError(NamedTuple, Generic[T]):
     cause: Failure | Refusal
 
 
-Decision = SubmitTicket | CancelTicket | ReportCutOff | AbortRun | ClearRun
+Decision = (
+    SubmitTicket
+    | CancelTicket
+    | ReportCutOff
+    | ReportDebts
+    | Pay[T]
+    | StartRun[T]
+    | AbortRun
+    | ClearRun
+    | EndInError[T]
+)

@@ -14,6 +14,7 @@ from actors.admission import actor as admission_actor
 from actors.background import Background
 from actors.gateway import streams
 from actors.gateway.caller import CALLER, Caller
+from actors.gateway.generations import Generation
 from actors.gateway.outcomes import Outcomes
 from actors.links import transports
 from actors.links.link import Endpoint
@@ -98,21 +99,11 @@ class Gateway:
         self.streams = streams.Streams(*parts, fail=self.errors.__setitem__, failover_s=300)
         self.streams.begin(self.background)
 
-    def ask(self, name, request=b"", caller=None):
+    def ask(self, name, request=b"", caller=None, tokens=10, request_tokens=None):
         CALLER.set(caller or Caller())
         self.tokens[name] = []
-        sizes = {
-            "prompt_tokens": 10,
-            "max_tokens": 1000,
-            "encoder_tokens": 0,
-            "adapter": 0,
-            "prefix_keys": (),
-        }
-        self.streams.start(
-            SimpleNamespace(
-                id=name, prompt_id=name, request=request, priority=0, seed=None, **sizes
-            )
-        )
+        weights = {"billed_tokens": tokens, "request_tokens": request_tokens or tokens}
+        self.streams.start(Generation(name, request, tokens, 1000, 0, 0, (), name, **weights))
 
     def receive(self, link, message):
         if isinstance(message, Output):

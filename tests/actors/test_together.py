@@ -94,6 +94,7 @@ async def test_a_harmful_request_is_given_up_and_streams_of_both_gateways_surviv
     await cluster.step_until(lambda: gateways[0].errors)
     error = gateways[0].errors["harmful"]
     assert (error.status, error.message[:14]) == (500, "3 workers died")
+    assert error.headers == {"x-should-retry": "false"}
     for gateway in gateways:
         await stream(cluster, gateway, 3)
     assert sorted(cluster.running()) == [0, 0, 0, 16]

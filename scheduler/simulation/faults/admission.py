@@ -1,6 +1,6 @@
 """The admission actor of a fault simulation, and the link that the other processes keep to it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from scheduler.admission.core import Admission
@@ -17,7 +17,7 @@ LATE_SHARE, LATEST_MS = 0.1, 1500.0
 class TakesDecisions(Process, Protocol):
     def on_decision(self, decision: Placement | Refusal) -> None: ...
 
-    def on_roster(self, serving: Sequence[str]) -> None: ...
+    def on_roster(self, lengths: Mapping[str, int]) -> None: ...
 
 
 class TakesGrants(Process, Protocol):
@@ -90,7 +90,7 @@ class SimulatedAdmission:
 
     def _announce(self) -> None:
         for gateway, link in self._gateways.values():
-            link.send(gateway, gateway.on_roster, self.core.serving())
+            link.send(gateway, gateway.on_roster, self.core.lengths())
 
     def _unreliably(self, handler: Callable[..., None], *arguments: Any) -> None:
         chance = self._network.chance.random if self.unreliable else lambda: 1.0

@@ -59,6 +59,7 @@ class FaultyCluster:
     ) -> None:
         self.struck: Counter[str] = Counter()
         self._workload = workload
+        self._fleet = fleet
         self._faults = faults
         self._chance = chance = random.Random(seed)
         self._events = events = Events(workload.requests[0].arrival_ms - 1000)
@@ -166,7 +167,9 @@ class FaultyCluster:
 
     def _new_gateway(self) -> SimulatedGateway:
         name = f"gateway-{next(self._numbers)}"
-        return SimulatedGateway(name, self._network, lambda: self._admission, self._workers)
+        return SimulatedGateway(
+            name, self._network, lambda: self._admission, self._workers, self._fleet
+        )
 
     def _start_worker(self, profile: Profile) -> None:
         name, seed = f"replica-{next(self._numbers)}", self._chance.getrandbits(32)
@@ -189,12 +192,13 @@ class FaultyCluster:
         before, self._needless_waits_ms = self._needless_waits_ms, {}
         for gateway in self._gateways:
             healthy = [worker for worker in self._living() if self._linked(worker, gateway)]
-            idle = any(not worker.engine.requests for worker in healthy)
-            left_over = any(not w.engine.requests and not self._is_awaited(w) for w in healthy)
+            idle = [worker for worker in healthy if not worker.engine.requests]
+            left_over = [worker for worker in idle if not self._is_awaited(worker)]
             for stream in gateway.failover:
                 unplaced = stream.state in (State.QUEUED, State.SENT, State.RESTING)
                 if stream.moved and unplaced and (stream.delivered or not stream.suspect):
-                    room = left_over if stream.ticket.best_effort else idle
+                    spare = left_over if stream.ticket.best_effort else idle
+                    room = any(worker.holds(stream.length) for worker in spare)
                     # A resting stream is not even asking, so any healthy replica might have room.
                     needless = room or (bool(healthy) and stream.state is State.RESTING)
                     self._needless_waits_ms[stream] = before.get(stream, 0) + needless * PATROL_MS

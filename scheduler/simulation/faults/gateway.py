@@ -1,21 +1,30 @@
 """A gateway of a fault simulation: the real `Failover`, over simulated links."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from scheduler.gateway import streams
 from scheduler.gateway.failover import Failover
+from scheduler.gateway.groups import Group, Groups, Worker
 from scheduler.gateway.jitter import JitterMeter
 from scheduler.gateway.streams import Loss
-from scheduler.messages import Placement, Refusal
+from scheduler.messages import Placement, Quota, Refusal
 from scheduler.simulation.cluster import ticket_for
 from scheduler.simulation.faults.admission import SimulatedAdmission, SimulatedAdmissionLink
 from scheduler.simulation.faults.clients import Client
 from scheduler.simulation.faults.invariants import require
 from scheduler.simulation.faults.network import Network, SimulatedLink
 from scheduler.simulation.faults.worker import MortalWorker, Try
+from scheduler.simulation.workload import Profile
 from scheduler.tuning import TUNING
 
 FAILOVER_MS = 300_000.0
+# Every request pays from this, and none is ever short of it.
+QUOTA = Quota("key", 10**9)
+
+
+def _group_of(profile: Profile) -> str:
+    return f"{profile.name}-{profile.kv_tokens}"
 
 
 class SimulatedGateway:
@@ -25,10 +34,12 @@ class SimulatedGateway:
         network: Network,
         admission: Callable[[], SimulatedAdmission],
         workers: Mapping[str, MortalWorker],
+        fleet: Sequence[Profile],
     ) -> None:
         self.id = id
         self.alive = True
-        self.failover: Failover[Client] = Failover(id, FAILOVER_MS)
+        groups = Groups(Group(_group_of(profile), None) for profile in fleet)
+        self.failover: Failover[Client] = Failover(id, FAILOVER_MS, groups)
         self._network, self._events = network, network.events
         self._workers = workers
         self._serving: Sequence[str] = ()
@@ -40,11 +51,17 @@ class SimulatedGateway:
         self._tick()
 
     def open(self, client: Client) -> None:
-        self.failover.open(ticket_for(client.job, self.id), client, self._events.now_ms)
+        ticket = ticket_for(client.job, self.id)
+        ticket = replace(ticket, quota=QUOTA, quota_tokens=ticket.prompt_tokens)
+        self.failover.open(ticket, client, self._events.now_ms)
         self._act()
 
-    def on_roster(self, serving: Sequence[str]) -> None:
-        self._serving = serving
+    def on_roster(self, lengths: Mapping[str, int]) -> None:
+        serving = {
+            worker: Worker(_group_of(self._workers[worker].engine.profile), length, length)
+            for worker, length in lengths.items()
+        }
+        self._serving = list(serving)
         self._out_of_reach.intersection_update(serving)
         self.failover.roster(serving)
         self._act()
@@ -109,9 +126,7 @@ class SimulatedGateway:
         for decision in self.failover.take_decisions():
             self._carry_out(decision)
 
-    def _carry_out(
-        self, decision: streams.Decision | streams.StartRun[Client] | streams.EndInError[Client]
-    ) -> None:
+    def _carry_out(self, decision: streams.Decision[Client]) -> None:
         match decision:
             case streams.SubmitTicket(ticket):
                 self._admission.send(lambda admission: admission.submit(ticket))
@@ -119,11 +134,19 @@ class SimulatedGateway:
                 self._admission.send(lambda admission: admission.core.cancel(run_id))
             case streams.ReportCutOff(workers):
                 self._admission.send(lambda admission: admission.core.cut_off(self.id, workers))
+            case streams.ReportDebts(debts):
+                self._admission.send(lambda to: to.core.quotas.recall(debts, self._events.now_ms))
+            case streams.Pay(run_id, stream):
+                tokens = stream.ticket.quota_tokens
+                self._admission.send(
+                    lambda to: to.core.quotas.spend(QUOTA, tokens, self._events.now_ms, run_id)
+                )
             case streams.StartRun(worker_id, run_id, stream, delivered, suspect, placement):
                 require(
                     worker_id not in self._out_of_reach, "no retry goes to a worker out of reach"
                 )
                 link = self._link(worker := self._workers[worker_id])
+                require(worker.holds(stream.length), "a stream goes only to a worker that holds it")
                 new = Try(run_id, stream.request, list(delivered), placement, self, link)
                 link.send(worker, worker.run, new, suspect)
             case streams.AbortRun(worker_id, run_id):

@@ -57,6 +57,9 @@ class MortalWorker(SimulatedWorker):
         self._gateways: dict[SimulatedLink, TakesOutput] = {}
         self._latest_grant = 0, 0
 
+    def holds(self, tokens: int) -> bool:
+        return tokens < self.engine.profile.kv_tokens
+
     def run(self, new: Try, suspect: bool) -> None:
         self._gateways[new.link] = new.gateway
         self._begin(self.quarantine.enter(new) if suspect else [new])

@@ -3,6 +3,7 @@
 import pytest
 
 from scheduler.gateway.failover import Failover
+from scheduler.gateway.groups import Worker
 from scheduler.gateway.streams import (
     AbortRun,
     CancelTicket,
@@ -22,10 +23,14 @@ from tests.scheduler.support import admission_over, no_room, placed, report, tic
 FAILOVER_MS = 300_000
 
 
+def serving(workers):
+    return dict.fromkeys(workers, Worker("default", 8192, 8192))
+
+
 def gateway(workers="abcd", streams=1):
     failover = Failover("run", FAILOVER_MS)
     failover.admission_joined(0)
-    failover.roster(workers)
+    failover.roster(serving(workers))
     for worker in workers:
         failover.worker_answered(worker)
     for number in range(streams):
@@ -119,7 +124,7 @@ def test_a_request_that_only_ever_crashed_engines_does_not_get_the_last_replica_
     failover.tick(100_000)
     assert not decided(failover, SubmitTicket)
     if spare_comes:
-        failover.roster("cd")
+        failover.roster(serving("cd"))
         failover.worker_answered("d")
     failover.tick(100_100 if spare_comes else FAILOVER_MS / 2)
     assert len(decided(failover, SubmitTicket)) == 1

@@ -2,6 +2,7 @@
 
 from scheduler.admission import refusals
 from scheduler.gateway.failover import Failover
+from scheduler.gateway.groups import Worker
 from scheduler.gateway.streams import EndInError, Siblings, StartRun, SubmitTicket
 from scheduler.messages import Placement
 from scheduler.tuning import TUNING
@@ -52,7 +53,7 @@ def test_when_the_first_is_closed_the_next_asks_in_its_place():
 
 def test_a_best_effort_stream_outwaits_any_outage_and_is_never_placed_without_admission():
     failover, _ = opened(1, best_effort=True)
-    failover.roster(["worker"])
+    failover.roster({"worker": Worker("default", 8192, 8192)})
     failover.worker_answered("worker")
     failover.admission_lost()
     failover.tick(1e9)

@@ -1,5 +1,6 @@
 """`PACELINE_FAULT_SEEDS=1000 pytest tests/scheduler/simulation/test_faults.py` is the long run."""
 
+import math
 import os
 import random
 from dataclasses import replace
@@ -7,9 +8,12 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import A100_40, H100
+from scheduler.admission import quotas
 from scheduler.admission.ledger import Replica
 from scheduler.admission.prefix_index import PrefixIndex
+from scheduler.gateway import fallback
 from scheduler.gateway.failover import Failover
+from scheduler.gateway.groups import Groups
 from scheduler.gateway.streams import Failure, Stream
 from scheduler.simulation.faults.cluster import Faults, FaultyCluster
 from scheduler.simulation.faults.invariants import BrokenInvariantError
@@ -67,6 +71,51 @@ def test_a_harmful_request_is_given_up_after_three_crashes_and_takes_no_other_wi
     cluster.run()
     assert (harmful.error, harmful.fruitless_tries) == (Failure.HARMFUL, 3)
     assert [client for client in cluster.clients if not client.finished] == [harmful]
+
+
+def test_every_prompt_is_charged_once_however_often_it_asks(monkeypatch):
+    monkeypatch.setattr(quotas, "MINUTE_MS", math.inf)  # Nothing is made up.
+    cluster = run(2, only("kill_worker", "crash_engine", "stop_worker", every_ms=700))
+    [debt] = cluster._admission.core.quotas.debts(0)
+    assert debt.tokens == sum(client.job.request.prompt_tokens for client in cluster.clients)
+
+
+def run_long_prompts():
+    """Only one replica of the three holds every tenth prompt."""
+    workload = conversations(3, 100, rate_rps=5, output=150)
+    for index in range(0, 100, 10):
+        workload.requests[index] = workload.requests[index]._replace(prompt_tokens=40_000)
+    cluster = FaultyCluster(workload, FLEET, only("stop_worker", "kill_admission"), 3)
+    cluster.run()
+    return cluster
+
+
+def test_a_long_prompt_outwaits_the_loss_of_the_only_replica_that_holds_it():
+    assert all(client.finished for client in run_long_prompts().clients)
+
+
+def forget_the_missing_groups(groups, serving, follow=Groups.follow):
+    follow(groups, serving)
+    groups.longest = groups._longest_serving or groups.longest
+
+
+def ignore_lengths(streams, lengths, placements=fallback.placements):
+    return placements(streams, dict.fromkeys(lengths, math.inf))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "invariant"),
+    [
+        (Groups, "follow", forget_the_missing_groups, "fails only"),
+        (fallback, "placements", ignore_lengths, "holds it"),
+    ],
+)
+def test_the_checker_catches_a_long_prompt_that_is_mistreated(
+    monkeypatch, owner, name, bug, invariant
+):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(BrokenInvariantError, match=invariant):
+        run_long_prompts()
 
 
 def accept_any_grant(pacer, grant, now_ms):

@@ -84,6 +84,16 @@ def test_beam_search_is_charged_only_for_the_prompts_that_are_running(server):
     assert post(server, **body).is_success
 
 
+def test_an_id_that_a_client_chose_aborts_nobody(server, monkeypatch):
+    waiting, states = [], server.api._engine.output_processor.request_states
+    monkeypatch.setattr(server.line, "start", waiting.append)
+    with unanswered(server, {"prompt": "a", "request_id": "same"}):
+        (job,) = wait_for(lambda: waiting)
+        server.portal.call(server.api._engine.abort, job.prompt_id)
+        assert job.id in states
+    wait_for(lambda: job.id not in states)
+
+
 def test_a_slow_grammar_is_refused_and_an_abandoned_one_stops_costing(server):
     def trials():
         children = (child for child in psutil.Process().children() if child.status() != "zombie")
@@ -121,6 +131,22 @@ def test_an_agent_s_hundred_tools_pass_with_no_trial_and_a_long_repeat_passes_on
     tools = {"anyOf": [strings(20) for _ in range(100)]}
     for asked in {"json": tools}, {"regex": "[0-9]{1,200}"}:
         assert post(server, prompt="a", max_tokens=1, structured_outputs=asked).is_success
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": [[5] * 5, *[[6] * 400] * 10], "n": 2},
+        {"prompt": ["a", "b c d"], "structured_outputs": {"regex": "[0-9]{1,200}"}},
+        {"prompt": [[5] * 200, [6] * 30], "use_beam_search": True, "n": 3},
+    ],
+    ids=["choices", "after a trial", "beams"],
+)
+def test_a_request_s_first_stream_has_the_weight_that_its_usage_will_give(server, body):
+    server.line.started.clear()
+    usage, jobs = post(server, **body, max_tokens=4).json()["usage"], server.line.started
+    assert {job.request_tokens for job in jobs} == {usage["prompt_tokens"]}
+    assert sum(job.billed_tokens for job in jobs) == usage["prompt_tokens"]
 
 
 @pytest.mark.parametrize("regex", ["[0-9]{1,200}", "[0-9"], ids=["right", "wrong"])

@@ -8,7 +8,7 @@ import weakref
 import httpx
 import pytest
 
-from actors.engine.frontend.client import FAILURES_PER_TURN, RemoteCore
+from actors.engine.frontend.remote_core import FAILURES_PER_TURN, RemoteCore
 from actors.gateway.caller import CALLER
 from actors.gateway.errors import ApiError
 from benchmarks.harness.servers import wait_for
