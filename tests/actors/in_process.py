@@ -46,12 +46,13 @@ async def until(condition):
 class ScriptedEngine:
     """Gives each request the tokens 0, 1, 2 and so on, one each time that `step` is called."""
 
-    def __init__(self):
+    def __init__(self, length):
         self.runs = {}
+        self._report = functools.partial(report, context_length=length)
         self.draining = False
         self._sequence = itertools.count(1)
         self._out = asyncio.Queue()
-        self._out.put_nowait([EngineReady(0, "", 4096, "scripted", None, [])])
+        self._out.put_nowait([EngineReady(0, "", length, "scripted", None, [])])
 
     def send(self, message):
         received = []
@@ -67,7 +68,7 @@ class ScriptedEngine:
             case Drain():
                 self.draining = True
         state = {"running": len(self.runs), "draining": self.draining, "received": received}
-        self._out.put_nowait([Reported(report(sequence=next(self._sequence), **state))])
+        self._out.put_nowait([Reported(self._report(sequence=next(self._sequence), **state))])
 
     def step(self):
         if any(run.request == HARMFUL for run, _ in self.runs.values()):
@@ -96,7 +97,7 @@ class Gateway:
         self.outcomes, self.background = Outcomes(), Background()
         self.endpoint = Endpoint(self, uuid.uuid4().hex, TIMEOUTS.link_s, self.background)
         parts = self.endpoint, cluster.handle, "", self.outcomes
-        self.streams = streams.Streams(*parts, fail=self.errors.__setitem__, failover_s=300)
+        self.streams = streams.Streams(*parts, self.errors.__setitem__, 300, groups=cluster.groups)
         self.streams.begin(self.background)
 
     def ask(self, name, request=b"", caller=None, tokens=10, request_tokens=None):
@@ -119,6 +120,7 @@ class Gateway:
 class InProcessCluster:
     def __init__(self, monkeypatch):
         self.workers, self.gateways = [], []
+        self.groups = []
         self.blocked = set()
         """(sender, receiver) addresses between which a batch never arrives."""
         self.handle = SimpleNamespace(
@@ -146,9 +148,9 @@ class InProcessCluster:
             admission_actor.AdmissionActor, QueueLimits(), TIMEOUTS
         )
 
-    async def start_worker(self):
+    async def start_worker(self, group="default", length=None):
         worker = await self._construct(
-            worker_actor.WorkerActor, "default", None, TIMEOUTS, self.handle
+            worker_actor.WorkerActor, group, length, TIMEOUTS, self.handle
         )
         self.workers.append(
             SimpleNamespace(actor=worker, engine=worker._engine, address=self._address)
@@ -177,8 +179,8 @@ class InProcessCluster:
         await actor.__init__(*arguments)
         return actor
 
-    async def _start_engine(self, _settings):
-        return ScriptedEngine()
+    async def _start_engine(self, length):
+        return ScriptedEngine(length or 4096)
 
     async def _no_such_actor(self, address, _deliver):
         raise ValueError(address)

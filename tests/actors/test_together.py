@@ -1,13 +1,16 @@
 """The actors' logic, over real links, with no cluster."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from actors.background import Background
+from actors.gateway.waking import wake_when_needed
 from actors.worker.watchdog import Watchdog
 from scheduler.admission.core import Admission
 from scheduler.gateway.failover import Failover
+from scheduler.gateway.groups import Group
 from tests.actors.in_process import HARMFUL, InProcessCluster, in_a_loop, until
 
 
@@ -115,6 +118,27 @@ async def test_streams_outlive_admission_and_the_next_actor_learns_the_cluster_a
 
     await until(lambda: running() == 9)
     assert failovers(gateway) == 0
+
+
+@in_a_loop
+async def test_a_long_stream_wakes_the_large_group_and_outlives_its_only_worker(cluster):
+    async def wake():
+        await cluster.start_worker("large", 131_072)
+        await asyncio.Event().wait()
+
+    cluster.groups = [Group("default", 4096), Group("large", 131_072, may_sleep=True)]
+    gateway = await busy_gateway(cluster, workers=1, streams=1)
+    assert [engine.max_model_len for engine in gateway.streams.engines] == [131_072]
+    handles = {"large": SimpleNamespace(wake=SimpleNamespace(remote=wake))}
+    waking = wake_when_needed(handles, gateway.streams.groups_to_wake)
+    gateway.background.start("waking", waking)
+    gateway.ask("long", tokens=20_000)
+    await stream(cluster, gateway, 3)
+    cluster.workers[1].engine.crash()
+    await until(lambda: cluster.reachable(gateway) == 1)
+    await cluster.start_worker("large", 131_072)
+    await stream(cluster, gateway, 3)
+    assert cluster.running()[0] == 1
 
 
 @in_a_loop
