@@ -4,20 +4,18 @@ import functools
 import hashlib
 import re
 import shutil
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from huggingface_hub import errors, hf_hub_download
 from vllm.lora.request import LoRARequest
 
+from actors.engine.fingerprint import stamp_of
 from actors.hub import commit_of, is_on_hub
 
 CONFIG_FILE = "adapter_config.json"
 # vLLM reads the first of these that there is, and no other file but the config.
 WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"
-# Some file systems keep times this coarsely, so a file this new can change with no trace in them.
-SETTLING_S = 2
 
 
 def refusal(name: str, cause: Exception | str) -> str:
@@ -50,7 +48,7 @@ def identify(name: str, source: str, token: str | None = None) -> LoRARequest:
     else:
         source = str(Path(source).expanduser().absolute())
         files = _files_in(Path(source))
-        version = _known_version(files, _stamp(files))
+        version = _known_version(files, stamp_of(files))
     digest = hashlib.blake2b(ascii((name, version)).encode(), digest_size=4).digest()
     # vLLM keeps ids as signed 32-bit numbers, and 0 stands for the base model.
     return LoRARequest(name, int.from_bytes(digest) // 2 or 1, f"{source}#{version}")
@@ -103,14 +101,6 @@ def _download(repository: str, commit: str, token: str | None) -> tuple[Path, ..
         except errors.EntryNotFoundError:
             continue
     raise FileNotFoundError(f"the Hugging Face Hub gave no {WEIGHT_FILES[0]} for {repository}.")
-
-
-def _stamp(files: tuple[Path, ...]) -> object:
-    """Differs whenever the files may have. Unlike the time of modification, no tool keeps ctime."""
-    states = [file.stat() for file in files]
-    if any(abs(time.time() - state.st_ctime) < SETTLING_S for state in states):
-        return object()
-    return tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in states)
 
 
 @functools.lru_cache(maxsize=1 << 14)

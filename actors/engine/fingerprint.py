@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import time
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +20,8 @@ PIECE_BYTES = 1 << 16
 # Files up to this size, such as configs and tokenizers, are always hashed whole.
 WHOLE_BYTES = 64 << 20
 READERS = 8
+# Some file systems keep times this coarsely, so a file this new can change with no trace in them.
+SETTLING_S = 2
 MODEL_FILES = (
     *(".safetensors", ".bin", ".pt", ".pth", ".gguf"),
     *(".json", ".model", ".tiktoken", ".txt", ".py"),
@@ -31,20 +34,28 @@ def fingerprint(arguments: Namespace) -> str:
     Call it after the download.
     """
     tokenizer = arguments.tokenizer or arguments.model
-    digest_of = functools.cache(_digest_of)  # The tokenizer is most often in the model's folder.
-
-    def version(name: str, revision: str | None, cache: str | None) -> str:
-        return digest_of(Path(name)) if Path(name).exists() else _commit(name, revision, cache)
-
     parts = (
-        version(arguments.model, arguments.revision, arguments.download_dir),
-        version(tokenizer, arguments.tokenizer_revision or arguments.revision, None),
+        _version(arguments.model, arguments.revision, arguments.download_dir),
+        _version(tokenizer, arguments.tokenizer_revision or arguments.revision, None),
         arguments.hf_overrides,
     )
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
-def _commit(name: str, revision: str | None, cache: str | None) -> str:
+def stamp_of(files: tuple[Path, ...]) -> object:
+    """Differs whenever the files may have. Unlike the time of modification, no tool keeps ctime."""
+    states = [file.stat() for file in files]
+    if any(abs(time.time() - state.st_ctime) < SETTLING_S for state in states):
+        return object()
+    return tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in states)
+
+
+def _version(name: str, revision: str | None, cache: str | None) -> str:
+    if (path := Path(name)).exists():
+        # sentence-transformers keeps how a model pools in folders such as 1_Pooling.
+        found = [*path.glob("*"), *path.glob("[0-9]_*/*")] if path.is_dir() else [path]
+        files = tuple(sorted(f for f in found if f.suffix in MODEL_FILES and f.is_file()))
+        return _digest_of(files, stamp_of(files))
     for folder in (None, cache):
         config = try_to_load_from_cache(name, "config.json", folder, revision)
         if isinstance(config, str):
@@ -52,11 +63,9 @@ def _commit(name: str, revision: str | None, cache: str | None) -> str:
     return f"{name}@{revision}"
 
 
-def _digest_of(path: Path) -> str:
+@functools.lru_cache
+def _digest_of(files: tuple[Path, ...], stamp: object) -> str:
     """It depends only on names and contents, so copies on different nodes match."""
-    # sentence-transformers keeps how a model pools in folders such as 1_Pooling.
-    found = [*path.glob("*"), *path.glob("[0-9]_*/*")] if path.is_dir() else [path]
-    files = sorted(file for file in found if file.suffix in MODEL_FILES and file.is_file())
     total_bytes = sum(file.stat().st_size for file in files)
     stride = PIECE_BYTES * math.ceil(total_bytes / READ_BYTES or 1)
     with ThreadPoolExecutor(READERS) as readers:

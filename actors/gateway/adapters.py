@@ -24,18 +24,18 @@ class AdapterList:
     def __init__(self, check: AdapterCheck) -> None:
         self.faults: dict[str, str | None] = {}
         """By name, each with the reason that it cannot be used, if there is one."""
+        self.sources: Mapping[str, str] = {}
         self._check = check
-        self._sources: Mapping[str, str] = {}
         self._usable: dict[str, Any] = {}
         self._refused_s: dict[str, float] = {}
 
     def configure(self, sources: Mapping[str, str]) -> None:
-        self._sources = self._check.flagged | dict(sources)
+        self.sources = self._check.flagged | dict(sources)
 
     async def refresh(self) -> dict[str, Any]:
         """Returns those that can be used, as vLLM's routes want them."""
         usable, faults = {}, dict[str, str | None]()
-        for name, source in self._sources.items():
+        for name, source in self.sources.items():
             found = await asyncio.to_thread(self._check.examine, name, source)
             if isinstance(found, str):
                 faults[name] = found

@@ -12,6 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from actors.background import Background
 from actors.engine import arguments
 from actors.engine.adapter_check import AdapterCheck
+from actors.engine.fingerprint import fingerprint
 from actors.engine.frontend.api import ApiServer
 from actors.engine.frontend.client import RemoteCore
 from actors.engine.frontend.config import gateway_config
@@ -119,6 +120,7 @@ class ServedModel:
 
     async def set_adapters(self, sources: Mapping[str, str]) -> None:
         self._adapters.configure(sources)
+        self._tell_names()
         await self._refresh_adapters()
 
     async def _refresh_adapters(self) -> None:
@@ -127,12 +129,11 @@ class ServedModel:
             self.api.set_adapters(await self._adapters.refresh())
             self.helper.follow([])
             self.destination.adapters = self._adapters.faults
-        self._tell_names()
 
     def _tell_names(self) -> None:
         """Admission passes them on, so that during an update no gateway denies that they exist."""
         admission = self.streams.admission
-        named = Named([*self._model_names, *self._adapters.faults])
+        named = Named([*self._model_names, *self._adapters.sources])
         if self._named != (admission.link, named):
             self._named = admission.link, named
             admission.send(named)
@@ -164,7 +165,9 @@ class ServedModel:
 
 def is_loadable(own: ModelSettings) -> bool:
     try:
-        tasks_of(gateway_config(arguments.parse(own.model, own.vllm_args)).model_config)
+        parsed = arguments.parse(own.model, own.vllm_args)
+        tasks_of(gateway_config(parsed).model_config)
+        fingerprint(parsed)  # It is remembered, so the event loop need not read the weights.
     except Exception:
         return False
     return True

@@ -15,7 +15,7 @@ from vllm import SamplingParams
 from vllm.v1.request import Request
 
 from actors import metrics
-from actors.engine import adapter_files
+from actors.engine import adapter_files, fingerprint
 from actors.engine.adapter_check import AdapterCheck
 from actors.engine.core.startup import start_engine
 from actors.engine.core.stats import EngineStats
@@ -25,6 +25,7 @@ from actors.settings import EngineSettings, StartupError
 from cluster.config import DEFAULT_MODEL
 from cluster.launch.check import faults_of
 from scheduler.targets import Targets
+from tests import qwen
 
 pytestmark = pytest.mark.engine
 
@@ -156,6 +157,26 @@ def test_a_base_model_s_name_alone_refuses_nothing(check, base, tmp_path):
         assert check.examine("mine", str(tmp_path)).lora_name == "mine"
 
 
+def test_a_vision_model_s_adapter_is_judged_under_its_old_names_and_its_new(tmp_path):
+    checkpoint = qwen.build("qwen3-vl", tmp_path)
+    model = hf.AutoModelForImageTextToText.from_pretrained(checkpoint)
+    adapted(model, target_modules="all-linear").save_pretrained(folder := tmp_path / "adapter")
+    plain, towers = (
+        AdapterCheck(str(checkpoint), ["--enable-lora", *more], [])
+        for more in ([], ["--enable-tower-connector-lora"])
+    )
+    assert "needs --enable-tower-connector-lora" in plain.examine("a", str(folder))
+    assert towers.examine("a", str(folder)).lora_name == "a"
+    new = deepcopy(load_file(folder / WEIGHTS))
+    old = {k.replace("language_model.", "").replace("model.visual", "visual"): new[k] for k in new}
+    save_file(old, folder / WEIGHTS)
+    assert towers.examine("a", str(folder)).lora_name == "a"
+    save_file(
+        {k: v[:, :-1].contiguous() if "_A" in k else v for k, v in old.items()}, folder / WEIGHTS
+    )
+    assert "made for another model" in towers.examine("a", str(folder))
+
+
 def test_an_adapter_must_suit_every_group(base, tmp_path):
     made(r=32)(tmp_path)
     high = ["--max-lora-rank", "32"]
@@ -178,7 +199,7 @@ def test_lora_modules_as_json_keeps_its_fields(base, tmp_path):
 
 
 def test_one_changed_byte_is_a_new_version_and_a_copy_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(adapter_files, "SETTLING_S", 0)
+    monkeypatch.setattr(fingerprint, "SETTLING_S", 0)
     (folder := tmp_path / "a").mkdir()
     (folder / "adapter_config.json").write_text("{}")
     (folder / WEIGHTS).write_bytes(weights := bytearray(4 << 20))
