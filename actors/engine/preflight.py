@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from actors.engine import adapter_files, arguments
 from actors.engine.adapter_check import AdapterCheck
 from actors.engine.frontend.config import gateway_config
+from actors.engine.refusals import scheduler_faults
 from actors.engine.tasks import tasks_of
 from actors.settings import StartupError
 
@@ -23,9 +24,10 @@ def model_faults(
         check = AdapterCheck(model, flags, groups)
         adapters = check.flagged | dict(adapters)
         if is_at_hand:
-            tasks_of(gateway_config(arguments.parse(model, flags)).model_config)
+            config = gateway_config(arguments.parse(model, flags))
+            tasks_of(config.model_config)
             found = [check.examine(name, source) for name, source in adapters.items()]
-            return [fault for fault in found if isinstance(fault, str)]
+            return scheduler_faults(config) + [fault for fault in found if isinstance(fault, str)]
     except StartupError as error:
         faults.append(str(error))
     except Exception as error:  # vLLM and transformers raise errors of many kinds.

@@ -60,9 +60,5 @@ def gateway_metrics(collectors: Iterable[Collector], model_name: str) -> Iterato
             yield metric
 
 
-def vllm_metrics(collectors: Iterable[Collector], *, engine: bool) -> Iterator[Metric]:
-    return (m for collector in collectors for m in collector.collect() if _is_for_gateways(m))
-
-
 def _is_for_gateways(metric: Metric) -> bool:
     return metric.name.startswith(GATEWAY_FAMILIES) and metric.name != CACHED_BY_SOURCE

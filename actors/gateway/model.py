@@ -1,7 +1,6 @@
 """All that a gateway has for one model: its routes, its streams, its adapters and its accounts."""
 
 import asyncio
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,23 +13,24 @@ from actors.engine import arguments
 from actors.engine.adapter_check import AdapterCheck
 from actors.engine.fingerprint import fingerprint
 from actors.engine.frontend.api import ApiServer
-from actors.engine.frontend.client import RemoteCore
 from actors.engine.frontend.config import gateway_config
+from actors.engine.frontend.helper import process
 from actors.engine.frontend.helper.relay import Helper
+from actors.engine.frontend.lengths import gateway_flags, groups_of
+from actors.engine.frontend.remote_core import RemoteCore
 from actors.engine.tasks import tasks_of
 from actors.gateway.accounts import Accounts, Sink
 from actors.gateway.adapters import AdapterList
 from actors.gateway.catalog import Destination
 from actors.gateway.memory import MemoryBudget
 from actors.gateway.outcomes import Outcomes
+from actors.gateway.spawner import Spawner
 from actors.gateway.streams import Streams
+from actors.gateway.waking import wake_when_needed
 from actors.links.link import Endpoint, Link
 from actors.messages import Message, Named, Output, Roster
 from actors.settings import GatewaySettings, ModelSettings
 
-logger = logging.getLogger("ray.serve")
-
-WAKE_POLL_S = 0.25
 # An adapter's folder is looked at this often, for new contents or for one that was missing.
 ADAPTER_POLL_S = 10
 
@@ -48,21 +48,25 @@ class Shared:
 
 
 class ServedModel:
-    def __init__(self, own: ModelSettings, gateway: GatewaySettings, memory: MemoryBudget) -> None:
-        """Reads the model's configuration, and copies the process for its helper."""
+    def __init__(
+        self,
+        own: ModelSettings,
+        gateway: GatewaySettings,
+        memory: MemoryBudget,
+        spawner: Spawner | None = None,
+    ) -> None:
+        """Reads the model's configuration. With no `spawner`, it copies the process for one."""
         self.settings = own
-        # The models share the room that there is for caches of media.
-        cache_bytes = memory.total_bytes // len(gateway.models)
-        self.api = ApiServer(own.model, own.vllm_args, gateway.limits, cache_bytes)
+        self.api = _api(own, gateway, memory)
         self._adapters = AdapterList(AdapterCheck(own.model, own.vllm_args, own.lora_groups))
-        self.helper = Helper(self.api, memory)
+        self.helper = Helper(self.api, memory, spawner)
         self._targets = gateway.targets
         self._model_names = [*self.api.names, *(model.terms.name for model in gateway.models)]
         self._named: tuple[Link | None, Named] | None = None
         self._refreshing = asyncio.Lock()
 
-    async def start(self, shared: Shared, outcomes: Outcomes, workers: DeploymentHandle) -> None:
-        """`workers` is the group that a request wakes, if the model has no replica."""
+    async def start(self, shared: Shared, outcomes: Outcomes, *workers: DeploymentHandle) -> None:
+        """`workers` are its groups, in the order of its settings."""
         self.outcomes = outcomes
         self.streams = Streams(
             *(shared.endpoint, shared.admission, self.api.model, outcomes),
@@ -70,6 +74,7 @@ class ServedModel:
             failover_s=shared.failover_s,
             terms=self.settings.terms,
             pooling=self.api.pools,
+            groups=groups_of(self.settings),
         )
         self.helper.attach(self.streams)
         self._core = RemoteCore(self.streams, self._take_outputs)
@@ -82,12 +87,14 @@ class ServedModel:
             accounts=Accounts(self.api.names[0], shared.tenants, outcomes.registry, sinks),
             targets=lambda: self._targets,
         )
-        self._background, self._workers = shared.background, workers
+        self._background = shared.background
+        self._groups = {g.name: h for g, h in zip(self.settings.groups, workers, strict=False)}
 
     def join(self) -> None:
         """Call it once `start` has succeeded, and the gateway passes it its links' messages."""
         self.streams.begin(self._background)
-        self._background.start("waking of workers", self._wake_when_needed(self._workers))
+        waking = wake_when_needed(self._groups, self.streams.groups_to_wake)
+        self._background.start("waking of workers", waking)
         self._background.start("watch on adapters", self._watch_adapters())
 
     @property
@@ -109,7 +116,7 @@ class ServedModel:
             self.outcomes.expect(self._targets)
             self.destination.known_elsewhere = frozenset(message.names)
             self._tell_names()
-            if engines := [worker.engine for worker in self.streams.peers.workers.values()]:
+            if engines := self.streams.engines:
                 self.api.follow(engines)
                 self.helper.follow(engines)
 
@@ -151,16 +158,16 @@ class ServedModel:
             if self._adapters.faults:
                 await self._refresh_adapters()
 
-    async def _wake_when_needed(self, workers: DeploymentHandle) -> None:
-        call = None
-        while True:
-            await asyncio.sleep(WAKE_POLL_S)
-            wanted = self.streams.open_streams and not self.streams.peers.workers
-            if call is not None and (call.done() or not wanted):
-                call.cancel()
-                call = None
-            elif call is None and wanted and self.settings.may_sleep:
-                call = asyncio.create_task(_wake(workers))
+
+def spare_spawner(own: ModelSettings, gateway: GatewaySettings, memory: MemoryBudget) -> Spawner:
+    """For a model that may load only later. Each of its helpers reads the configuration itself."""
+    return Spawner(lambda link: process.main(_api(own, gateway, memory), memory, link))
+
+
+def _api(own: ModelSettings, gateway: GatewaySettings, memory: MemoryBudget) -> ApiServer:
+    # The models share the room that there is for caches of media.
+    cache_bytes = memory.total_bytes // len(gateway.models)
+    return ApiServer(own.model, gateway_flags(own), gateway.limits, cache_bytes)
 
 
 def is_loadable(own: ModelSettings) -> bool:
@@ -171,10 +178,3 @@ def is_loadable(own: ModelSettings) -> bool:
     except Exception:
         return False
     return True
-
-
-async def _wake(workers: DeploymentHandle) -> None:
-    try:
-        await workers.wake.remote()
-    except Exception as error:
-        logger.info("Could not wake a worker (%s)", type(error).__name__)

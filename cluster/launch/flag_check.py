@@ -42,7 +42,7 @@ class FlagCheck(contextlib.AbstractContextManager["FlagCheck"]):
             )
             assert self._process.stdin is not None
             with self._process.stdin as stdin:
-                json.dump([flags, each, sources], stdin)
+                json.dump([flags, each, sources, config.get("device") == "cpu"], stdin)
 
     def faults(self) -> list[str]:
         """Waits for the check."""
@@ -88,15 +88,15 @@ def _sources(section: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
     return str(section.get("model") or DEFAULT_MODEL), usable
 
 
-def _find_faults(flags: list[str], each: list[Any], sources: list[Any]) -> list[str]:
+def _find_faults(flags: list[str], each: list[Any], sources: list[Any], on_cpu: bool) -> list[str]:
     with lasting_objects():
         from actors.engine.arguments import all_faults
 
-    found = all_faults(flags, each)
+    found = all_faults(flags, each, on_cpu)
     for (own, groups), (model, adapters) in zip(each, sources, strict=False):
         from actors.engine.preflight import missing_adapters, model_faults
 
-        if found and all_faults(flags, [(own, groups)]):
+        if found and all_faults(flags, [(own, groups)], on_cpu):
             found += missing_adapters(adapters)
         else:
             at_hand = model_exists(model)

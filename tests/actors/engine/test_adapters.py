@@ -246,7 +246,7 @@ def test_check_names_each_bad_adapter_and_a_model_that_is_not_served(base, tmp_p
 @pytest.fixture(scope="module")
 def engine(base):
     """Two ranks, and more adapters loaded than can run."""
-    flags = ["--dtype=float32", "--kv-cache-memory-bytes=8M", "--tensor-parallel-size=1"]
+    flags = ["--dtype=float32", "--kv-cache-memory-bytes=8M", "--tensor-parallel-size=2"]
     flags += ["--enable-lora", "--max-cpu-loras=2"]
     started = start_engine(EngineSettings(base, flags, Targets(), 0, 1, None, True, None))
     yield started

@@ -11,8 +11,8 @@ MEGABYTE = 2**20
 
 
 def fingerprint(folder):
-    unset = dict.fromkeys(["tokenizer", "revision", "tokenizer_revision", "download_dir"])
-    return module.fingerprint(SimpleNamespace(model=str(folder), hf_overrides={}, **unset))
+    unset = dict.fromkeys(["revision", "tokenizer_revision", "download_dir", "hf_overrides"])
+    return module.fingerprint(SimpleNamespace(model=str(folder), tokenizer="some/other", **unset))
 
 
 def save(folder, layer=None, part=slice(None)):
