@@ -118,6 +118,8 @@ class Profile:
     """A peer's router sends only this service class here, as in a fleet that is split in two."""
     adapter_slots: int = 0
     adapter_load_ms: float = 0.0
+    max_model_len: int | None = None
+    """The model's context, if it is known. The planner leaves longer requests out of a trace."""
 
     @property
     def kv_tokens(self) -> int:
