@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from cluster.planning.estimator import estimated_profile
+from cluster.planning.flags import EngineFlags
 from scheduler.simulation.workload import Profile
 
 
@@ -12,9 +13,16 @@ class Device(NamedTuple):
     tensor_parallel_size: int = 1
 
     @property
+    def flags(self) -> EngineFlags:
+        """The cache is stated, so that the tuned peers stay valid when vLLM's defaults change."""
+        return EngineFlags(
+            self.tensor_parallel_size, gpu_memory_utilization=0.92, kv_cache_dtype="bfloat16"
+        )
+
+    @property
     def profile(self) -> Profile:
         """Takes a few seconds the first time, and needs the `estimator` extra."""
-        return estimated_profile(*self)
+        return estimated_profile(self.model, self.gpu, self.flags)
 
 
 DEVICES = {

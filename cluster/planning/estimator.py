@@ -5,16 +5,13 @@ only when a profile is asked for. Its answers are tabulated once, which makes a 
 times cheaper and lets the profile travel to processes that never load the estimator.
 """
 
-import difflib
 import functools
 import importlib.metadata
-import importlib.util
-import json
-import logging
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from dataclasses import replace
 
+from cluster.planning.checkpoint import Checkpoint, EstimatorError, cause_of, nearest
+from cluster.planning.flags import FIT_CONTEXT, EngineFlags
 from scheduler.simulation.curve import Surface, TabulatedCurve
 from scheduler.simulation.workload import Profile
 from scheduler.worker.sizing import GB, chunk_size_for
@@ -32,9 +29,12 @@ GPUS = {
     "rtx-pro-6000": "rtx_pro_6000_server",
     "b60": "b60",
 }
-# vLLM's defaults.
-MEMORY_UTILIZATION = 0.92
-BLOCK_SIZE = 16
+# vLLM sizes an extensible KV cache, the default on CUDA, from the memory that is free after warmup.
+# It keeps back a margin: this share of the activations' peak, and at least this many bytes.
+MARGIN_OF_ACTIVATIONS = 0.75
+LEAST_MARGIN_BYTES = 2**30
+# The default --gpu-memory-utilization of a cache that is not extensible. Otherwise it is 1.
+FIXED_CACHE_UTILIZATION = 0.92
 
 
 def _spaced(last: int, per_doubling: int) -> list[int]:
@@ -48,57 +48,59 @@ _DECODES = _spaced(1024, 4)
 _LENGTHS = 1, *(length for length in _spaced(131_072, 1) if length >= 128)
 
 
-class EstimatorError(ValueError):
-    """The estimator cannot give what was asked, and why."""
-
-
 class UntimedExpertsError(EstimatorError):
     """The model's experts were not timed on that GPU, or not when split in that way."""
 
 
-def installed() -> bool:
-    return importlib.util.find_spec("aiconfigurator_core") is not None
-
-
 @functools.cache
-def estimated_profile(model: str, gpu: str, tensor_parallel_size: int = 1) -> Profile:
-    """One replica of `model`, a bundled name or a local folder, on that many of `gpu`."""
+def estimated_profile(
+    model: str, gpu: str, flags: EngineFlags, chunk_size: int | None = None
+) -> Profile:
+    """One replica of `model`, a bundled name or a local folder, on GPUs of that kind."""
     try:
-        return Estimator(model, gpu, tensor_parallel_size).profile()
+        return Estimator(model, gpu, flags, chunk_size).profile()
     except UntimedExpertsError:
         # On some GPUs, experts were timed only whole, as under --enable-expert-parallel.
-        return Estimator(model, gpu, tensor_parallel_size, expert_parallel=True).profile()
+        whole = replace(flags, enable_expert_parallel=True)
+        return Estimator(model, gpu, whole, chunk_size).profile()
 
 
 class Estimator:
-    """aiconfigurator-core, set up for one model on one replica's GPUs."""
+    """aiconfigurator-core, set up for one model and its flags on one replica's GPUs."""
 
     def __init__(
-        self, model: str, gpu: str, tensor_parallel_size: int = 1, expert_parallel: bool = False
+        self, model: str, gpu: str, flags: EngineFlags, chunk_size: int | None = None
     ) -> None:
-        self._expert_parallel = expert_parallel
-        self.model, self.gpu = model_named(model), gpu_named(gpu)
+        self._checkpoint, self.gpu, self._flags = Checkpoint(model), gpu_named(gpu), flags
         from aiconfigurator_core.sdk import RustForwardPassPerfModel, models, perf_database
 
-        self._system, self._size = GPUS[self.gpu], tensor_parallel_size
+        self._system, size = GPUS[self.gpu], flags.tensor_parallel_size
         self._version = perf_database.get_latest_database_version(self._system, "vllm")
         self._memory_bytes = perf_database.load_system_spec(self._system)["gpu"]["mem_capacity"]
-        self.chunk_size = chunk_size_for(self._memory_bytes)
         # vLLM's default for a server.
         large = self._memory_bytes >= 70 * 2**30 and self.gpu != "a100"
-        self.max_sequences = 1024 if large else 256
-        self._parallel = {"tp_size": tensor_parallel_size, "pp_size": 1}
+        self.max_sequences = flags.max_num_seqs or (1024 if large else 256)
+        chunk_size = chunk_size or chunk_size_for(self._memory_bytes)
+        self._step_tokens = flags.max_num_batched_tokens or chunk_size + self.max_sequences
+        self.chunk_size = min(chunk_size, self._step_tokens)
+        self.max_sequences = min(self.max_sequences, self._step_tokens)
+        self._cache_type = self._checkpoint.cache_type(flags, self.gpu)
+        self._weight_type = self._checkpoint.weight_type(flags)
+        self._parallel = {"tp_size": size, "pp_size": 1}
         try:
-            if models.check_is_moe(self.model):
-                whole = tensor_parallel_size if expert_parallel else 1
-                self._parallel |= {"moe_tp_size": self._size // whole, "moe_ep_size": whole}
+            if models.check_is_moe(self._checkpoint.name):
+                whole = size if flags.enable_expert_parallel else 1
+                self._parallel |= {"moe_tp_size": size // whole, "moe_ep_size": whole}
             self._engine = RustForwardPassPerfModel.from_native(
                 {
                     "schema_version": 1,
-                    "model_name": self.model,
+                    "model_name": self._checkpoint.name,
                     "system_name": self._system,
                     "backend": "vllm",
                     "backend_version": self._version,
+                    "kv_cache_dtype": self._cache_type,
+                    "weight_dtype": self._weight_type,
+                    "moe_dtype": self._weight_type,
                     "extra": {},
                     **self._parallel,
                 }
@@ -107,47 +109,77 @@ class Estimator:
             raise self._unsupported(error) from None
 
     def __str__(self) -> str:
-        return f"{self.model} on {self._size} {self.gpu}"
+        return f"{self._checkpoint.name} on {self._flags.tensor_parallel_size} {self.gpu}"
 
     def profile(self) -> Profile:
+        flags = self._flags
         source = (
             f"estimated by aiconfigurator-core {importlib.metadata.version('aiconfigurator-core')} "
             f"from kernels that NVIDIA timed on that GPU under vLLM {self._version}"
         )
+        blocks = flags.num_gpu_blocks_override or self.kv_tokens() // flags.block_size
+        context = flags.max_model_len or self._checkpoint.context_tokens
+        if context == FIT_CONTEXT:
+            context = min(self._checkpoint.context_tokens, blocks * flags.block_size)
+        whole_experts = flags.enable_expert_parallel and "moe_ep_size" in self._parallel
         return Profile(
             name=self.gpu,
-            total_blocks=self.kv_tokens() // BLOCK_SIZE,
+            total_blocks=blocks,
             step_time=self.curve(),
             chunk_size=self.chunk_size,
-            block_size=BLOCK_SIZE,
+            block_size=flags.block_size,
             max_sequences=self.max_sequences,
-            source=source + (", with --enable-expert-parallel" if self._expert_parallel else ""),
+            max_model_len=context,
+            source=source + (", with --enable-expert-parallel" if whole_experts else ""),
         )
 
     def kv_tokens(self) -> int:
-        from aiconfigurator_core.sdk import estimate_kv_cache
+        from aiconfigurator_core.sdk.memory import KVCacheEstimator
 
         try:
-            estimate = estimate_kv_cache(
-                self.model,
+            memory = KVCacheEstimator.from_request(
+                self._checkpoint.name,
                 self._system,
                 "vllm",
                 self._version,
-                max_num_tokens=self.chunk_size + self.max_sequences,
+                max_num_tokens=self._step_tokens,
                 max_batch_size=self.max_sequences,
-                memory_fraction_kind="of_total",
-                memory_fraction_value=MEMORY_UTILIZATION,
+                kvcache_quant_mode=self._cache_type,
+                gemm_quant_mode=self._weight_type,
+                moe_quant_mode=self._weight_type,
                 **self._parallel,
-            )
-        except ValueError as error:
-            if "no KV budget" not in str(error):
-                raise self._unsupported(error) from None
+            ).breakdown
+        except Exception as error:
+            raise self._unsupported(error) from None
+        cache_bytes = self._flags.kv_cache_memory_bytes or (
+            self._usable_bytes(memory["activations_bytes"]) - memory["non_kv_bytes"]
+        )
+        tokens = int(memory["tokens_from_kv_bytes"](cache_bytes * self._checkpoint.cache_scale))
+        if tokens < self._flags.block_size or (
+            cache_bytes + memory["weights_bytes"] > self._memory_bytes
+        ):
             raise EstimatorError(
-                f"{self.model} does not fit on {self._size} {self.gpu} "
-                f"({self._memory_bytes / GB:.0f} GB a GPU): it leaves no room for a KV cache. "
-                "Raise --tensor-parallel-size, or choose a larger GPU or a quantized model."
-            ) from None
-        return int(estimate["total_kv_size_tokens"])
+                f"{self._checkpoint.name} does not fit on {self._flags.tensor_parallel_size} "
+                f"{self.gpu} ({self._memory_bytes / GB:.0f} GB a GPU): {self._remedy()}"
+            )
+        return tokens
+
+    def _usable_bytes(self, activations_bytes: float) -> float:
+        """What vLLM lets the weights, the activations and the cache take on each GPU."""
+        share = self._flags.gpu_memory_utilization
+        if not self._flags.enable_extensible_kv_cache or self.gpu == "b60":
+            return float(self._memory_bytes * (share or FIXED_CACHE_UTILIZATION))
+        margin_bytes = max(LEAST_MARGIN_BYTES, MARGIN_OF_ACTIVATIONS * activations_bytes)
+        return float(min(self._memory_bytes * (share or 1), self._memory_bytes - margin_bytes))
+
+    def _remedy(self) -> str:
+        if cache_bytes := self._flags.kv_cache_memory_bytes:
+            return f"--kv-cache-memory-bytes {cache_bytes} gives it no usable KV cache. Change it."
+        share = " or --gpu-memory-utilization" if self._flags.gpu_memory_utilization else ""
+        return (
+            f"it leaves no room for a KV cache. Raise --tensor-parallel-size{share}, "
+            "or choose a larger GPU or a quantized model."
+        )
 
     def step_ms(
         self, tokens: int = 0, start: int = 0, decodes: int = 0, context: int = 1, chunks: int = 1
@@ -188,52 +220,15 @@ class Estimator:
 
     def _unsupported(self, error: Exception) -> EstimatorError:
         # The estimator raises many kinds of error, some from Rust, for what it has no timings of.
-        cause = str(error).strip().partition("\n")[0].rpartition("Error: ")[2]
+        cause = cause_of(error)
         if missing := re.search(r"perf database error: (.*?)(?: perf)? data missing", cause):
             kind = UntimedExpertsError if missing[1] == "MoE" else EstimatorError
             return kind(
                 f"The estimator cannot model {self}: it has no timings of this model's "
-                f"{missing[1]} kernels there. Try another GPU, precision or --tensor-parallel-size."
+                f"{missing[1]} kernels there. Try another GPU, precision, --kv-cache-dtype or "
+                "--tensor-parallel-size."
             )
-        if isinstance(error, KeyError):
-            cause = f"its config.json has no {cause}."
-        elif isinstance(error, json.JSONDecodeError):
-            cause = f"its config.json is not JSON: {cause}."
         return EstimatorError(f"The estimator cannot model {self}: {cause}")
-
-
-def model_named(name: str) -> str:
-    """A local folder, or the bundled model of that name in any case. Nothing is downloaded."""
-    if not installed():
-        raise EstimatorError(
-            "A model's step times (--model) need NVIDIA's estimator, on Python 3.11 to 3.13. "
-            "Install it with: pip install 'aiconfigurator-core==0.12.*'"
-        )
-    # It logs a warning for each table of timings that it borrows, used by this model or not.
-    logging.getLogger("aiconfigurator_core").setLevel(logging.CRITICAL)
-    from aiconfigurator_core.sdk.common import DefaultHFModels
-
-    folder = Path(name).expanduser()
-    if name and folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise EstimatorError(f"The folder {name} has no config.json, so it is not a model.")
-        return str(folder)
-    known = {model.lower(): model for model in DefaultHFModels}
-    if name.lower() in known:
-        return known[name.lower()]
-    raise EstimatorError(
-        f"{name!r} is neither a folder nor a model that the estimator knows. The nearest are "
-        f"{', '.join(_nearest(name, known.values()))}. For any other model, give a folder that "
-        "holds its config.json."
-    )
-
-
-def context_tokens(model: str) -> int:
-    """The longest sequence that the model's config allows."""
-    name = model_named(model)
-    from aiconfigurator_core.sdk.utils import get_model_config_from_model_path
-
-    return int(get_model_config_from_model_path(name)["context"])
 
 
 def gpu_named(name: str) -> str:
@@ -241,18 +236,6 @@ def gpu_named(name: str) -> str:
         if name.lower() in (gpu, system):
             return gpu
     raise EstimatorError(
-        f"The estimator has no GPU {name!r}. The nearest is {_nearest(name, GPUS)[0]}, "
+        f"The estimator has no GPU {name!r}. The nearest is {nearest(name, GPUS)[0]}, "
         f"and it knows {', '.join(GPUS)}."
     )
-
-
-def _nearest(name: str, known: Iterable[str]) -> list[str]:
-    """The five most alike, whatever their case and owner."""
-
-    def likeness(other: str) -> float:
-        ours, theirs = (text.lower().rpartition("/")[2] for text in (name, other))
-        # Names often differ by this ending alone, and it says nothing about a model's speed.
-        ours, theirs = ours.replace("-instruct", ""), theirs.replace("-instruct", "")
-        return difflib.SequenceMatcher(None, ours, theirs).ratio()
-
-    return sorted(sorted(known), key=likeness, reverse=True)[:5]

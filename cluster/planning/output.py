@@ -12,9 +12,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from cluster.planning.fleet import Fleet
 from cluster.planning.planner import Outcome
 from scheduler.simulation.capacity import SUSTAINED_S, Trial
-from scheduler.simulation.workload import Profile
 
 WIDTH = 80
 
@@ -23,20 +23,32 @@ WIDTH = 80
 class PlanAnswer:
     """All that the planner has to say."""
 
-    model: str
-    tensor_parallel_size: int | None
-    """None unless the step times are the estimator's."""
-    devices: Sequence[Profile]
+    fleet: Fleet
     outcomes: Sequence[Outcome]
     sized: bool
     """Each outcome has a fleet of its own: the smallest that serves the rate."""
     notes: Sequence[str]
 
     @property
+    def model(self) -> str:
+        return " and ".join(dict.fromkeys(device.model for device in self.fleet.devices.values()))
+
+    @property
+    def tensor_parallel_size(self) -> int | None:
+        """None if the replicas differ in it, or are profiles."""
+        sizes = {d.gpus and d.flags.tensor_parallel_size for d in self.fleet.devices.values()}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    @property
     def title(self) -> str:
-        fleet = "" if self.sized else f" on {self.outcomes[0].fleet}"
-        size = self.tensor_parallel_size or 1
-        return f"Simulated: {self.model}{fleet}" + (f", {size} GPUs a replica" if size > 1 else "")
+        title = f"Simulated: {self.model}" + ("" if self.sized else f" on {self.outcomes[0].fleet}")
+        gpus = {name: device.gpus or 1 for name, device in self.fleet.devices.items()}
+        if len(set(gpus.values())) > 1:
+            return title + "".join(
+                f", {n} GPUs in each {name}" for name, n in gpus.items() if n > 1
+            )
+        most = max(gpus.values())
+        return title + (f", {most} GPUs a replica" if most > 1 else "")
 
 
 @contextmanager
@@ -55,11 +67,15 @@ def print_json(answer: PlanAnswer) -> None:
     """The first result's fields are also at the top level."""
     results = [_figures(answer, outcome) for outcome in answer.outcomes]
     scenario = answer.outcomes[0].scenario
+    profiles = {name: device.profile for name, device in answer.fleet.devices.items()}
     about = {
         "kind": "simulated",
         "model": answer.model,
         "tensor_parallel_size": answer.tensor_parallel_size,
-        "step_times": {device.name: device.source for device in answer.devices},
+        "step_times": {name: profile.source for name, profile in profiles.items()},
+        "kv_tokens": {name: profile.kv_tokens for name, profile in profiles.items()},
+        "max_model_len": {name: profile.max_model_len for name, profile in profiles.items()},
+        "not_modelled": answer.fleet.not_modelled,
         "requests": len(scenario.workload.requests),
         "limit_rps": scenario.limit_rps,
         "gap_rule": "mean" if scenario.mean_gap else "each",
@@ -105,13 +121,13 @@ def _print_wrapped(paragraphs: Sequence[str]) -> None:
 def _figures(answer: PlanAnswer, outcome: Outcome) -> dict[str, Any]:
     summary, replicas = outcome.summary, len(outcome.scenario.fleet)
     capacity = {} if outcome.capacity_rps is None else {"capacity_rps": outcome.capacity_rps}
-    size = answer.tensor_parallel_size
+    gpus = answer.fleet.gpus(outcome.scenario.fleet)
     return {
         "policy": outcome.name,
         "settings": str(outcome.policy),
         "fleet": outcome.fleet,
         "replicas": replicas,
-        **({"gpus": replicas * size} if size else {}),
+        **({"gpus": gpus} if gpus else {}),
         **capacity,
         "rate_rps": summary.rate_rps,
         "attainment": summary.attainment,
@@ -129,7 +145,10 @@ def _figures(answer: PlanAnswer, outcome: Outcome) -> dict[str, Any]:
 def _notes(answer: PlanAnswer) -> list[str]:
     first = answer.outcomes[0]
     scenario, summary = first.scenario, first.summary
-    notes = [*answer.notes, *(f"Step times of {d.name}: {d.source}." for d in answer.devices)]
+    missed = answer.fleet.not_modelled
+    notes = [f"Not modelled, and may change the answer: {'; '.join(missed)}."] if missed else []
+    notes += answer.notes
+    notes += [f"Step times of {n}: {d.profile.source}." for n, d in answer.fleet.devices.items()]
     gap = "mean gap" if scenario.mean_gap else "gap"
     for each in {outcome.fleet: outcome for outcome in answer.outcomes}.values():
         notes.append(

@@ -66,6 +66,7 @@ class _ProfileFile(BaseModel):
     block_size: PositiveInt
     total_blocks: PositiveInt
     max_sequences: PositiveInt
+    max_model_len: PositiveInt | None = None
     step_time: _StepTimeFields
 
 
@@ -83,8 +84,13 @@ def profile_from_json(name: str, content: Any) -> Profile:
         chunk_size=fields.chunk_size,
         block_size=fields.block_size,
         max_sequences=fields.max_sequences,
+        max_model_len=fields.max_model_len,
         source=f"what a live replica learned on its device, {fields.device}",
     )
+
+
+def is_profile_file(name: str) -> bool:
+    return name.endswith(".json") or (name not in BUILT_IN and Path(name).expanduser().is_file())
 
 
 def load_profile(name: str) -> Profile:

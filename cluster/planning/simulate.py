@@ -27,20 +27,37 @@ def simulate(
     model: Annotated[
         str | None,
         Option(
-            help="A model such as Qwen/Qwen3-32B, or a folder with its config.json. Its step times "
-            "come from NVIDIA's aiconfigurator-core. Default: a built-in formula for an 8B model."
+            help="A model such as Qwen/Qwen3-32B, a folder with its config.json, or one of the "
+            "models in --config. Its step times come from NVIDIA's aiconfigurator-core. "
+            "Default: the config's, or else a built-in formula for an 8B model."
         ),
     ] = None,
     tensor_parallel_size: Annotated[
         int | None, Option(help="GPUs in each replica of --model. Default: 1.", min=1, max=64)
     ] = None,
-    fleet: Annotated[
-        str,
+    gpu_memory_utilization: Annotated[
+        float | None,
+        Option(help="As for vLLM: the share of each GPU's memory. Default: all but a margin."),
+    ] = None,
+    kv_cache_dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"] | None,
+        Option(help="As for vLLM. Default: 16 bits, unless the checkpoint declares an FP8 cache."),
+    ] = None,
+    max_model_len: Annotated[
+        str | None,
         Option(
-            help="Replicas, such as 8xh100 or 4xh200,4xa100. With --model, the names are GPUs. "
-            "Without it they are h100, a100-40, or the file of an exported profile."
+            metavar="TOKENS",
+            help="As for vLLM. Longer requests are left out. Default: the model's context.",
         ),
-    ] = "8xh100",
+    ] = None,
+    fleet: Annotated[
+        str | None,
+        Option(
+            help="Replicas, such as 8xh100 or 4xh200,4xa100. A name is a GPU, a group of --config "
+            "or the file of an exported profile. With no model, the GPUs are h100 and a100-40. "
+            "Default: the config's groups, or else 8xh100."
+        ),
+    ] = None,
     policy: Annotated[
         list[str] | None,
         Option(
@@ -75,7 +92,7 @@ def simulate(
     ] = None,
     config: Annotated[
         Path | None,
-        Option(help="A file for serve, from which to take the targets and the service classes."),
+        Option(help="A file for serve: its model, flags, groups, targets and service classes."),
     ] = None,
     mean_gap: Annotated[
         bool,
@@ -99,30 +116,36 @@ def simulate(
 ) -> None:
     """Plan capacity: replay a trace on a simulated fleet, under Paceline and other routers."""
     # Imported here, so that `paceline --help` does not wait for numpy.
-    from cluster.config import validate
-    from cluster.config_file import read_config
+    from cluster.planning.deployment import read_deployment
+    from cluster.planning.fleet import build_fleet
     from cluster.planning.question import Question
+    from cluster.planning.traces.collector import Served
     from cluster.planning.traces.loading import load_traces
 
     try:
-        given = {"gap_ms": gap_ms, "ttft_ms": ttft_ms}
-        values = read_config(config) if config else {}
-        settings = validate(values | {name: ms for name, ms in given.items() if ms is not None})
+        flags = {
+            "tensor_parallel_size": tensor_parallel_size,
+            "gpu_memory_utilization": gpu_memory_utilization,
+            "kv_cache_dtype": kv_cache_dtype,
+            "max_model_len": max_model_len,
+        }
+        deployment = read_deployment(config, model, {"gap_ms": gap_ms, "ttft_ms": ttft_ms}, flags)
         question = Question(
-            fleet=fleet,
-            model=model,
-            tensor_parallel_size=tensor_parallel_size,
             policies=policy or (),
             rate_rps=rate,
             capacity=capacity,
             size=size,
-            targets=settings.targets,
+            targets=deployment.config.targets,
             mean_gap=mean_gap,
             seed=seed,
             plot_path=plot,
         )
-        loaded = load_traces(traces, first=first, time_unit=time_unit, hash_block=hash_block)
-        question.answer(loaded, as_json)
+        replicas = build_fleet(deployment, fleet, partial=size)
+        served = Served(replicas.context_tokens, deployment.other_models)
+        loaded = load_traces(
+            traces, first=first, time_unit=time_unit, hash_block=hash_block, served=served
+        )
+        question.answer(replicas, loaded, as_json)
     except (ValueError, OSError, BrokenExecutor) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None

@@ -3,7 +3,7 @@
 import re
 import sys
 from array import array
-from typing import Any
+from typing import Any, NamedTuple
 
 from cluster.planning.traces.cells import token_count
 from cluster.planning.traces.columns import REQUIRED, Columns, find_columns
@@ -11,7 +11,8 @@ from cluster.planning.traces.prefixes import HashIds
 from cluster.planning.traces.rows import Row, TraceError, UnusableRowError
 from cluster.planning.traces.times import TimeColumn
 
-MAX_REQUEST_TOKENS = 131_072
+# Above every model's context. It keeps a damaged count out of a simulation that knows no context.
+MAX_REQUEST_TOKENS = 2**24
 # JSON objects may each have different keys. These bound what is remembered about them.
 MAX_LAYOUTS = MAX_IGNORED_NAMES = 1000
 
@@ -24,10 +25,31 @@ _FAILURE_SIGNS = [
 ]
 
 
+class Served(NamedTuple):
+    """Which of a trace's requests the fleet would get. The others are counted and left out."""
+
+    context_tokens: int | None = None
+    other_models: frozenset[str] = frozenset()
+    """Rows whose `model` is one of these went to other replicas."""
+
+    @property
+    def most_tokens(self) -> int:
+        return self.context_tokens or MAX_REQUEST_TOKENS
+
+    @property
+    def bound(self) -> str:
+        whose = "the model's context of " if self.context_tokens else ""
+        return f"{whose}{self.most_tokens:,} tokens"
+
+
+ANY_REQUEST = Served()
+
+
 class Collector:
     """Holds one entry in each of its columns for every usable request, in the file's order."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, served: Served) -> None:
+        self.served = served
         self.lines, self.prompts, self.outputs, self.cached = (array("q") for _ in range(4))
         self.times = TimeColumn()
         self.hash_ids = HashIds(source)
@@ -36,7 +58,7 @@ class Collector:
         self.named_units: set[str | None] = set()
         """The units that the time columns' names give. None stands for a name without one."""
         self.ignored: dict[str, None] = {}
-        self.rows = self.failed = self.oversized = self.unusable = 0
+        self.rows = self.failed = self.oversized = self.for_others = self.unusable = 0
         self.first_fault = ""
         self.has_hash_column = False
         self._layouts: dict[tuple[str, ...], Columns] = {}
@@ -64,6 +86,9 @@ class Collector:
         if row.fault:
             raise UnusableRowError(row.fault)
         columns = self._layouts.get(row.names) or self._learn_layout(row)
+        if columns.model is not None and str(row.values[columns.model]) in self.served.other_models:
+            self.for_others += 1
+            return
         cells: dict[str, Any] = {
             role: value
             for role, n in columns.index.items()
@@ -85,7 +110,7 @@ class Collector:
 
         if not prompt or not output:
             self.failed += 1
-        elif prompt + output > MAX_REQUEST_TOKENS:
+        elif prompt + output > self.served.most_tokens:
             self.oversized += 1
         elif cached > prompt:
             raise UnusableRowError(
@@ -112,6 +137,8 @@ class Collector:
         self.has_hash_column |= "hash ids" in columns.index
         if len(self.ignored) < MAX_IGNORED_NAMES and columns.index.keys() >= set(REQUIRED):
             self.ignored.update(dict.fromkeys(columns.ignored))
+        if columns.model is not None and self.served.other_models:
+            self.ignored.pop(row.names[columns.model], None)
         return columns
 
 

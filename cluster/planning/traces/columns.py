@@ -61,6 +61,8 @@ class Columns:
     input_excludes_cache: bool
     """Anthropic's `input_tokens` counts only what was neither read from nor written to cache."""
     ignored: list[str]
+    model: int | None
+    """The index of the column that names each request's model."""
 
 
 def is_header(names: Sequence[str]) -> bool:
@@ -81,7 +83,8 @@ def find_columns(row: Row) -> Columns:
     time = _match("time", row.names[index["time"]]) if "time" in index else None
     used = {_without_wrapper(row.names[n]) for n in index.values()}
     ignored = [name for name in map(_without_wrapper, row.names) if name and name not in used]
-    return Columns(index, time.unit if time else None, input_excludes_cache, ignored)
+    model = next((n for n, name in enumerate(row.names) if _letters(name) == "model"), None)
+    return Columns(index, time.unit if time else None, input_excludes_cache, ignored, model)
 
 
 def _best_column(role: str, row: Row) -> int | None:

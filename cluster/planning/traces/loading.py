@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cluster.planning.traces.collector import ANY_REQUEST, Served
 from cluster.planning.traces.reader import TraceError, read_trace
 from scheduler.simulation.workload import Workload
 
@@ -20,13 +21,19 @@ def load_traces(
     first: int | None = None,
     time_unit: str | None = None,
     hash_block: int | None = None,
+    served: Served = ANY_REQUEST,
 ) -> LoadedTraces:
     """Reads each trace, stretches it to the first one's duration, and merges them."""
     workloads, notes = [], []
     for path in paths:
         # One --hash-block cannot be right for several traces with different block sizes.
         trace = read_trace(
-            path, first=first, time_unit=time_unit, hash_block=hash_block, rows_win=len(paths) > 1
+            path,
+            first=first,
+            time_unit=time_unit,
+            hash_block=hash_block,
+            rows_win=len(paths) > 1,
+            served=served,
         )
         workload = trace.workload
         if workload.duration_ms <= 0:

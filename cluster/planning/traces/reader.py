@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from cluster.planning.traces.collector import MAX_REQUEST_TOKENS, Collector
+from cluster.planning.traces.collector import ANY_REQUEST, Collector, Served
 from cluster.planning.traces.objects import is_json, json_rows
 from cluster.planning.traces.rows import Row, TraceError, locate
 from cluster.planning.traces.tables import table_rows
@@ -43,13 +43,14 @@ def read_trace(
     time_unit: str | None = None,
     hash_block: int | None = None,
     rows_win: bool = False,
+    served: Served = ANY_REQUEST,
 ) -> Trace:
     """A file's requests in order of arrival, or those of its `first` rows.
 
     With `rows_win`, `hash_block` applies only if the rows do not show their own block size.
     """
     notes: list[str] = []
-    collected = Collector(str(path.resolve()))
+    collected = Collector(str(path.resolve()), served)
     try:
         for row in itertools.islice(_rows(path, notes), first):
             collected.add(row)
@@ -83,9 +84,7 @@ def _require_requests(collected: Collector) -> None:
     if not collected.rows:
         raise TraceError("it has no requests")
     if not collected.prompts:
-        raise TraceError(
-            f"no request has a prompt, an output and at most {MAX_REQUEST_TOKENS:,} tokens"
-        )
+        raise TraceError(f"no request is left to simulate: {'; '.join(_left_out(collected))}")
 
 
 def _times_ms(
@@ -119,7 +118,7 @@ def _workload(
     if block_tokens:
         keys = collected.hash_ids.prefix_keys(np.asarray(collected.prompts), block_tokens)
     # Requests with the same length share one integer object, to save memory.
-    counts = list(range(max(max(collected.prompts), max(collected.outputs)) + 1))
+    counts = {n: n for n in itertools.chain(collected.prompts, collected.outputs, collected.cached)}
     rows = zip(
         map(float, times_ms - np.nanmin(times_ms)),
         collected.prompts,
@@ -149,7 +148,7 @@ def _workload(
     return Workload(requests, block_tokens).with_spans_of(max(block_tokens, MIN_SPAN_TOKENS))
 
 
-def _notes(collected: Collector, workload: Workload, block_tokens: int | None) -> Iterator[str]:
+def _left_out(collected: Collector) -> Iterator[str]:
     if collected.unusable:
         rows = _count(collected.unusable, "unusable row")
         yield f"left out {rows}. The first: {collected.first_fault}"
@@ -158,8 +157,14 @@ def _notes(collected: Collector, workload: Workload, block_tokens: int | None) -
         yield f"left out {requests} that failed, or had no prompt or no output"
     if collected.oversized:
         requests = _count(collected.oversized, "request")
-        yield f"left out {requests} of over {MAX_REQUEST_TOKENS:,} tokens"
+        share = collected.oversized / (collected.oversized + len(collected.prompts))
+        yield f"left out {requests} ({share:.1%}) longer than {collected.served.bound}"
+    if collected.for_others:
+        yield f"left out {_count(collected.for_others, 'request')} for the config's other models"
 
+
+def _notes(collected: Collector, workload: Workload, block_tokens: int | None) -> Iterator[str]:
+    yield from _left_out(collected)
     arrivals_ms = np.fromiter(map(attrgetter("arrival_ms"), workload.requests), float)
     if not (arrivals_ms % 1000).any() and len(np.unique(arrivals_ms)) < len(arrivals_ms) / 2:
         yield "its times are whole seconds, so each second's requests arrive as one burst"
@@ -173,7 +178,7 @@ def _notes(collected: Collector, workload: Workload, block_tokens: int | None) -
     if tenants := set(collected.tenants) - {""}:
         yield f"it has {_count(len(tenants), 'tenant')}"
     if classes := sorted(set(collected.classes) - {""}):
-        yield f"nothing is scheduled by class yet, so all have the same targets: {_listed(classes)}"
+        yield f"its service classes are {_listed(classes)}"
     if collected.ignored:
         yield f"ignored the columns {_listed(list(collected.ignored))}"
 

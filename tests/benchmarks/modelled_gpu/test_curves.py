@@ -3,7 +3,7 @@ import pytest
 from benchmarks.harness.engines import ModelledEngine
 from benchmarks.harness.modelled_gpu.presets import preset
 from benchmarks.harness.servers import slowed
-from cluster.planning import estimator
+from cluster.planning import checkpoint
 from scheduler.simulation.curve import Surface, TabulatedCurve
 from scheduler.simulation.workload import Profile
 from scheduler.step_time import StepShape
@@ -34,7 +34,7 @@ def test_steps_take_the_time_that_a_tabulated_curve_gives(slowdown):
     assert [step.elapsed_ms for step in steps] == pytest.approx(expected_ms)
 
 
-@pytest.mark.skipif(not estimator.installed(), reason="needs the `estimator` extra")
+@pytest.mark.skipif(not checkpoint.installed(), reason="needs the `estimator` extra")
 def test_a_preset_brings_its_model_s_curve_layout_and_cache_size():
     device = preset("mamba")
     engine, profile = ModelledEngine(paced=False, **device), device["profile"]

@@ -6,7 +6,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from cluster.planning import estimator
+from cluster.planning import checkpoint
 from cluster.planning.profiles import H100, ProfileError, export_profile, load_profile
 from cluster.planning.simulate import simulate
 from tests.rays import lacking
@@ -40,7 +40,7 @@ def run_slow(run, tmp_path, monkeypatch):
 
 @pytest.fixture
 def run_model(run):
-    if not estimator.installed():
+    if not checkpoint.installed():
         lacking("aiconfigurator-core is not installed")
     return lambda model, *flags: run("--model", model, "--policy=paceline", *flags)
 
@@ -88,6 +88,7 @@ def test_a_model_is_named_with_the_source_of_its_step_times(run_model):
     found = json.loads(run_model("qwen/qwen3-32b", *flags).stdout)
     assert (found["model"], found["replicas"], found["gpus"]) == ("Qwen/Qwen3-32B", 2, 4)
     assert "aiconfigurator-core" in found["step_times"]["h200"]
+    assert (found["max_model_len"], found["not_modelled"]) == ({"h200": 40_960}, [])
 
 
 def test_a_local_folder_is_planned_from_its_config(run_model, tmp_path):
@@ -100,12 +101,12 @@ def test_a_local_folder_is_planned_from_its_config(run_model, tmp_path):
             "num_attention_heads": 32,
             "num_key_value_heads": 8,
             "vocab_size": 32000,
-            "max_position_embeddings": 256,
+            "max_position_embeddings": 30_720,
         }
         (folder := tmp_path / f"llama {layers}").mkdir()
         (folder / "config.json").write_text(json.dumps(config))
         found = json.loads(run_model(folder, "--rate=5", "--first=5", "--json").stdout)
-        assert any("context of 256 tokens" in note for note in found["notes"])
+        assert any("context is 30,720" in note for note in found["notes"])
         return found["ttft_ms"]["p50"]
 
     assert ttft_ms(32) > 2 * ttft_ms(8)
@@ -143,7 +144,7 @@ def test_size_goes_on_without_a_gpu_that_is_too_small(run_model):
 
 
 def test_without_the_estimator_a_model_says_what_to_install(run, monkeypatch):
-    monkeypatch.setattr(estimator, "installed", lambda: False)
+    monkeypatch.setattr(checkpoint, "installed", lambda: False)
     assert "pip install 'aiconfigurator-core" in run("--model=Qwen/Qwen3-8B").stderr
 
 

@@ -158,7 +158,7 @@ def test_tenants_and_classes_are_carried_and_other_columns_are_named(tmp_path):
     trace = read(tmp_path, jsonl(request_log(*request) for request in REQUESTS))
     labels = [(r.tenant, r.service_class) for r in trace.workload.requests]
     assert labels == [("team-0", "default"), ("team-3", "agent"), ("team-4", "agent")]
-    assert "nothing is scheduled by class yet" in said(trace)
+    assert "its service classes are agent, default" in said(trace)
     assert trace.notes[-1] == (
         "ignored the columns version, id, model, replica, queue_ms, first_token_ms, "
         "worst_gap_ms, failovers, outcome"

@@ -5,6 +5,7 @@ import tracemalloc
 import pytest
 
 from cluster.planning.traces import text
+from cluster.planning.traces.collector import Served
 from cluster.planning.traces.reader import TraceError, read_trace
 from tests.cluster.planning.traces.support import jsonl, mooncake, read, said, write
 
@@ -102,8 +103,17 @@ def test_a_given_time_unit_wins(tmp_path):
 
 
 def test_empty_and_oversized_requests_are_dropped_and_counted(tmp_path):
-    trace = read(tmp_path, PLAIN + "62,0,5\n63,5,0\n64,131072,1\n65,1,1\n", first=6)
+    trace = read(
+        tmp_path, PLAIN + "62,0,5\n63,5,0\n64,131072,1\n65,1,1\n", first=6, served=Served(131_072)
+    )
     assert (len(trace.workload.requests), trace.dropped) == (3, 3)
+    assert "1 request (25.0%) longer than the model's context of 131,072 tokens" in said(trace)
+
+
+def test_with_no_context_only_a_length_that_no_model_takes_is_dropped(tmp_path):
+    trace = read(tmp_path, PLAIN + "62,900000,5\n63,99999999999,5\n")
+    assert trace.workload.requests[-1].prompt_tokens == 900_000
+    assert "longer than 16,777,216 tokens" in said(trace)
 
 
 def test_a_unit_that_the_file_does_not_prove_is_called_an_assumption(tmp_path):
