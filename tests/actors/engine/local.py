@@ -16,7 +16,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from actors.engine.core.loop import EngineLoop
 from actors.engine.core.startup import start_engine
 from actors.engine.frontend.api import ApiServer
-from actors.engine.frontend.client import RemoteCore
+from actors.engine.frontend.remote_core import RemoteCore
 from actors.gateway.caller import CALLER
 from actors.gateway.memory import MemoryBudget
 from actors.links.frames import FRAME_HEADER
@@ -123,7 +123,7 @@ def local_server(
         )
         line = DirectLine(engine)
         routes = await api.start(line.core, line)
-        parts = {"model": routes, "memory": memory, "tasks": api.tasks}
+        parts = {"model": routes, "memory": memory, "tasks": api.tasks, "names": api.names}
         urls, listeners = [], []
         for door in partial(http_app, **parts), partial(http_app, keys=keys, **parts):
             urls.append(f"http://127.0.0.1:{(port := free_port())}")

@@ -18,6 +18,7 @@ def http_app(
     model=None,
     catalog=None,
     tasks=None,
+    names=("model",),
     memory=None,
     **limits,
 ):
@@ -32,5 +33,5 @@ def http_app(
     in_force = targets or Targets()
     checks = keyring, Limits(**limits), memory or MemoryBudget(limits.get("memory_bytes"))
     tasks = tasks or ("generate", "embed", "classify", "transcription")
-    only = Destination(["model"], tasks, model or vllm, model or vllm, accounts, lambda: in_force)
+    only = Destination(names, tasks, model or vllm, model or vllm, accounts, lambda: in_force)
     return HttpApp(vllm, catalog or Catalog(only), pages, *checks, outcomes)
