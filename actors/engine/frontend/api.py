@@ -25,16 +25,18 @@ from actors.engine import arguments as vllm_arguments
 from actors.engine.adapter_files import source_of
 from actors.engine.fingerprint import fingerprint
 from actors.engine.frontend.cache_scope import keep_callers_apart
-from actors.engine.frontend.client import ClusterLLM, RemoteCore, StreamOwner
+from actors.engine.frontend.client import ClusterLLM
 from actors.engine.frontend.config import gateway_config
 from actors.engine.frontend.listening import listen
 from actors.engine.frontend.media import restrict_fetching
 from actors.engine.frontend.model_routes import Cards, add_model_routes
+from actors.engine.frontend.remote_core import RemoteCore
 from actors.engine.frontend.tracing import send_span
 from actors.engine.logs import hide_client_text, without_message
 from actors.engine.stats import gateway_metrics, vllm_collectors
 from actors.engine.tasks import tasks_of
 from actors.gateway.accounts import Sink
+from actors.gateway.generations import StreamOwner
 from actors.gateway.listener import Listener
 from actors.messages import EngineReady
 from actors.settings import Limits, StartupError

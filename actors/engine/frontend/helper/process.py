@@ -10,10 +10,11 @@ import torch
 from starlette.types import ASGIApp, Message
 
 from actors.engine.frontend.api import ApiServer
-from actors.engine.frontend.client import Generation, RemoteCore
 from actors.engine.frontend.helper import protocol
+from actors.engine.frontend.remote_core import RemoteCore
 from actors.gateway.caller import CALLER, Caller
 from actors.gateway.garbage import allow_full_scans
+from actors.gateway.generations import Generation
 from actors.gateway.memory import MemoryAccount, MemoryBudget
 
 

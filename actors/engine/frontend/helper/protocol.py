@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from starlette.types import Message, Scope
 
-from actors.engine.frontend.client import Generation
 from actors.gateway.errors import ApiError
+from actors.gateway.generations import Generation
 from actors.links.frames import framed, read_frame
 from actors.messages import EngineReady
 

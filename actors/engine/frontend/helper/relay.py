@@ -11,10 +11,10 @@ from starlette.types import Receive, Scope, Send
 from vllm.v1.engine import EngineCoreOutputs
 
 from actors.engine.frontend.api import ApiServer
-from actors.engine.frontend.client import Generation, StreamOwner
 from actors.engine.frontend.helper import process, protocol
 from actors.gateway.caller import CALLER, Caller
 from actors.gateway.errors import ApiError
+from actors.gateway.generations import Generation, StreamOwner
 from actors.gateway.memory import MemoryBudget
 from actors.gateway.spawner import Spawner
 from actors.messages import EngineReady
