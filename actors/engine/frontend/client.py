@@ -16,10 +16,8 @@ from actors.engine.frontend.transfers import refuse_transfers
 from actors.engine.patching import replaced
 from actors.engine.tasks import tasks_of
 from actors.gateway.caller import CALLER
-from actors.gateway.generations import Generation, StreamOwner
+from actors.gateway.generations import StreamOwner
 from actors.settings import Limits
-
-__all__ = ["ClusterLLM", "Generation", "RemoteCore", "StreamOwner"]
 
 
 class ClusterLLM(async_llm.AsyncLLM):
