@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from benchmarks.harness.devices import DENSE_A100, DEVICES
-from cluster.planning.estimator import EstimatorError
+from cluster.planning.checkpoint import EstimatorError
 from cluster.planning.traces.reader import TraceError, read_trace
 from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.workload import Request, Workload
