@@ -82,21 +82,23 @@ def build_fleet(deployment: Deployment, text: str | None, partial: bool) -> Flee
 
 def _counts(deployment: Deployment, text: str | None, fleet: Fleet) -> list[tuple[int, str]]:
     """The replicas of each name: those of --fleet, or else those of the config's groups."""
-    config, groups, is_stated = deployment.config, [], False
+    config, groups = deployment.config, []
+    is_stated = is_assumed = False
     for name, group in config.groups.items():
         scaled = group.autoscaling
         count = scaled.max_replicas if scaled else group.replicas or config.replicas
         gpu = _gpu_of(name, group)
         is_stated |= bool(count or gpu)
+        is_assumed |= not (count and gpu)
         label = name if len(config.groups) > 1 else gpu or DEFAULT_GPU
         groups.append(f"{count or DEFAULT_REPLICAS}x{label}")
         if scaled and text is None:
             fleet.not_modelled.append("autoscaling (max_replicas run throughout)")
     stated = ",".join(groups)
-    if text is None and config.model_fields_set - {"gap_ms", "ttft_ms"}:
+    if text is None and is_assumed:
         fleet.notes.append(
-            f"The fleet, {stated}, is the config's. Where that does not say, "
-            f"{DEFAULT_REPLICAS} replicas and {DEFAULT_GPU} are assumed; --fleet sets another."
+            f"The fleet is taken to be {stated}. --fleet sets it, "
+            "as do `replicas` and `accelerator_type` in --config."
         )
     elif text is not None and is_stated and text.lower() != stated:
         fleet.notes.append(f"--fleet {text} replaces the config's replicas and GPUs.")

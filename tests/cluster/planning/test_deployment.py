@@ -72,6 +72,7 @@ def test_it_plans_the_configs_model_with_its_flags(plan):
     model = "Qwen/Qwen3-32B-FP8"
     found = plan(f"model: {model}\nreplicas: 3\nvllm_args: [-tp, '2', --gpu_memory_util=0.8]")
     assert (found["model"], found["fleet"], found["gpus"]) == (model, "3xh100", 6)
+    assert "taken to be 3xh100" in found["said"]
     tokens = kv_tokens(model, "h100", tensor_parallel_size=2, gpu_memory_utilization=0.8)
     assert (found["kv_tokens"], found["not_modelled"]) == ({"h100": tokens}, [])
 
@@ -79,7 +80,7 @@ def test_it_plans_the_configs_model_with_its_flags(plan):
 def test_each_group_has_its_own_gpu_count_and_flags(plan):
     found = plan(GROUPS)
     assert (found["fleet"], found["gpus"]) == ("1xbig,2xsmall", 4)
-    assert found["tensor_parallel_size"] is None
+    assert found["tensor_parallel_size"] is None and "taken to be" not in found["said"]
     big = kv_tokens("Qwen/Qwen3-8B", "h200", kv_cache_dtype="fp8", tensor_parallel_size=2)
     small = kv_tokens("Qwen/Qwen3-8B", "h100", kv_cache_dtype="fp8")
     assert found["kv_tokens"] == {"big": big, "small": small}
