@@ -68,8 +68,8 @@ def test_chart_values_give_a_cluster_behind_the_same_service(file):
     (service,) = release.all("Service")
     assert service["metadata"]["name"] == "llm-paceline"
     assert service["spec"]["ports"][0]["port"] == values.get("service", {}).get("port", 8000)
-    assert [key["tenant"] for key in release.keys] == [
-        key["tenant"] for key in values.get("api_keys", [])
+    assert [key.get("tenant") for key in release.keys] == [
+        key.get("tenant") for key in values.get("api_keys", [])
     ]
 
 
