@@ -4,7 +4,7 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from actors import vllm_flags
+from actors import vllm_flags, yaml_files
 from deploy import dashboards, values
 
 DEPLOY = Path(__file__).parent
@@ -27,6 +27,7 @@ def generated() -> dict[Path, str]:
 def _flag_spellings() -> dict[str, object]:
     return {
         "parallelSizes": {flag.name: flag.spellings for flag in vllm_flags.PARALLEL_SIZES},
+        "names": [spelling for flag in yaml_files.NAME_FLAGS for spelling in flag.spellings],
         "secrets": [*vllm_flags.API_KEY.spellings, *vllm_flags.HF_TOKEN.spellings],
     }
 

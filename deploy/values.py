@@ -131,7 +131,7 @@ def schema() -> dict[str, Any]:
     values = _extend(
         Kubernetes,
         Config,
-        {"host", "port", "api_keys_file"},
+        {"host", "port", "api_keys_file", "metrics_key_env"},
         # With `auto`, the choice would depend on which pods happened to be up first.
         device=Literal["gpu", "cpu"],
         # The chart makes a pod for each gateway, so it must know their number.

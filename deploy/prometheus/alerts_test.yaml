@@ -244,3 +244,19 @@ tests:
           - exp_labels: {job: paceline, severity: warning}
             exp_annotations:
               summary: An adapter of paceline cannot be found or read.
+
+  - name: One gateway that refuses an entry of the list of keys is enough
+    interval: 1m
+    input_series:
+      - series: paceline_refused_keys{job="paceline", gateway="a"}
+        values: 0x4 2x10
+      - series: paceline_refused_keys{job="paceline", gateway="b"}
+        values: 0x15
+    alert_rule_test:
+      - {alertname: PacelineRefusedKey, eval_time: 6m, exp_alerts: []}
+      - alertname: PacelineRefusedKey
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {job: paceline, severity: warning}
+            exp_annotations:
+              summary: The list of API keys of paceline has a fault, which `paceline status` names.

@@ -1,5 +1,6 @@
 # Keys in snake_case are Paceline's own settings, and any of docs/configuration.md may be added,
-# except `host`, `port` and `api_keys_file`. Keys in camelCase describe Kubernetes objects.
+# except `host`, `port`, `api_keys_file` and `metrics_key_env`. Keys in camelCase describe
+# Kubernetes objects.
 
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 # vLLM's flags, with each flag and each value as a separate item. A worker's pod asks for as many
@@ -40,13 +41,16 @@ groups: {}
 #    vllm_args: [--tensor-parallel-size, 2]
 #    nodeSelector: {nvidia.com/gpu.product: NVIDIA-L40S}
 
-# With none, anyone who reaches the Service can use the model. Keys change with no restart.
+# With none, anyone who reaches the Service can use the model. Keys change with no restart, and
+# a release that has had keys stays locked when the last is removed.
 api_keys: []
 #  - secret: {name: llm-keys, key: search}
 #    tenant: search
 #    classes: [default, agent]
 #    weight: 2
 #    tokens_per_minute: 2000000
+#  - secret: {name: llm-keys, key: operators}
+#    admin: true
 # More Secrets to mount in the gateways, for keys to come. Mounting one later takes a second cluster.
 keySecrets: []
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import time
 
 import httpx
@@ -15,6 +16,7 @@ from tests.rays import running
 URL = "http://127.0.0.1:8000"
 APPLICATIONS = "http://127.0.0.1:8265/api/serve/applications/"
 KEY = "a-key"
+RAY_TOKEN = secrets.token_hex(32)
 JOB = "models/llm-paceline"
 
 
@@ -38,6 +40,7 @@ def pod_variables(release):
     """The pods' variables, without those that name a volume, and with Ray's logs in its folder."""
     variables = {name: v for pod in release.pods for name, v in release.variables(pod).items()}
     del variables["RAY_LOG_TO_STDERR"]
+    variables["RAY_AUTH_TOKEN"] = RAY_TOKEN  # KubeRay sets this one.
     return {name: value for name, value in variables.items() if not value.startswith("/models")}
 
 
@@ -126,12 +129,12 @@ def prometheus(release, folder):
     service = {"source_labels": ["__address__"], "regex": r"llm-paceline\.models\.svc:8000"}
     relabelings.append(service | {"target_label": "__address__", "replacement": "127.0.0.1:8000"})
     pods = [{"targets": [f"127.0.0.{n}:8000"], "labels": {"pod": f"gateway-{n}"}} for n in (2, 3)]
+    assert endpoint["authorization"]["credentials"]["key"] == "auth_token"
+    job = {"job_name": "monitor", "static_configs": pods, "relabel_configs": relabelings}
     config = {
         "global": {"scrape_interval": "2s", "evaluation_interval": "2s"},
         "rule_files": ["rules.yaml"],
-        "scrape_configs": [
-            {"job_name": "monitor", "static_configs": pods, "relabel_configs": relabelings}
-        ],
+        "scrape_configs": [job | {"authorization": {"credentials": RAY_TOKEN}}],
     }
     (folder / "prometheus.yaml").write_text(json.dumps(config))
     (folder / "rules.yaml").write_text(json.dumps(release.spec("PrometheusRule")))

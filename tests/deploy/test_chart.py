@@ -7,7 +7,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _get_ray_resource
 from ray.serve.schema import ServeDeploySchema
 
 from actors.autoscaling import POLICY
-from actors.gateway.key_files import listed_keys
+from actors.gateway.key_files import KeyFiles
 from actors.gateway.listener import CONNECTION_AGE_S, KEEP_ALIVE_S
 from actors.ray_compat import REPLICA_ENVIRONMENT
 from cluster.application import GATEWAY_ENVIRONMENT
@@ -181,7 +181,9 @@ def test_keys_reach_only_the_gateways_and_only_as_files(release, tmp_path):
     assert validate(release.application["args"]).api_keys_file == f"{listed}/keys.json"
 
     (file := tmp_path / "keys.json").write_text(release.files("key-list")["keys.json"])
-    keys = [(key.file, key.tenant, key.best_priority) for key in listed_keys([], str(file))]
+    causes = [fault.cause for fault in KeyFiles([], str(file)).keyring.faults()]
+    assert causes == ["the file is missing, empty or not UTF-8 text"] * 2
+    keys = [(key["file"], key["tenant"], key.get("best_priority")) for key in release.keys]
     assert keys == [(f"{secret}/search", "search", None), (f"{secret}/batch", "batch", 10)]
     assert "secretName" not in json.dumps([release.pods["worker-h100"], release.pods["head"]])
     assert not release.all("Secret")
@@ -193,6 +195,19 @@ def test_another_key_changes_only_the_list_of_keys():
     assert one.spec("RayService") == two.spec("RayService")
     assert one.keys == two.keys[:1] != two.keys
     assert render(keySecrets=["keys"]).cluster == one.cluster
+
+
+def test_the_service_monitor_has_a_key_that_sees_every_tenant():
+    def credentials(release):
+        return release.spec("ServiceMonitor")["endpoints"][0]["authorization"]["credentials"]
+
+    keys = [{"secret": {"name": "keys", "key": name}} for name in "ab"]
+    plain = render(api_keys=keys, monitoring={"monitors": True})
+    token = plain.cluster["authOptions"]["secretName"]
+    assert credentials(plain) == {"name": token, "key": "auth_token"}
+    assert validate(plain.application["args"]).metrics_key_env == "RAY_AUTH_TOKEN"
+    keys[1]["admin"] = True
+    assert credentials(render(api_keys=keys, monitoring={"monitors": True})) == keys[1]["secret"]
 
 
 def test_kuberay_is_left_to_point_the_service_at_the_gateways_of_one_cluster(release):
@@ -262,6 +277,8 @@ def test_text_stays_text():
         ({"device": "cpu", "vllm_args": ["-tp", 2]}, "needs device: gpu"),
         ({"api_keys": [{"key": "hunter2"}]}, "secret"),
         ({"api_keys": [{"secret": {"name": "a", "key": "b"}, "classes": ["gold"]}]}, "gold"),
+        ({"api_keys": None}, "api_keys is empty"),
+        ({"vllm_args": ["--served_model_name", "a", 1.1]}, "--served-model-name in quotes"),
         ({"adapters": {"a": "b/c"}}, "enable-lora"),
         ({"model": "a/b", "models": {"c": {"model": "a/b"}}}, "inside a model"),
         ({"models": {"a b": {"model": "a/b"}}}, "a b"),

@@ -42,7 +42,7 @@ def test_chart_installs_upgrades_and_uninstalls(kubernetes, name):
     assert left_to_the_operator["metadata"]["deletionTimestamp"]
 
 
-def test_an_upgrade_keeps_the_order_of_groups_and_the_mounted_secrets(kubernetes):
+def test_an_upgrade_keeps_the_order_of_groups_the_mounted_secrets_and_the_lock(kubernetes):
     flags = kubernetes.namespace("order")
     keys = [{"secret": {"name": name, "key": "k"}} for name in ("search", "jobs")]
 
@@ -55,6 +55,10 @@ def test_an_upgrade_keeps_the_order_of_groups_and_the_mounted_secrets(kubernetes
     helm("upgrade", {"groups": {"a100": {}, "l40s": {}}, "api_keys": keys[:1]}, *flags)
     *kept, added = groups()
     assert (kept, added["groupName"]) == (before, "worker-a100")
+
+    assert "last key is revoked" in helm("upgrade", {"api_keys": []}, *flags)
+    service = kubernetes.get("/apis/ray.io/v1/namespaces/order/rayservices/llm-paceline")
+    assert "api_keys_file" in service["spec"]["serveConfigV2"]
 
 
 def test_pods_are_valid_and_meet_the_restricted_standard(kubernetes):

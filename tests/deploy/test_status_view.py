@@ -64,5 +64,9 @@ def test_in_80_columns_only_the_devices_name_is_cut():
     assert " ".join(row.split()).endswith("42.0 GB 4,096 1,536 1,024 1,234,567 75% 1250 ms")
 
 
+def test_a_refused_key_is_shown():
+    assert view([], refused_keys=["API key 2: [bold]"])[-1] == "API key 2: [bold]"
+
+
 def test_an_empty_cluster_says_so():
     assert view([])[-1] == "No replica is ready."

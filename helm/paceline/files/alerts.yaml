@@ -83,6 +83,13 @@ groups:
         annotations:
           summary: An adapter of {{ $labels.job }} cannot be found or read.
 
+      - alert: PacelineRefusedKey
+        expr: max by (job) (paceline_refused_keys{job="paceline"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The list of API keys of {{ $labels.job }} has a fault, which `paceline status` names.
+
       - alert: PacelineGapOutOfReach
         expr: max by (job, replica) (avg_over_time(paceline_replica_missing_gap{job="paceline"}[5m])) > 0.5
         for: 10m

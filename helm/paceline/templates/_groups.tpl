@@ -25,7 +25,9 @@ name that its pods have in KubeRay.
     {{- $scale := dict "where" (print $where "groups." $name) "given" $counted "replicas" $values.replicas -}}
     {{- $_ := set $group "scale" (include "paceline.scale" $scale | fromJson) -}}
 
-    {{- $words := concat ($values.vllm_args | default list) ($model.vllm_args | default list) ($given.vllm_args | default list) | toStrings -}}
+    {{- $words := concat ($values.vllm_args | default list) ($model.vllm_args | default list) ($given.vllm_args | default list) -}}
+    {{- include "paceline.requireQuotedNames" (dict "root" $ "words" $words) -}}
+    {{- $words = toStrings $words -}}
     {{- if and $model.adapters (not (regexMatch "--enable[-_]lora" (join " " $words))) -}}
       {{- fail (printf "%sadapters need --enable-lora in vllm_args." $where) -}}
     {{- end -}}
@@ -74,6 +76,19 @@ name that its pods have in KubeRay.
 {{- /* It starts with a replica even if it may have none, so that a fault shows at once. */ -}}
 {{- if not $scale.min_replicas }}{{ $_ := set $scale "initial_replicas" 1 }}{{ end -}}
 {{- toJson $scale -}}
+{{- end }}
+
+{{/* Helm has already read an unquoted 0123 as 83, so a number where a name belongs is refused. */}}
+{{- define "paceline.requireQuotedNames" -}}
+{{- $names := (.root.Files.Get "files/vllm-flags.json" | fromJson).names -}}
+{{- $flag := "" -}}
+{{- range $word := .words -}}
+  {{- if kindIs "string" $word -}}
+    {{- if hasPrefix "-" $word }}{{ $flag = replace "_" "-" $word }}{{ end -}}
+  {{- else if has $flag $names -}}
+    {{- fail (printf "vllm_args: write what follows %s in quotes, or YAML does not keep it as typed." $flag) -}}
+  {{- end -}}
+{{- end -}}
 {{- end }}
 
 {{/* How many devices a replica needs, from the `words` of its vLLM flags. */}}

@@ -17,12 +17,23 @@ building the application again.
   {{- $model := get $models $group.served | default $args -}}
   {{- $_ := set $model "groups" (set ($model.groups | default dict) $group.name (merge $own (pick $group "chunk_size" "vllm_args"))) -}}
 {{- end -}}
-{{- if .Values.api_keys }}{{ $_ := set $args "api_keys_file" "/keys/list/keys.json" }}{{ end -}}
+{{- if include "paceline.asksForKeys" . }}{{ $_ := set $args "api_keys_file" "/keys/list/keys.json" }}{{ end -}}
+{{- /* KubeRay gives every pod this variable, and Prometheus has the token for Ray's own metrics. */ -}}
+{{- if .Values.monitoring.monitors }}{{ $_ := set $args "metrics_key_env" "RAY_AUTH_TOKEN" }}{{ end -}}
 {{- range $key, $value := dict "host" "0.0.0.0" "port" 8000 "replicas" 1 -}}
   {{- $_ := set $args $key $value -}}
 {{- end -}}
 {{- /* JSON, because toYaml writes large whole numbers with an exponent. */ -}}
 {{- toPrettyJson $args -}}
+{{- end }}
+
+{{/* Not empty if the release has keys, or had some: revoking the last one must not open it. */}}
+{{- define "paceline.asksForKeys" -}}
+{{- if not (hasKey .Values "api_keys") -}}
+  {{- fail "api_keys is empty. Fill it in, or remove it to serve with no keys." -}}
+{{- end -}}
+{{- $installed := lookup "ray.io/v1" "RayService" .Release.Namespace (include "paceline.name" .) -}}
+{{- if or .Values.api_keys (contains `"api_keys_file":` (dig "spec" "serveConfigV2" "" $installed)) }}yes{{ end -}}
 {{- end }}
 
 {{- define "paceline.serveConfig" -}}

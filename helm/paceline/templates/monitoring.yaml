@@ -17,6 +17,11 @@ spec:
   endpoints:
     - port: http
       interval: {{ toJson $monitoring.interval }}
+      {{- /* Tenants' series need a key: an admin's if there is one, and otherwise Ray's token. */}}
+      {{- $credentials := dict "name" (include "paceline.rayTokenSecret" . | trimAll "\"") "key" "auth_token" }}
+      {{- range reverse (.Values.api_keys | default list) }}{{ if .admin }}{{ $credentials = .secret }}{{ end }}{{ end }}
+      authorization:
+        credentials: {{ toJson $credentials }}
       {{- /* Each gateway reports the whole cluster. Made alike, their targets merge into one. */}}
       relabelings:
         - {action: replace, targetLabel: __address__, replacement: "{{ include "paceline.host" . }}"}
