@@ -4,7 +4,7 @@ Every series carries the name of the actor that counts it. So it appears once wh
 scraped, and a restart begins a new series instead of making a shared one fall.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -58,13 +58,27 @@ def unpack(packed: bytes) -> list[Metric]:
 class Page:
     """The exposition format wants each family in one place, so this merges them by name."""
 
-    def __init__(self, parts: Iterable[bytes], hidden: tuple[str, ...] = ()) -> None:
-        """`hidden` has the beginnings of the names to leave out."""
+    def __init__(
+        self,
+        parts: Iterable[bytes],
+        hidden: tuple[str, ...] = (),
+        tenants: Collection[str] | None = (),
+    ) -> None:
+        """`hidden` has the beginnings of the names to leave out.
+
+        A series that names a tenant is left out too, unless `tenants` has that one or is None.
+        """
         self._families: dict[str, Metric] = {}
         for part in parts:
             for metric in unpack(part):
                 if metric.name.startswith(hidden):
                     continue
+                if tenants is not None:
+                    metric.samples = [
+                        sample
+                        for sample in metric.samples
+                        if "tenant" not in sample.labels or sample.labels["tenant"] in tenants
+                    ]
                 family = self._families.setdefault(metric.name, metric)
                 if family is not metric:
                     family.samples += metric.samples

@@ -5,11 +5,12 @@ docstrings are the descriptions in docs/configuration.md and in the chart's sche
 """
 
 import contextlib
+import difflib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
@@ -21,6 +22,7 @@ from pydantic import (
     SecretStr,
     model_validator,
 )
+from pydantic_core import ErrorDetails
 
 from actors.messages import ModelTerms
 from scheduler.admission.bounds import QueueLimits
@@ -39,9 +41,19 @@ class Section(BaseModel):
         frozen=True,
         use_attribute_docstrings=True,
         allow_inf_nan=False,
-        coerce_numbers_to_str=True,
         hide_input_in_errors=True,
     )
+
+
+def describe(fault: ErrorDetails) -> str:
+    """One of a section's faults, with its place. It never quotes a value."""
+    problem = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "extra_forbidden":
+        problem = "no such setting"
+    elif fault["type"] == "string_type" and not isinstance(fault["input"], list | dict | None):
+        # Serve and Helm parse their files themselves, and by then 0123 has become 83.
+        problem = "write it in quotes, or YAML does not keep it as typed"
+    return ": ".join(filter(None, [".".join(map(str, fault["loc"])), problem]))
 
 
 ClassName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,31}$")]
@@ -94,16 +106,16 @@ class TargetSettings(Section):
 
 
 class ApiKey(Section):
-    key: SecretStr | None = Field(default=None, min_length=1)
+    key: SecretStr | None = None
     """The key itself. If the configuration is stored anywhere, use `env` instead."""
     env: str | None = Field(default=None, min_length=1)
     """The environment variable that holds the key, on the gateways' nodes."""
     file: str | None = Field(default=None, min_length=1)
     """The file that holds the key, on the gateways' nodes. They read it again every 2 s."""
     name: str | None = Field(default=None, min_length=1, max_length=128)
-    """What messages call this key."""
+    """What messages call this key. The default is its `env` or `file`."""
     tenant: str | None = Field(default=None, max_length=128)
-    """The tenant of this key's requests. Default: its own, named after its `env`, `file` or key."""
+    """The tenant of this key's requests. Default: its own, which is `key-` and its name or hash."""
     cache_scope: CacheScope | None = None
     """Keys with the same scope share their caches. The default is the key's tenant."""
     admin: bool | None = None
@@ -117,11 +129,40 @@ class ApiKey(Section):
     tokens_per_minute: PositiveInt | None = None
     """The most prompt and output tokens that this key may use in a minute, over all gateways."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _known_settings(cls, given: Any) -> Any:
+        """pydantic's own error would quote an unknown setting, which may be a mistyped key."""
+        advice = "write each key as `{key: KEY}` or `{env: VARIABLE}`"
+        if not isinstance(given, dict):
+            raise ValueError(advice)
+        known = list(cls.model_fields)
+        for name in (name for name in given if name not in known):
+            # YAML reads `{key:s3cret}`, which lacks a space, as a setting with no value.
+            beside_a_key = given.keys() & {"key", "env", "file"}
+            safe = beside_a_key or difflib.get_close_matches(str(name), known, cutoff=0.65)
+            quoted = safe and given[name] is not None
+            raise ValueError(f"{name}: no such setting" if quoted else advice)
+        return given
+
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if [self.key, self.env, self.file].count(None) != 2:
             raise ValueError("give either `key` or `env` or `file`")
+        if self.key is not None and not self.reveal():
+            raise ValueError("`key` is empty")
         return self
+
+    @property
+    def label(self) -> str | None:
+        return self.name or self.env or self.file
+
+    @property
+    def source(self) -> tuple[str, str]:
+        """The setting that gives the key, and its value."""
+        if self.key is not None:
+            return "key", self.key.get_secret_value()
+        return ("env", self.env) if self.env else ("file", str(self.file))
 
     def reveal(self) -> str:
         """The key as a client sends it, with no white space around it. Empty if it is missing."""
@@ -233,3 +274,4 @@ class GatewaySettings:
     request_log: str | None
     api_keys_file: str | None = None
     cache_scope: str | None = None
+    metrics_key_env: str | None = None

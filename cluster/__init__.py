@@ -13,6 +13,7 @@ def build_app(args: Mapping[str, Any]) -> "Application":
     """The Ray Serve application. `args` holds the keys of docs/configuration.md."""
     # Imported here, so that the command line starts without importing Ray.
     from cluster.application import application
-    from cluster.config import validate
+    from cluster.config import refuse_empty_keys, validate
 
+    refuse_empty_keys(args)
     return application(validate(args))

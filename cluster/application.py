@@ -74,7 +74,7 @@ def application(
     gateway = settings.GatewaySettings(
         *(served, config.host, config.port, config.api_keys),
         *(config.limits, config.targets, config.request_log, config.api_keys_file),
-        config.cache_scope,
+        *(config.cache_scope, config.metrics_key_env),
     )
     deployment = serve.deployment(
         serve.ingress()(GatewayActor),
@@ -144,8 +144,11 @@ def _worker(
     group = config.groups[name]
     on_gpu = _on_gpu(config, group)
     devices = config.devices_per_replica(group)
-    if not on_gpu and devices > 1:
-        raise ConfigError(f"A replica of {devices} devices needs GPUs, and there are none.")
+    if not on_gpu and devices > 1 and config.device != "cpu":
+        raise ConfigError(
+            f"A replica of {devices} devices needs GPUs, and there are none. "
+            "To run its ranks on the CPU, set `device: cpu`."
+        )
     replicas = _most_replicas(config, group)
 
     scale: dict[str, Any] = {"num_replicas": replicas}

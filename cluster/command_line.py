@@ -5,6 +5,8 @@ key would be left behind among those, to be published as a model's name or quote
 No message here quotes a word that could be a key.
 """
 
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -62,27 +64,41 @@ def sort_words(words: Sequence[str], own_flags: Mapping[str, bool]) -> ServeWord
 
 def _keys(words: Sequence[str]) -> list[str]:
     try:
-        return split_api_keys(words)[0]
+        keys = split_api_keys(words)[0]
     except ValueError as error:
         raise ConfigError(f"{error}.") from None
+    if not all(map(str.strip, keys)):
+        raise ConfigError("The key after --api-key is empty.")
+    return keys
 
 
 def _find_model_among_keys(words: ServeWords) -> None:
     """In `--api-key KEY WORD`, with the model named nowhere else, WORD may be the model.
 
     A wrong guess would either print a key, or let anyone in who knows the model's name. So WORD is
-    the model only if there is such a model, and a key only if it does not look like a model.
+    the model only if this machine knows it as one, and a key only if it does not look like a model.
     """
     for keys in (keys for keys in words.key_lists if len(keys) > 1):
-        from cluster.launch.download import model_exists
-
-        if model_exists(keys[-1]):
+        if _is_known_model(keys[-1]):
             words.positional.append(keys.pop())
             words.note = "The last word after --api-key names a model, so it is served, not a key."
             return
         if "/" in keys[-1]:
             raise ConfigError(
-                "The last word after --api-key looks like a model, but no such model was found. "
+                "The last word after --api-key looks like a model, but may be a key. "
                 "If it is the model, put it first. If it is a key, give it an --api-key of its own."
             )
         words.note = "Every word after --api-key is taken as a key. To name a model, put it first."
+
+
+def _is_known_model(word: str) -> bool:
+    """The word may be a key, so no other machine is asked."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    if re.match("(s3|gs|az)://", word) or os.path.exists(word):  # noqa: PTH110 - It never raises.
+        return True
+    repository = word.partition(":")[0]  # A GGUF model is written as `owner/name:quantization`.
+    try:
+        return isinstance(try_to_load_from_cache(repository, "config.json"), str)
+    except (OSError, errors.HFValidationError):
+        return False

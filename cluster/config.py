@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
@@ -13,7 +14,6 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import ErrorDetails
 
 from actors import vllm_flags
 from actors.deployments import worker_deployment
@@ -25,8 +25,11 @@ from actors.settings import (
     Section,
     TargetSettings,
     Timeouts,
+    describe,
 )
+from actors.shared_caches import mixing_fault
 from actors.vllm_flags import values_at
+from actors.yaml_files import NAME_FLAGS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -61,6 +64,21 @@ class Autoscaling(Section):
         return self
 
 
+def _numbers_as_words(words: Any) -> Any:
+    """Serve and Helm parse their files themselves. A count survives that, but 0123 becomes 83."""
+    if not isinstance(words, list | tuple):
+        return words  # The field's own check reports this, and any word that is left as it is.
+    typed, is_name = [], False
+    for word in words:
+        if isinstance(word, str) and vllm_flags.is_flag(word):
+            is_name = any(flag.matches(word) for flag in NAME_FLAGS)
+        typed.append(str(word) if type(word) in (int, float) and not is_name else word)
+    return typed
+
+
+Flags = Annotated[list[str], BeforeValidator(_numbers_as_words)]
+
+
 def _no_keys(words: list[str]) -> list[str]:
     if vllm_flags.split_api_keys(words)[0]:
         raise ValueError("keys apply to the whole cluster, so put them in `api_keys`")
@@ -86,7 +104,7 @@ class WorkerGroup(Section):
     """CPU cores reserved for each replica. By default, CPU replicas share a node equally."""
     chunk_size: PositiveInt | None = None
     """Overrides the top-level `chunk_size`."""
-    vllm_args: list[str] = Field(default=[])
+    vllm_args: Flags = Field(default=[])
     """vLLM flags for this group's engines, after the top-level ones."""
 
     _no_keys = field_validator("vllm_args")(_no_keys)
@@ -100,7 +118,7 @@ Adapters = dict[ServedName, Annotated[str, Field(min_length=1)]]
 class Model(Section):
     model: str = Field(min_length=1)
     """A Hugging Face model, or a folder that every node can read."""
-    vllm_args: list[str] = Field(default=[])
+    vllm_args: Flags = Field(default=[])
     """vLLM flags for this model, after the top-level ones."""
     adapters: Adapters = Field(default={})
     """Its LoRA adapters, as at the top level."""
@@ -120,11 +138,11 @@ class Model(Section):
 
 
 class Config(TargetSettings):
-    version: Literal[1] = 1
+    version: Annotated[Literal[1], BeforeValidator(lambda v: 1 if v == "1" else v)] = 1
     """The version of this format."""
     model: str = Field(default=DEFAULT_MODEL, min_length=1)
     """A Hugging Face model, or a folder that every node can read."""
-    vllm_args: list[str] = Field(default=[])
+    vllm_args: Flags = Field(default=[])
     """vLLM's own flags, as a list in which each flag and each value is a separate item."""
     adapters: Adapters = Field(default={})
     """LoRA adapters by name. Each is a folder, or a Hugging Face `owner/name[@revision]`."""
@@ -152,6 +170,8 @@ class Config(TargetSettings):
     """In place of `api_keys`, a YAML file with that list. Gateways read it again every 2 s."""
     cache_scope: CacheScope | None = None
     """One scope for all requests' caches, in place of each key's. For tenants that share all."""
+    metrics_key_env: str | None = Field(default=None, min_length=1)
+    """A variable on the gateways' nodes with a key that only reads every tenant's `/metrics`."""
     request_log: str | None = Field(default=None, min_length=1)
     """A file on each gateway's node, to which it adds a JSON line for every request."""
     groups: Groups = Field(default={DEFAULT_GROUP: WorkerGroup()})
@@ -167,12 +187,15 @@ class Config(TargetSettings):
         """The gateways check keys themselves, and vLLM would log them with its other flags."""
         if not isinstance(values, Mapping):
             return values
-        words, listed = values.get("vllm_args", []), values.get("api_keys", [])
-        if not isinstance(words, list | tuple) or not isinstance(listed, list | tuple):
+        words, listed = _numbers_as_words(values.get("vllm_args")), values.get("api_keys", [])
+        usable = isinstance(words, list) and all(isinstance(word, str) for word in words)
+        if not usable or not isinstance(listed, list | tuple):
             return values  # Each field's own check reports this.
-        keys, others = vllm_flags.split_api_keys([str(word) for word in words])
+        keys, others = vllm_flags.split_api_keys(words)
         if not keys:
             return values
+        if not all(map(str.strip, keys)):
+            raise ValueError("the key after --api-key in `vllm_args` is empty")
         return {**values, "vllm_args": others, "api_keys": [*listed, *({"key": k} for k in keys)]}
 
     @model_validator(mode="after")
@@ -237,6 +260,21 @@ class Config(TargetSettings):
     def _one_list_of_keys(self) -> Self:
         if self.api_keys and self.api_keys_file:
             raise ValueError("give either `api_keys` or `api_keys_file`")
+        first: dict[object, int] = {}
+        for number, key in enumerate(self.api_keys, 1):
+            if (earlier := first.setdefault(key.source, number)) != number:
+                raise ValueError(
+                    f"the same key is listed twice, as API keys {earlier} and {number}"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _caches_can_be_kept_apart(self) -> Self:
+        if (len(self.api_keys) > 1 or self.api_keys_file) and not self.cache_scope:
+            for model in self.each_model().values():
+                for group in model.groups.values():
+                    if fault := mixing_fault([*model.vllm_args, *group.vllm_args]):
+                        raise ValueError(fault)
         return self
 
     @model_validator(mode="after")
@@ -261,14 +299,12 @@ def validate(values: Mapping[str, Any]) -> Config:
     except ValidationError as error:
         faults = error.errors()
         settings = {fault["loc"][0] for fault in faults if fault["loc"]}
-        raise ConfigError(*[f"{_describe(f)}." for f in faults], settings=settings) from None
+        lines = [f"{'' if f['loc'] else 'configuration: '}{describe(f)}." for f in faults]
+        raise ConfigError(*lines, settings=settings) from None
 
 
-def _describe(fault: ErrorDetails) -> str:
-    path = [str(part) for part in fault["loc"]]
-    unknown = fault["type"] == "extra_forbidden"
-    if unknown and path[0].startswith("api_key") and fault["input"] is None:
-        # YAML reads `{key:s3cret}`, which lacks a space, as a setting of that name with no value.
-        return "api_keys: write each key as `{key: KEY}` or `{env: VARIABLE}`"
-    problem = "no such setting" if unknown else fault["msg"].removeprefix("Value error, ")
-    return f"{'.'.join(path) or 'configuration'}: {problem}"
+def refuse_empty_keys(written: Mapping[str, Any]) -> None:
+    """Whoever wrote one of these settings meant to have keys, so an empty one opens nothing."""
+    for name in ("api_keys", "api_keys_file"):
+        if name in written and not written[name]:
+            raise ConfigError(f"{name} is empty. Fill it in, or remove it to serve with no keys.")

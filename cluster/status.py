@@ -88,7 +88,7 @@ def render(cluster: dict[str, Any]) -> RenderableType:
         table.add_column(heading, no_wrap=heading != "device")
     for heading in ("memory", "chunk", "grant", "running", "backlog", "KV", "gap"):
         table.add_column(heading, justify="right", no_wrap=True)
-    warnings = []
+    warnings = list(cluster.get("refused_keys", ()))
     for replica in sorted(cluster["replicas"], key=lambda r: (r.get("model"), r["group"], r["id"])):
         used = 1 - replica["free_blocks"] / replica["total_blocks"]
         table.add_row(

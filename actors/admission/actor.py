@@ -119,8 +119,11 @@ class AdmissionActor:
 
     def _announce(self) -> None:
         everyone = list(dict.fromkeys(address for _, address in self._members.values()))
+        names = {
+            name for m in self._models.values() for known in m.names.values() for name in known
+        }
         for model in self._models.values():
-            model.announce(everyone)
+            model.announce(everyone, sorted(names))
 
     def _decide(self) -> None:
         while self._undecided:

@@ -1,10 +1,11 @@
-"""Checks a request's API key, and finds its tenant and its class."""
+"""Checks a request's API key, and finds its tenant, the scope of its caches and its class."""
 
 import hashlib
-import hmac
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from actors.gateway.caller import Caller
 from actors.gateway.errors import ApiError
@@ -17,85 +18,176 @@ MAX_TENANT_CHARACTERS = 128
 
 
 def configured_keys(keys: Sequence[ApiKey]) -> list[ApiKey]:
-    """The keys of the configuration or, if it has none, the one in the environment."""
-    return list(keys) or [ApiKey(env=name) for name in KEY_VARIABLES if os.environ.get(name)][:1]
+    """The keys of the configuration or, if it has none, the one in the environment.
+
+    A variable that is set but empty counts, so that it is refused and leaves no cluster open.
+    """
+    names = [name for name in KEY_VARIABLES if name in os.environ]
+    filled = [name for name in names if os.environ[name]]
+    return list(keys) or [ApiKey(env=name) for name in filled or names][:1]
 
 
-def key_faults(keys: Sequence[ApiKey]) -> list[str]:
-    return [_fault(number, key) for number, key in enumerate(keys, 1) if not key.reveal()]
+class KeyFault(NamedTuple):
+    """Why an entry of the list of keys, or with no `number` the list itself, is refused."""
+
+    cause: str
+    number: int | None = None
+    label: str | None = None
+    may_wait: bool = False
+    """It need not stop a start: a key's file that has gone is how that key is revoked."""
+
+    def __str__(self) -> str:
+        subject = f"API key {self.number}" if self.number else "The api_keys_file"
+        label = f" ({self.label})" if self.label else ""
+        return f"{subject}{label} cannot be used: {self.cause}."
 
 
-def _fault(number: int, key: ApiKey) -> str:
-    cause = f"the variable {key.env} is empty" if key.env else "it is empty"
-    if key.file:
-        cause = f"the file {key.file} is missing, empty or not UTF-8 text"
-    return f"API key {number} cannot be used: {cause}."
+class _Holder(NamedTuple):
+    """A key that is in force, with its defaults filled in."""
+
+    key: ApiKey
+    number: int
+    tenant: str
+    best_priority: int | None
+    quota: Quota | None
+    admin: bool
+    names_tenants: bool
 
 
 class Keyring:
-    """Holds the digest of each API key. If it is made with none, it lets every request in."""
+    """Holds the keys that are in force, by digest. Made with none, it lets every request in."""
 
     def __init__(
-        self, keys: Sequence[ApiKey], *, locked: bool = False, cache_scope: str | None = None
+        self,
+        keys: Sequence[ApiKey],
+        *,
+        follows_list: bool = False,
+        cache_scope: str | None = None,
+        metrics_key: str = "",
     ) -> None:
-        """With `locked`, it asks for a key even while it has none."""
+        """With `follows_list`, its keys come and go, and it asks for one even while it has none."""
+        self.locked = follows_list or bool(keys)
+        self.class_names: Callable[[], Collection[str]] | None = None
+        """The cluster's classes, which change while it runs. A key that names another is bad."""
+        self._follows_list = follows_list
         self._cache_scope = cache_scope
-        self.locked = locked or bool(keys)
-        self._keys: list[tuple[bytes, ApiKey, Quota | None]] = []
-        # A missing file is a revoked key, which must not keep a gateway from starting.
-        if any(not key.file and not key.reveal() for key in keys):
-            raise StartupError(" ".join(key_faults(keys)))
+        self._metrics_digest = _digest(metrics_key.encode()) if metrics_key else None
         self.replace(keys)
+        if fatal := [str(fault) for fault in self.faults() if not fault.may_wait]:
+            raise StartupError(" ".join(fatal))
 
-    def replace(self, keys: Sequence[ApiKey]) -> list[str]:
-        """Takes those of the keys that can be read, and says what is wrong with the others."""
-        usable, faults = [], []
-        for number, key in enumerate(keys, 1):
-            if not (secret := key.reveal()):
-                faults.append(_fault(number, key))
+    def replace(self, entries: Sequence[ApiKey | KeyFault]) -> None:
+        """Afterwards only the sound keys among these are in force."""
+        faults = [entry for entry in entries if isinstance(entry, KeyFault)]
+        keys = [(n, k, k.reveal()) for n, k in enumerate(entries, 1) if isinstance(k, ApiKey)]
+        secrets = Counter(secret for *_, secret in keys)
+        labels = Counter(key.label for _, key, _ in keys)
+        holders = {}
+        for number, key, secret in keys:
+            if not secret:
+                cause = "the variable is empty or not set"
+                cause = "the file is missing, empty or not UTF-8 text" if key.file else cause
+            elif secrets[secret] > 1:
+                cause = "the same key is listed twice"
+            elif key.label and labels[key.label] > 1:
+                cause = "another key has the same name"
+            else:
+                digest = _digest(secret.encode())
+                holders[digest] = self._holder(key, number, digest, alone=len(entries) == 1)
                 continue
-            if len(keys) > 1:
-                # Otherwise one client could claim another's tenant, or a more urgent priority.
-                tenant, best = key.tenant or f"key-{number}", key.best_priority or 0
-                key = key.model_copy(update={"tenant": tenant, "best_priority": best})
-            digest, limit = _digest(secret.encode()), key.tokens_per_minute
-            # Not named by its number, which changes when an earlier key is removed.
-            quota = Quota(digest[:8].hex(), limit) if limit else None
-            usable.append((digest, key, quota))
-        self._keys = usable
-        return faults
+            faults.append(KeyFault(cause, number, key.label, may_wait=bool(key.file)))
+        self._holders, self._faults = holders, faults
+        self._classes = {name for _, key, _ in keys for name in key.classes or ()}
+
+    def _holder(self, key: ApiKey, number: int, digest: bytes, alone: bool) -> _Holder:
+        admin = alone if key.admin is None else key.admin
+        # A key that is merely the last one left in a changing list keeps the tenant that it had.
+        owns_cluster = alone and admin and not self._follows_list
+        own_tenant = "" if owns_cluster else f"key-{key.label or digest[:6].hex()}"
+        limit = key.tokens_per_minute
+        return _Holder(
+            key,
+            number,
+            tenant=key.tenant or own_tenant,
+            best_priority=key.best_priority if alone else key.best_priority or 0,
+            quota=Quota(digest[:8].hex(), limit) if limit else None,
+            admin=admin,
+            names_tenants=not key.tenant and (owns_cluster or bool(key.admin)),
+        )
 
     @property
     def tenants(self) -> list[str]:
-        return [key.tenant for _, key, _ in self._keys if key.tenant]
+        return [holder.tenant for holder in self._holders.values() if holder.tenant]
+
+    def faults(self) -> list[KeyFault]:
+        suspects = self._holders.values() if self._unknown_class(self._classes) else ()
+        return self._faults + [
+            KeyFault(cause, holder.number, holder.key.label)
+            for holder in suspects
+            if (cause := self._unknown_class(holder.key.classes))
+        ]
+
+    def _unknown_class(self, names: Collection[str] | None) -> str | None:
+        if not names or self.class_names is None:
+            return None
+        known = self.class_names()
+        unknown = [name for name in names if name not in known]
+        return (
+            f"it names the class {unknown[0]}, and the classes are {', '.join(known)}"
+            if unknown
+            else None
+        )
 
     def identify(self, headers: Mapping[str, str]) -> Caller:
-        key, quota = self._find(headers) if self.locked else (None, None)
-        tenant = (key and key.tenant) or headers.get("x-tenant", "")
-        if len(tenant) > MAX_TENANT_CHARACTERS:
-            raise ApiError(
-                400, f"X-Tenant is over the limit of {MAX_TENANT_CHARACTERS} characters."
-            )
-        if key is None:
-            return Caller(tenant)
-        scope = self._scope(key, tenant)
-        return Caller(tenant, key.best_priority, key.classes, key.weight, quota, scope)
-
-    def _scope(self, key: ApiKey, tenant: str) -> str:
-        """A tenant that only X-Tenant names gets a part of the key's scope, never another's."""
-        shared = self._cache_scope or key.cache_scope or key.tenant
-        return json.dumps([shared] if shared else ["", tenant])
-
-    def _find(self, headers: Mapping[str, str]) -> tuple[ApiKey, Quota | None]:
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        # Anthropic's clients send both, and the bearer may be left over from another service.
-        offers = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        # Digests are equally long and every key is compared, so timing reveals nothing of a key.
-        digests = [_digest(offered.encode("latin-1")) for offered in offers]
-        matches = [e for digest in digests for e in self._keys if hmac.compare_digest(digest, e[0])]
-        if not matches:
+        if not self.locked:
+            return Caller(_named_tenant(headers))
+        if (holder := self._find(headers)) is None:
             raise ApiError(401, "Send a valid API key, as `Authorization: Bearer KEY`.")
-        return matches[0][1:]
+        key = holder.key
+        if cause := self._unknown_class(key.classes):
+            raise ApiError(401, f"This API key cannot be used: {cause}.")
+        named = _named_tenant(headers) if holder.names_tenants else ""
+        return Caller(
+            *(named or holder.tenant, holder.best_priority, key.classes, key.weight, holder.quota),
+            cache_scope=self._scope(holder, named),
+        )
+
+    def _scope(self, holder: _Holder, named_tenant: str) -> str:
+        """X-Tenant picks a part of the key's own scope, so no header reaches another key's."""
+        shared = self._cache_scope or holder.key.cache_scope
+        return json.dumps([shared, ""] if shared else [holder.tenant, named_tenant])
+
+    def visible_tenants(self, headers: Mapping[str, str]) -> Collection[str] | None:
+        """The tenants whose names the sender of these headers may see. None means all."""
+        if not self.locked or self._metrics_digest in _offered(headers):
+            return None
+        holder = self._find(headers)
+        if holder is None or self._unknown_class(holder.key.classes):
+            return ()
+        return None if holder.admin else [holder.tenant]
+
+    def _find(self, headers: Mapping[str, str]) -> _Holder | None:
+        """The look-up's time depends on digests only, and so tells nothing of a key."""
+        return next(filter(None, map(self._holders.get, _offered(headers))), None)
+
+
+def _offered(headers: Mapping[str, str]) -> list[bytes]:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    # Anthropic's clients send both, and the bearer may be left over from another service.
+    offers = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+    return [_digest(offered.encode("latin-1")) for offered in offers]
+
+
+def _named_tenant(headers: Mapping[str, str]) -> str:
+    if len(tenant := headers.get("x-tenant", "")) > MAX_TENANT_CHARACTERS:
+        raise ApiError(400, f"X-Tenant is over the limit of {MAX_TENANT_CHARACTERS} characters.")
+    return tenant
+
+
+def key_faults(keys: Sequence[ApiKey]) -> list[str]:
+    keyring = Keyring([])
+    keyring.replace(keys)
+    return list(map(str, keyring.faults()))
 
 
 def _digest(secret: bytes) -> bytes:

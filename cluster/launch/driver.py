@@ -185,7 +185,7 @@ def _with_keys_from_here(config: Config) -> Config:
     if config.api_keys_file:
         return config
     keys = [
-        key.model_copy(update={"key": SecretStr(secret), "env": None})
+        key.model_copy(update={"key": SecretStr(secret), "env": None, "name": key.label})
         if not key.file and (secret := key.reveal())
         else key
         for key in configured_keys(config.api_keys)

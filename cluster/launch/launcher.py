@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from actors import ray_compat
+from actors.gateway.key_files import faults_in_keys
 from actors.gateway.listener import reserve_port
 from actors.gateway.request_log import check_writable
 from actors.settings import StartupError
@@ -48,6 +49,8 @@ class Launch:
         assert config.port is not None
         if config.request_log is not None:
             check_writable(Path(config.request_log))
+        if self._ray_address is None:  # A joined Ray's actors have variables of their own.
+            _check_keys(config)
         models = config.each_model().values()
         with reserve_port(config.host, config.port), FlagCheck(config.model_dump()) as flag_check:
             flag_check.raise_if_failed()
@@ -116,6 +119,13 @@ class Launch:
             finally:
                 if not keep_folder:
                     shutil.rmtree(ray_folder, ignore_errors=True)
+
+
+def _check_keys(config: Config) -> None:
+    """A gateway would start without the bad entries, but here someone is at hand to mend them."""
+    faults = faults_in_keys(config.api_keys, config.api_keys_file, config.targets.class_names)
+    if fatal := [str(fault) for fault in faults if not fault.may_wait]:
+        raise StartupError("\n".join(fatal))
 
 
 def _interrupt_on_stop_signals() -> None:

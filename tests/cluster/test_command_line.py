@@ -1,14 +1,13 @@
 """What `paceline serve` makes of its words. The launch itself is left out."""
 
 import pytest
-from huggingface_hub import HfApi
 from typer.testing import CliRunner
 
 from cluster.cli import app
 from cluster.config import DEFAULT_MODEL
 from cluster.launch import launcher
 
-HUB_MODEL = "acme/chat-8b"
+CACHED_MODEL = "acme/chat-8b"
 
 
 @pytest.fixture
@@ -19,11 +18,12 @@ def serve(monkeypatch, tmp_path):
     (tmp_path / "folder").mkdir()
     monkeypatch.setattr(launcher.Launch, "run", lambda self: launched.append(self._config))
 
-    def repo_exists(_api, name):
-        assert "/" in name, "A plain key must never be sent to the Hub."
-        return name == HUB_MODEL
-
-    monkeypatch.setattr(HfApi, "repo_exists", repo_exists)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (snapshot := tmp_path / "models--acme--chat-8b/snapshots/main").mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    # The word after a key may be another, so the Hub must not be asked about it.
+    monkeypatch.delattr("huggingface_hub.HfApi.repo_exists")
+    monkeypatch.delattr("socket.getaddrinfo")
 
     def run(line):
         result = CliRunner().invoke(app, ["serve", *line.split()], catch_exceptions=False)
@@ -55,7 +55,7 @@ def test_every_word_after_api_key_is_a_key(serve, model, spelling):
     assert (config.model, config.port) == (model or DEFAULT_MODEL, 9)
 
 
-@pytest.mark.parametrize("model", ["folder", HUB_MODEL, "s3://bucket/model"])
+@pytest.mark.parametrize("model", ["folder", CACHED_MODEL, "s3://bucket/model"])
 @pytest.mark.parametrize("flag", ["--api-key s3cret", "--api-key=s3cret"])
 def test_a_model_after_the_key_is_still_the_model(serve, flag, model):
     result, config = serve(f"{flag} {model} --max-model-len 9")
@@ -91,7 +91,7 @@ def test_keys_on_the_command_line_replace_all_those_of_the_file(serve, tmp_path)
         ("--api-key s3cret1 s3cret/2", "looks like a model"),
         ("a/b --api-key s3cret1 --port 9 s3cret2", "Several words follow no flag"),
         ("--api-key --port 9", "needs a key"),
-        ("--api-key=", "api_keys.0.key"),
+        ("--api-key=", "--api-key is empty"),
         ("--port --api-key=s3cret", "--port needs a value"),
         ("--name a#b", "--name takes"),
     ],

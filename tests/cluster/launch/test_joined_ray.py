@@ -8,7 +8,9 @@ from cluster.launch import driver
 def test_keys_and_vllm_s_variables_come_from_the_shell(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "s3cret")
     monkeypatch.setenv("VLLM_MAX_STOP_STRINGS", "2")
-    assert driver._with_keys_from_here(Config()).api_keys == [ApiKey(key="s3cret")]
+    assert driver._with_keys_from_here(Config()).api_keys == [
+        ApiKey(key="s3cret", name="VLLM_API_KEY")
+    ]
     elsewhere = Config(api_keys=[ApiKey(env="SET_ON_THE_NODE")])
     assert driver._with_keys_from_here(elsewhere).api_keys == elsewhere.api_keys
     variables = driver._vllm_variables()

@@ -4,7 +4,7 @@ CONFIG = {
     "replicas": 4,
     "gateways": 2,
     "api_keys": [
-        {"key": KEYS["alice"], "best_priority": -5},
+        {"key": KEYS["alice"], "best_priority": -5, "name": "alice", "admin": True},
         {"env": "BOB_KEY"},
         {"key": KEYS["carol"], "tenant": "carol", "tokens_per_minute": 3000},
     ],

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import subprocess
 
 import httpx
@@ -7,7 +8,7 @@ import pytest
 
 from benchmarks.harness.client import connect
 from benchmarks.harness.modelled_tokens import answer
-from benchmarks.harness.servers import BIN, wait_for
+from benchmarks.harness.servers import BIN, http_get, wait_for
 from tests.cluster.modelled.setup import KEYS
 from tests.streams import assert_whole, fresh, start, until
 
@@ -77,6 +78,14 @@ def test_a_key_s_tokens_a_minute_hold_across_gateways(server):
     usage = {"tenant": "carol", "kind": "completion"}
     assert server.metric("paceline_tenant_tokens_total", **usage) == 5
 
+    def tenants_shown_to(key):
+        page = http_get(f"{server.url}/metrics", headers={"x-api-key": key}).text
+        assert "paceline_requests_total" in page
+        return set(re.findall(r'tenant="(.*?)"', page))
+
+    assert tenants_shown_to(KEYS["alice"]) == {"key-alice", "key-BOB_KEY", "carol"}
+    assert (tenants_shown_to(KEYS["carol"]), tenants_shown_to("")) == ({"carol"}, set())
+
 
 @pytest.mark.parametrize(
     ("route", "body"),
@@ -92,7 +101,7 @@ def test_the_log_has_each_response_s_id_and_usage_and_none_of_its_text(server, r
     body = body | {"model": model, "max_tokens": 3}
     response = post(server, route, body, **{"X-Service-Class": "agent"}).json()
     line, usage = logged(server, response["id"]), response["usage"]
-    assert (line["class"], line["tenant"], line["model"]) == ("agent", "key-1", model)
+    assert (line["class"], line["tenant"], line["model"]) == ("agent", "key-alice", model)
     assert line["prompt_tokens"] == usage.get("prompt_tokens", usage.get("input_tokens"))
     assert line["completion_tokens"] == usage.get("completion_tokens", usage.get("output_tokens"))
     assert line["replica"] in [replica["id"] for replica in server.cluster()["replicas"]]
