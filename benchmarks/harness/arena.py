@@ -83,23 +83,25 @@ class Arena:
             self._warm_up(server.url)
             forecast = Forecast.of(server.cluster(), self.workload, self.profile)
             judge = Judge(self.targets, forecast.profile.step_time)
-            predicted_rps = forecast.capacity_rps(Paceline())
-            ours, ours_run = self._capacity("Paceline", server.url, judge, forecast, predicted_rps)
+            limit_rps = Scenario(self.workload, forecast.scenario.fleet, self.targets).limit_rps
+            self._note(f"the steady-state limit is {limit_rps:.2f}/s")
+            guess_rps = forecast.capacity_rps(Paceline()) or limit_rps / 4
+            ours, ours_run = self._capacity("Paceline", server.url, judge, guess_rps)
             if self.profile is None:
                 # The peer is tuned with all that those runs have shown of the device.
                 forecast = Forecast.of(server.cluster(), self.workload)
         peer_rps = 0.0
-        for peer, predicted_rps in forecast.best_peers(routers, self.budgets)[: self.finalists]:
+        for peer, guess_rps in forecast.best_peers(routers, self.budgets)[: self.finalists]:
             with start_peer(peer) as url:
                 self._warm_up(url)
-                theirs, _ = self._capacity(str(peer), url, judge, forecast, predicted_rps)
-            # If it sustained no rate, its capacity is somewhere below, and it gets the doubt.
-            peer_rps = max(peer_rps, theirs.good_rps or theirs.bad_rps)
+                theirs, _ = self._capacity(str(peer), url, judge, guess_rps or limit_rps / 4)
+            # If the search did not close, the peer gets the doubt.
+            peer_rps = max(peer_rps, theirs.good_rps if theirs.is_capacity else theirs.bad_rps)
         case = Case(ours.good_rps, peer_rps, "requests/s", self.kind, True)
         return Goodput(case, judge, forecast, ours_run)
 
     def _capacity(
-        self, who: str, url: str, judge: Judge, forecast: Forecast, predicted_rps: float
+        self, who: str, url: str, judge: Judge, guess_rps: float
     ) -> tuple[Bracket, Replay]:
         runs: dict[float, Replay] = {}
 
@@ -111,11 +113,12 @@ class Arena:
                     break
             return good
 
-        limit_rps = Scenario(self.workload, forecast.scenario.fleet, self.targets).limit_rps
-        found = bracket(sustains, predicted_rps or limit_rps / 4, limit_rps)
+        found = bracket(sustains, guess_rps)
+        if found.bad_rps == math.inf:
+            raise RuntimeError(f"{who} failed at no rate, up to {found.good_rps:.2f}/s.")
         self._note(
             f"{who} sustains {found.good_rps:.2f}/s and not {found.bad_rps:.2f}; "
-            f"the simulator says {predicted_rps:.2f}, and the limit is {limit_rps:.2f}"
+            f"the simulator says {guess_rps:.2f}"
         )
         return found, runs[found.good_rps or found.bad_rps]
 

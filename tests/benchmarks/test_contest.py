@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.harness.forecast import Forecast
 from benchmarks.harness.judge import Judge
-from benchmarks.harness.search import MOST_TRIES, STRIDE, bracket
+from benchmarks.harness.search import MOST_TRIES, bracket
 from cluster.planning.profiles import H100
 from scheduler.targets import Targets
 from tests.scheduler.support import SLOW, conversations
@@ -15,7 +15,7 @@ from tests.scheduler.support import SLOW, conversations
 @pytest.mark.parametrize("guess_rps", [6, 9.5, 10, 11, 17])
 def test_the_search_closes_on_a_capacity_from_either_side(guess_rps):
     found = bracket(lambda rate_rps: rate_rps <= 10, guess_rps)
-    assert found.good_rps <= 10 < found.bad_rps <= 1.01 * STRIDE * found.good_rps
+    assert found.good_rps <= 10 < found.bad_rps <= 1.031 * found.good_rps
 
 
 def test_the_search_gives_up_on_a_server_that_sustains_nothing():
@@ -49,5 +49,6 @@ def test_a_jittery_host_gets_the_peer_a_smaller_budget():
     assert (budget(0), budget(300)) == (1536, 768)
 
 
-def test_no_rate_above_the_steady_state_limit_counts():
-    assert bracket(lambda _: True, 9, limit_rps=10).good_rps == 10
+def test_a_capacity_needs_a_rate_that_failed():
+    found = bracket(lambda _: True, 9)
+    assert found.good_rps > 100 and not found.is_capacity
