@@ -11,12 +11,12 @@ from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import MAX_TOKENS, Profile
 from scheduler.step_time import StepShape
 from scheduler.targets import Targets
-from scheduler.worker import best_effort
 from scheduler.worker.adapters import AdapterCache
 from scheduler.worker.best_effort import Work
 from scheduler.worker.chunks import Chunk, Decodes, Prefill
 from scheduler.worker.kv_space import Room
 from scheduler.worker.pacer import Pacer
+from scheduler.worker.planning import Survey, plan_step
 from scheduler.worker.reports import Reporter
 
 # A GPU reports a step's time with the output of the second step after it.
@@ -32,6 +32,7 @@ class PacedEngine(SimulatedEngine):
         super().__init__(profile, span_tokens, score, seed)
         self.pacer = Pacer(targets, profile.chunk_size, profile.block_size, span_tokens=span_tokens)
         self.reporter = Reporter(self.pacer, "", profile.total_blocks, profile.max_sequences)
+        self.total_blocks = profile.total_blocks
         self.best_effort_requests = 0
         self._best_effort_streams: dict[Job, None] = {}
         """Oldest first. Those that are not in `decoding` are sitting steps out."""
@@ -121,25 +122,22 @@ class PacedEngine(SimulatedEngine):
             self._compute(jobs[chunk.id], chunk.tokens)
 
     def _plan(self, now_ms: float) -> list[Chunk]:
-        pacer, (timely, others) = self.pacer, self._work()
-        if others is None:
-            return pacer.plan(timely.decodes, self._room(), timely.prefills, now_ms)
-        while best_effort.must_preempt(pacer, timely, others.decodes.requests, self._room()) and (
-            victim := self._newest_best_effort()
-        ):
-            self._preempt(victim)
-            timely, others = self._work()
-            assert others is not None
-        room = self._room()
-        chunks = pacer.plan(timely.decodes, room, timely.prefills, now_ms)
-        total_blocks = self.cache.total_blocks
-        streams, more = best_effort.fill(pacer, timely, chunks, others, room, total_blocks, now_ms)
+        chunks, streams, _ = plan_step(self.pacer, self, now_ms)
         if streams != self._best_effort_decodes:
             for index, job in enumerate(self._best_effort_streams):
                 if (index < streams) != (job in self.decoding):
                     (self._start_decoding if index < streams else self._stop_decoding)(job)
             self._preempt_until_decodes_fit()
-        return chunks + more
+        return chunks
+
+    def survey(self) -> Survey:
+        preemptible = bool(self.best_effort_requests and self._newest_best_effort())
+        return Survey(*self._work(), self._room(), preemptible)
+
+    def preempt_best_effort(self) -> bool:
+        if victim := self._newest_best_effort():
+            self._preempt(victim)
+        return victim is not None
 
     def _room(self) -> Room:
         running = len(self.decoding) + len(self.prefilling) + self.paused
@@ -162,9 +160,7 @@ class PacedEngine(SimulatedEngine):
 
     def _preempt_until_decodes_fit(self) -> None:
         while self._decode_blocks > self.cache.free_blocks:
-            if victim := self._newest_best_effort():
-                self._preempt(victim)
-            else:
+            if not self.preempt_best_effort():
                 self._preempt(next(reversed(self.prefilling or self.decoding)))
                 self.pacer.preempted()
 

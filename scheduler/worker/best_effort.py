@@ -1,6 +1,5 @@
 """Fills what is left of a step with best-effort work, and takes its room back for other requests.
 
-A step serves, in order: other streams, other prompts, best-effort streams, best-effort prompts.
 A best-effort stream that gets no time sits the step out and keeps its blocks, which loses nothing.
 It is preempted, and later recomputed, only when another request needs its blocks or its slot.
 """

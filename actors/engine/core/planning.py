@@ -22,11 +22,11 @@ from actors.engine.core.prompts import (
 from actors.engine.core.waiting import waiting_requests
 from scheduler.messages import AdapterLoad
 from scheduler.targets import DEFAULT_CLASS
-from scheduler.worker import best_effort
 from scheduler.worker.best_effort import Work
 from scheduler.worker.chunks import Chunk, Decodes, Prefill
 from scheduler.worker.kv_space import Room
 from scheduler.worker.pacer import Pacer
+from scheduler.worker.planning import Survey, plan_step
 
 
 @dataclass(slots=True)
@@ -98,25 +98,12 @@ class StepPlanner:
 
     def plan(self, now_ms: float) -> StepPlan:
         """This may preempt best-effort requests."""
-        pacer = self._pacer
         for request in started_prompts(self._scheduler):
             release_passed_blocks(self._scheduler, request)
-        timely, others, room = self._survey()
-        sitting_out: list[Request] = []
-        while (
-            others
-            and best_effort.must_preempt(pacer, timely, others.decodes.requests, room)
-            and (running := self._best_effort_running())
-        ):
-            if not self._preempt(running[-1]):
-                sitting_out, others = running, None
-                break
-            timely, others, room = self._survey()
-        chunks = pacer.plan(timely.decodes, room, timely.prefills, now_ms)
+        chunks, streams, (timely, others, room, _) = plan_step(self._pacer, self, now_ms)
+        sitting_out = []
         if others:
-            more = best_effort.fill(pacer, timely, chunks, others, room, self.total_blocks, now_ms)
-            chunks += more.chunks
-            sitting_out = self._best_effort_running()[more.streams : others.decodes.requests]
+            sitting_out = self._best_effort_running()[streams : others.decodes.requests]
         if self._adapters is not None:
             planned = [self._scheduler.requests[chunk.id] for chunk in chunks]
             needed = room.adapters.union(map(adapter_of, planned))
@@ -149,8 +136,7 @@ class StepPlanner:
         running = [r for r in self._scheduler.running if r.request_id in self.best_effort]
         return sorted(running, key=lambda request: request.is_prefill_chunk)
 
-    def _survey(self) -> tuple[Work, Work | None, Room]:
-        """The requests that could run in this step, and the room that there is for prompts."""
+    def survey(self) -> Survey:
         scheduler, free_blocks, prefills = self._scheduler, self.free_blocks, []
         alike: Alike = {}
         for request in self._prompts():
@@ -167,7 +153,7 @@ class StepPlanner:
         if self._adapters is not None:
             running = frozenset(map(adapter_of, scheduler.running)) - {0}
             room = room._replace(adapters=running, adapter_slots=self._adapters.cache.slots)
-        return timely, others, room
+        return Survey(timely, others, room, bool(others and self._best_effort_running()))
 
     def _can_start(self, request: Request) -> bool:
         """The conditions on which vLLM's own waiting loop passes over a request."""
@@ -176,13 +162,9 @@ class StepPlanner:
         awaits_output = request.num_stale_output_tokens and not request.drop_stale_output
         return self._scheduler._handle_blocked_waiting_request(request) and not awaits_output
 
-    def _preempt(self, request: Request) -> bool:
-        """Relies on the same private calls with which vLLM's `schedule` preempts.
-
-        It fails while a step in flight holds the blocks. Left out of this step, the request can be
-        preempted in a later one.
-        """
-        scheduler = self._scheduler
+    def preempt_best_effort(self) -> bool:
+        """Relies on the same private calls with which vLLM's `schedule` preempts."""
+        scheduler, request = self._scheduler, self._best_effort_running()[-1]
         if not scheduler._request_blocks_can_be_freed(request):
             return False
         scheduler.running.remove(request)
