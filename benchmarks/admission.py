@@ -23,7 +23,7 @@ from benchmarks.harness import admission_core
 from benchmarks.harness.results import Case, Results
 from cluster.launch.private_ray import private_ray
 from cluster.planning.profiles import H100, H100_STEP_TIME
-from scheduler.admission.bounds import QueueLimits
+from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import Report, Ticket
 
 REQUIRED_PER_S = 2000

@@ -147,7 +147,7 @@ class AdapterLoad(NamedTuple):
     slots: int
     """How many different adapters its running requests can have."""
     in_use: Sequence[int]
-    """Those of its requests that have a latency target, started or not."""
+    """Those of its requests that have a latency target, started or not, the busiest first."""
     loaded: Sequence[int]
     load_ms: float
     """How long a load holds up a step."""

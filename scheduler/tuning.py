@@ -18,7 +18,8 @@ class Tuning:
     max_margin: float = 1.0
     """The margin is at most this share of the planned time, so half of a limit is always used."""
     min_chunk_tokens: int = 16
-    """The most urgent prompt gets this many tokens however full the step, so it never starves."""
+    """The most urgent prompt gets this many tokens however small the grant. Beside streams that
+    leave no time for them, it gets them only once it has aged."""
     min_chunk_share: float = 0.2
     """That least chunk takes at most this share of the gap, which matters only on a CPU."""
     min_prefill_share: float = 0.02
@@ -84,108 +85,84 @@ class Tuning:
     slack_lent: float = 0.1
     """A late prompt may use this share of the time that the on-time prompts can spare. The rest is
     kept for prompts that have yet to arrive."""
-    worker_patience_gaps: int = 200
-    """A prompt this far past its deadline (10 s) has aged: no other prompt starts before it."""
+    patience_gaps: int = 200
+    """A prompt this far past its deadline (10 s) no longer yields to those that are on time. On a
+    worker it has aged: no other prompt starts before it."""
     aged_turn_steps: int = 4
     """An aged prompt goes first in one step of this many, whatever its priority."""
+    attached_tokens_per_step: int = 100_000
+    """No more prompts start in a step once those that have started found this many tokens cached.
+    The host visits each cached block, about 25 ms for these, and no step time accounts for that."""
 
     # The queue. Benchmarks: `admission`, `soak`.
 
-    max_held_waiters: int = 16
-    """Admission looks past this many requests that no replica can start yet. More would find
-    further matches, but every review weighs each of them again."""
+    most_holds: int = 16
+    """Admission looks past this many waiters that cannot start yet. More would find further
+    matches, but every review weighs each of them again."""
+    review_ms: float = 15.0
+    """How often that many holds are made again: about once for each round of reports."""
     pass_ms_per_waiter: float = 0.02
     """A pass over a long queue is made at most once in this much time for each request in it. That
     keeps such passes to a few percent of admission's time."""
-    review_every_ms: float = 15.0
-    """How often those held requests are weighed again: about once for each round of reports."""
     wait_gaps: int = 1200
     """A request is refused after waiting this long (60 s on a GPU, about 4 minutes on a CPU), or
     twice its first-token target if that is longer."""
     outage_wait_ms: float = 300_000.0
-    """With no replica at all it waits this long, which lets a replacement load its model. So does a
-    prompt that needs a replica to itself, since that replica's streams must end first."""
-    remembered_tenants: int = 10_000
-    """Fair sharing remembers what this many tenants were served, after they leave the queue."""
-    aged_share: float = 0.01
-    """Requests that have used half their wait get this share of the cluster's time, whatever their
-    priority. It prevents starvation, and is taken from requests that could be on time."""
-    short_queue_aged_share: float = 0.1
-    """They get this share while the whole queue is no longer than `max_held_waiters`. That is a
-    busy cluster and not an overloaded one, so it should refuse nobody."""
+    """With no replica that holds it, it waits this long, which lets a replacement load its model.
+    So does a prompt of over half a cache, since a replica's streams must end first."""
+    oldest_turns: float = 8.0
+    """In a queue of n, the waiters that move up get this many nths of the fleet's time. So nobody
+    is passed over for long in a short queue, and under overload they take little from those that
+    can be on time."""
 
-    # Placement. Benchmarks: `placement`, `goodput`. Costs are in deadlines missed.
+    # Offers. Benchmarks: `ablate`, `goodput`, `placement`. Risks are in deadlines missed.
 
     horizon_steps: int = 3
     """A request leaves the queue once its replica can start it within this many steps. Sooner would
     guess at what the next reports will show; later could leave a step short of work."""
+    stream_steps: int = 300
+    """How many steps a stream is taken to last, which says how soon a full replica has room."""
+    gap_price: float = 0.03
+    """The price of one default gap (50 ms) of device time. More favours cached prefixes and fast
+    devices over deadlines."""
+    stream_ms: float = 0.5
+    """The time that a request is charged for each that is on its replica already, since they
+    lengthen each other's steps. It spreads streams when all else is equal."""
     risk_power: int = 4
-    """A prompt that will use the share u of its remaining time costs u to this power: almost
-    nothing while it has slack, and one whole miss at its deadline."""
+    """A prompt that will use the share u of its remaining time has a risk of u to this power:
+    almost none while it has slack, and one whole miss at its deadline."""
     broken_deadline_cost: float = 2.0
-    """The cost of making another prompt late, which also wastes the work already done on it."""
+    """Making another prompt late counts as this many misses, since it also wastes the work done."""
     slack_cost: float = 2.0
     most_slack_seconds: float = 10.0
     """Overtaking a prompt also costs this, times the share of its slack that is taken, for each
     second that it still needs, up to the most. Without it, short prompts wear a long one's slack
     away one by one; with more, they crowd onto the other replicas."""
-    step_cost: float = 0.03
-    """The cost of each step that a prompt fills. It favours cached prefixes and fast devices."""
-    stream_cost: float = 0.0003
-    """The cost of each request already on a replica. It spreads streams when all else is equal."""
-    pressure_cost: float = 0.1
-    """The cost of filling a replica, times the fourth power of how full it would be. It keeps room
-    on the fast replicas of a mixed fleet for the long prompts that only they can serve in time."""
-    clearing_cost: float = 0.5
-    """The cost of using a replica that is being cleared for a prompt that fits nowhere yet."""
-    clear_above_share: float = 0.03
-    """A replica is cleared only for a prompt of at least this share of its KV cache. Room for a
-    smaller one comes up by itself."""
-    whole_replica_share: float = 0.5
-    """A prompt of this share of a KV cache has its replica closed to others once it is late, even
-    under overload. A smaller one has that only while the queue is short."""
-    most_cleared_share: float = 0.5
-    """At most this share of the replicas is cleared at a time, so that the rest can take over."""
+    crowding_risk: float = 0.1
+    """The risk, on a full replica, that the next request finds no room. It keeps room on the fast
+    replicas of a mixed fleet for the long prompts that only they can serve in time."""
+    stall_risk: float = 0.3
+    """The risk to each stream whose gap the load of an adapter overruns. One slow gap spoils a
+    short answer. Chosen on `adapters`."""
+    tightening_risk: float = 1.0
+    gathered_streams: float = 30.0
+    """The risk of holding a replica to a tight gap while a looser class is in use. It halves with
+    each `gathered_streams` that are that tight there already. More gathers tight streams onto fewer
+    replicas, where their first tokens come later. Chosen on `two-paces`."""
+    class_memory_ms: float = 30_000.0
+    """A class counts as in use for this long after one of its requests was placed."""
     rival_share: float = 0.8
     """One tenant may push another tenant's prompt only this far towards its deadline."""
     decode_share_of_gap: float = 0.8
     """A replica takes no more streams once its decodes fill this share of the gap. The rest is for
     their growth, and for some prefill."""
-    room_for_the_late: float = 0.9
-    room_kept_gaps: int = 10
-    """For this long (0.5 s) after an on-time request is placed, a late one of no higher priority
-    may fill a replica only this far. The next on-time request needs the rest, and goodput under
-    overload depends on it."""
-    weigh_all_up_to: int = 8
-    lightest_weighed: int = 3
-    best_cached_weighed: int = 2
-    """In a larger fleet, only the lightest and the best cached replicas are weighed, and one more
-    in rotation. That keeps a placement's cost flat, and may miss the very best replica."""
-
-    # Service classes. Benchmark: `classes`.
-
-    tightening_cost: float = 1.0
-    gathered_streams: float = 30.0
-    """The cost of holding a replica to a tight gap while a looser class is in use. It halves with
-    each `gathered_streams` that are that tight there already. More gathers tight streams onto fewer
-    replicas, where their first tokens come later."""
-    class_memory_ms: float = 30_000.0
-    """A class counts as in use for this long after one of its requests was placed."""
-    preemption_cost: float = 0.05
-    """The cost of taking blocks from best-effort requests, which then repeat their prefill."""
-    attached_tokens_per_step: int = 100_000
-    """No more prompts start in a step once those that have started found this many tokens cached.
-    The host visits each cached block, about 25 ms for these, and no step time accounts for that."""
-    adapter_slot_cost: float = 0.1
-    """The cost of taking a replica's adapter slot. It gathers an adapter's requests."""
-    adapter_load_cost: float = 0.3
-    """For each stream whose gap a load would overrun, and once more for the request itself. One
-    slow gap spoils a short answer. The `adapters` benchmark chose both."""
     best_effort_spare_blocks: float = 0.05
     """Best-effort work leaves this share of a KV cache free. With less, most new prompts would
     preempt some of it; with more, it has too few streams to fill a step."""
-    best_effort_held_waiters: int = 4
-    """Once this many best-effort requests wait for the same replicas, no later one gets them."""
+    weigh_all_up_to: int = 8
+    weighed_of_a_kind: int = 3
+    """In a larger fleet, only this many of the lightest replicas are weighed, as many of the best
+    cached, and one in rotation. That keeps a placement's cost flat, and may miss the very best."""
 
     # Grants and reports. Benchmarks: `goodput`, `admission`, `steady-decode`.
 

@@ -23,10 +23,10 @@ from actors.messages import (
 from actors.ray_compat import name_of, prepare_replica
 from actors.replica import own_address
 from actors.settings import Classes, TargetSettings, Timeouts
-from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
-from scheduler.admission.lag import Lag
-from scheduler.admission.quotas import Quotas
+from scheduler.admission.fleet.lag import Lag
+from scheduler.admission.queue.bounds import QueueLimits
+from scheduler.admission.queue.quotas import Quotas
 from scheduler.targets import Targets
 from scheduler.tuning import TUNING
 

@@ -7,7 +7,7 @@ from actors.clock import now_ms
 from actors.gateway.caller import Caller
 from actors.links.admission_link import AdmissionLink
 from actors.messages import Spent, Used
-from scheduler.admission.quotas import Quotas
+from scheduler.admission.queue.quotas import Quotas
 from scheduler.messages import Quota, Usage
 
 

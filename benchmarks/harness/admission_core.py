@@ -7,9 +7,9 @@ from collections import deque
 from dataclasses import replace
 
 from cluster.planning.profiles import H100, H100_STEP_TIME
-from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
-from scheduler.admission.lag import Lag
+from scheduler.admission.fleet.lag import Lag
+from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import Placement, Report, Ticket
 from scheduler.targets import Targets
 

@@ -7,14 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cluster.planning.profiles import export_profile, profile_from_json
-from scheduler.admission.lag import usable_ms
+from scheduler.admission.fleet.lag import usable_ms
 from scheduler.simulation.capacity import Policy, Scenario
-from scheduler.simulation.engine import STEP_NOISE
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.search import PeerSearch
 from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.workload import Profile, Workload
-from scheduler.step_budget import headroom
 from scheduler.targets import Targets
 
 # In a short workload, one seed's capacity turns on where a few long prompts land.
@@ -40,8 +38,7 @@ class Forecast:
         gap_ms = usable_ms(first["gap_ms"], admission["jitter_ms"])
         if profile is None:
             profile = profile_from_json("learned", export_profile(first))
-            # Simulated steps are steadier, which would suggest too large a budget for the peer.
-            gap_ms *= headroom(first["step_error"]) / headroom(STEP_NOISE)
+            profile = replace(profile, step_noise=first["step_error"])
         # A step under way, which a new request cannot join, and the ways in and out.
         ttft_ms = max(admission["ttft_ms"] - first["gap_ms"], admission["ttft_ms"] / 2)
         return cls(Scenario(workload, [profile] * len(replicas), Targets(gap_ms, ttft_ms)))

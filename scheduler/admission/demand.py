@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from scheduler.admission.ledger import Replica
-from scheduler.tuning import TUNING
+from scheduler.admission.fleet.ledger import Replica
 
 # Longer than Serve's window for metrics, so that it misses no short request.
 IDLE_AFTER_MS = 5000
@@ -18,7 +17,7 @@ def replicas_wanted(
     parts = max(len(replicas), 1)
     return {
         replica.id: _use(replica, queued_requests / parts, queued_tokens / parts, now_ms)
-        / TUNING.target_use
+        / replica.tuning.target_use
         for replica in replicas
     }
 
@@ -36,7 +35,7 @@ def _use(replica: Replica, queued_requests: float, queued_tokens: float, now_ms:
     work_ms = forecast.work_ms
     if queued_requests:
         work_ms += queued_requests * step_time.chunk_ms(0, int(queued_tokens / queued_requests))
-    clearing = work_ms / (TUNING.clear_backlog_gaps * replica.gap_ms)
+    clearing = work_ms / (replica.tuning.clear_backlog_gaps * replica.gap_ms)
     prefill = max(replica.recent_prefill_share(now_ms), clearing) * forecast.ceiling_ms / usable_ms
     decode_ms = forecast.beside_ms - step_time.base_ms + queued_requests * step_time.decode_ms
 

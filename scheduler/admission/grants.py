@@ -4,12 +4,11 @@ import math
 from typing import NamedTuple
 
 from scheduler.admission import demand
-from scheduler.admission.fleet import Fleet
-from scheduler.admission.ledger import Replica
-from scheduler.admission.queue import Queue
+from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.replicas import Fleet
+from scheduler.admission.queue.shares import Shares
 from scheduler.messages import Grant
 from scheduler.step_budget import headroom, idle_step_ms, least_prefill_ms, step_limit_ms
-from scheduler.tuning import TUNING
 
 
 class Budget(NamedTuple):
@@ -30,7 +29,7 @@ class Granter:
     A grant reaches a worker with each placement, through the gateway, and directly as a renewal.
     """
 
-    def __init__(self, fleet: Fleet, queue: Queue, epoch: int) -> None:
+    def __init__(self, fleet: Fleet, queue: Shares, epoch: int) -> None:
         self._fleet = fleet
         self._queue = queue
         self._epoch = epoch
@@ -40,7 +39,7 @@ class Granter:
 
     def grant(self, replica: Replica, now_ms: float) -> Grant:
         if now_ms >= self._next_survey_ms:
-            self._next_survey_ms = now_ms + TUNING.survey_every_ms
+            self._next_survey_ms = now_ms + self._fleet.tuning.survey_every_ms
             self._fleet.regroup()
             self._backlog_steps = self._survey()
         self._sequence += 1
@@ -62,7 +61,7 @@ class Granter:
         due = []
         for replica in self._fleet:
             grant = self.grant(replica, now_ms)
-            if now_ms >= replica.renew_at_ms or _differs(grant, replica.granted):
+            if now_ms >= replica.renew_at_ms or _differs(grant, replica):
                 replica.granted, replica.renew_at_ms = grant, now_ms + grant.lifetime_ms / 2
                 due.append((replica.id, grant))
         if not due:
@@ -90,13 +89,15 @@ class Granter:
         limit_ms = step_limit_ms(replica.gap_ms, forecast.decode_ms)
         without_prefill_ms = min(forecast.beside_ms / headroom(report.step_error), limit_ms)
         own_steps = forecast.work_ms / (forecast.share * forecast.step_ms)
-        share = max(own_steps, backlog_steps) / TUNING.clear_within_steps
+        share = max(own_steps, backlog_steps) / replica.tuning.clear_within_steps
         # Shorter steps would only speed streams up beyond their target, at best-effort work's cost.
-        share = 1 if replica.has_best_effort else min(max(share, TUNING.min_share_of_spare), 1)
+        share = (
+            1 if replica.has_best_effort else min(max(share, replica.tuning.min_share_of_spare), 1)
+        )
         # The time cap protects streams. With none, it is the token cap that ends a step.
         idle_tokens = report.step_time.tokens_within(idle_step_ms(self._fleet.targets, limit_ms))
         return Budget(
-            tokens=min(max(idle_tokens, TUNING.min_chunk_tokens), report.chunk_size),
+            tokens=min(max(idle_tokens, replica.tuning.min_chunk_tokens), report.chunk_size),
             step_ms=limit_ms - (1 - share) * (limit_ms - without_prefill_ms),
         )
 
@@ -110,11 +111,12 @@ def _spare_tokens(replica: Replica, step_ms: float) -> int:
     return min(max(report.step_time.tokens_within(spare_ms), 1), report.chunk_size)
 
 
-def _differs(new: Grant, held: Grant | None) -> bool:
+def _differs(new: Grant, replica: Replica) -> bool:
+    held = replica.granted
     return (
         held is None
         or new.wants_snapshot
         or new.targets != held.targets
-        or not math.isclose(new.tokens, held.tokens, rel_tol=TUNING.grant_tolerance)
-        or not math.isclose(new.step_ms, held.step_ms, rel_tol=TUNING.grant_tolerance)
+        or not math.isclose(new.tokens, held.tokens, rel_tol=replica.tuning.grant_tolerance)
+        or not math.isclose(new.step_ms, held.step_ms, rel_tol=replica.tuning.grant_tolerance)
     )

@@ -25,8 +25,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from scheduler.admission import refusals
-from scheduler.admission.quotas import Quotas
+from scheduler.admission.queue import refusals
+from scheduler.admission.queue.quotas import Quotas
 from scheduler.gateway import fallback
 from scheduler.gateway.groups import Groups, Worker
 from scheduler.gateway.streams import (

@@ -1,14 +1,14 @@
 """Paceline on a perfect network: the real `Admission` over simulated workers.
 
-Nothing fails here, so a gateway has nothing to decide. `faults/` adds gateways and failures.
+Nothing fails here, so a gateway has nothing to decide. `tests/scheduler/faults/` adds both.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
-from scheduler.admission.lag import Lag
+from scheduler.admission.fleet.lag import Lag
+from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import Refusal, Report, Ticket, Usage
 from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.events import Events
@@ -18,12 +18,14 @@ from scheduler.simulation.scoring import Score
 from scheduler.simulation.worker import SimulatedWorker
 from scheduler.simulation.workload import MAX_TOKENS, REPORT_DELAY_MS, Profile, Workload
 from scheduler.targets import Targets
-from scheduler.tuning import TUNING
+from scheduler.tuning import TUNING, Tuning
 
 
 @dataclass(frozen=True)
 class Paceline:
-    """Paceline with its defaults."""
+    """Paceline with its defaults, unless admission is given other constants."""
+
+    tuning: Tuning = TUNING
 
     def __str__(self) -> str:
         return "defaults"
@@ -36,7 +38,7 @@ class Paceline:
         score: Score,
         seed: int,
     ) -> None:
-        SimulatedCluster(workload, fleet, targets, score, seed).run()
+        SimulatedCluster(workload, fleet, targets, score, seed, self.tuning).run()
 
 
 def ticket_for(job: Job, gateway: str) -> Ticket:
@@ -64,12 +66,15 @@ class SimulatedCluster:
         targets: Targets,
         score: Score,
         seed: int,
+        tuning: Tuning = TUNING,
     ) -> None:
         self._score = score
         score.on_finish = self._finished
         self._events = events = Events(workload.requests[0].arrival_ms - 2 * REPORT_DELAY_MS)
         # Requests and tokens travel in no time here, under every policy, so there is no lag.
-        self._admission = Admission(targets, QueueLimits(), 1, workload.span_tokens, Lag(0, 0))
+        self._admission = Admission(
+            targets, QueueLimits(), 1, workload.span_tokens, Lag(0, 0), tuning=tuning
+        )
         self._workers: dict[str, SimulatedWorker] = {}
         for number, profile in enumerate(fleet, seed * len(fleet)):
             engine = PacedEngine(profile, workload.span_tokens, score, number, targets)

@@ -18,9 +18,6 @@ from scheduler.simulation.workload import Profile
 from scheduler.step_time import StepShape, attention_pairs
 from scheduler.targets import is_stall
 
-# The standard deviation of a step's time, as a share of what the device's curve gives.
-STEP_NOISE = 0.03
-
 
 class Joined(NamedTuple):
     """The engine's counters when a job began to decode. Its progress is the difference."""
@@ -30,10 +27,10 @@ class Joined(NamedTuple):
     stalls: int
 
 
-def _noise(seed: int) -> Iterator[float]:
+def _noise(deviation: float, seed: int) -> Iterator[float]:
     generator = np.random.default_rng(seed)
     while True:
-        yield from generator.normal(1, STEP_NOISE, 1024).tolist()
+        yield from generator.normal(1, deviation, 1024).clip(0.1).tolist()
 
 
 class SimulatedEngine(abc.ABC):
@@ -50,7 +47,7 @@ class SimulatedEngine(abc.ABC):
         self.chunks: list[tuple[Job, int]] = []
         """The current step's work, beside one token for each of `decoding`."""
         self._score = score
-        self._noise = _noise(seed)
+        self._noise = _noise(profile.step_noise, seed)
         self._steps = 0
         # For each gap target, the steps so far that exceeded it, and that were stalls.
         self._slow_steps = dict.fromkeys([*score.gap_targets_ms, math.inf], 0)

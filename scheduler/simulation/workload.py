@@ -120,6 +120,8 @@ class Profile:
     adapter_load_ms: float = 0.0
     max_model_len: int | None = None
     """The model's context, if it is known. The planner leaves longer requests out of a trace."""
+    step_noise: float = 0.03
+    """The standard deviation of a step's time, as a share of what the curve gives."""
 
     @property
     def kv_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """Which LoRA adapters a worker keeps loaded, and what it has learned of a load's time."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from scheduler.messages import AdapterLoad
@@ -37,5 +38,7 @@ class AdapterCache:
         self._load_ms = (took_ms + (self._load_ms or took_ms)) / 2
 
     def report(self, in_use: Iterable[int]) -> AdapterLoad:
-        load_ms = self._load_ms or GUESSED_LOAD_MS
-        return AdapterLoad(self.slots, [*set(in_use) - {0}], [*self._loaded], load_ms)
+        """`in_use` has the adapter of each request."""
+        requests = Counter(filter(None, in_use))
+        busiest = sorted(requests, key=lambda adapter: (-requests[adapter], adapter))
+        return AdapterLoad(self.slots, busiest, [*self._loaded], self._load_ms or GUESSED_LOAD_MS)

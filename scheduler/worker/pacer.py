@@ -132,9 +132,11 @@ class Pacer:
         tokens, spare_ms = self.budget(decodes, now_ms)
         allowance = Allowance(min(tokens, room.budget_tokens), spare_ms, decodes.tokens)
         space = StepSpace(room, decodes, prefills, self.reservations)
-        aged_before_ms = now_ms - TUNING.worker_patience_gaps * self.gap_ms
+        aged_before_ms = now_ms - TUNING.patience_gaps * self.gap_ms
         ordered = self._in_order(prefills, decodes, now_ms, aged_before_ms)
-        return self.cut(ordered, allowance, space, aged_before_ms)
+        overdue = any(p.generated_tokens or p.due_ms < aged_before_ms for p in prefills)
+        must_advance = overdue or not self._is_full(decodes)
+        return self.cut(ordered, allowance, space, aged_before_ms, must_advance)
 
     def cut(
         self,
@@ -225,6 +227,17 @@ class Pacer:
         if oldest.due_ms < aged_before_ms and its_turn:
             ordered.sort(key=lambda prompt: prompt is not oldest)
         return ordered
+
+    def _is_full(self, decodes: Decodes) -> bool:
+        """Whether the streams leave no time for the least chunk, where a single one would.
+
+        Prompts then wait for streams to end. Each that started would make every step longer, until
+        the margin for error was gone and all the streams were uneven.
+        """
+        step_time, gap_ms = self.step_time, self.gap_ms
+        left_ms = gap_ms * headroom(self.timer.error) - least_prefill_ms(step_time, gap_ms)
+        beside_ms = step_time.beside_prefill_ms(decodes.requests, decodes.context_tokens)
+        return decodes.requests > 1 and step_time.beside_prefill_ms(1, 0) <= left_ms < beside_ms
 
     def _beside_prefill_ms(self, decodes: Decodes) -> float:
         return self.step_time.beside_prefill_ms(

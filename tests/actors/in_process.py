@@ -20,7 +20,7 @@ from actors.links import transports
 from actors.links.link import Endpoint
 from actors.messages import Abort, Began, Disconnect, Drain, EngineReady, Output, Reported, Run
 from actors.worker import actor as worker_actor
-from scheduler.admission.bounds import QueueLimits
+from scheduler.admission.queue.bounds import QueueLimits
 from tests.scheduler.support import report
 
 HARMFUL = b"harmful"

@@ -6,7 +6,7 @@ import pytest
 
 from actors.gateway.accounts import Accounts
 from actors.gateway.caller import Caller
-from scheduler.admission import quotas
+from scheduler.admission.queue import quotas
 from scheduler.messages import Quota
 from tests.actors.in_process import HARMFUL, InProcessCluster, in_a_loop, until
 

@@ -4,15 +4,15 @@ import random
 from dataclasses import replace
 
 from cluster.planning.profiles import A100_40, H100
-from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
-from scheduler.admission.lag import Lag
+from scheduler.admission.fleet.lag import Lag
+from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import Placement, Report, Ticket
-from scheduler.simulation.faults.queue_invariants import CheckedAdmission
 from scheduler.simulation.workload import Profile, Request, Workload
 from scheduler.step_time import StepTime
 from scheduler.targets import Targets
 from scheduler.worker.pacer import Pacer
+from tests.scheduler.faults.queue_invariants import CheckedAdmission
 
 SPAN = 128
 # About what two cores make of a 135M model.

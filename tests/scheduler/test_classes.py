@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.admission.bounds import QueueLimits
+from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import BestEffortLoad
 from scheduler.simulation.capacity import Scenario, Trial
 from scheduler.simulation.cluster import Paceline

@@ -6,11 +6,11 @@ import msgspec
 import pytest
 
 from cluster.planning.profiles import A100_40, H100
-from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission
-from scheduler.admission.lag import Lag
-from scheduler.admission.prefix_index import PrefixIndex
-from scheduler.messages import Placement, Reason, Report
+from scheduler.admission.fleet.lag import Lag
+from scheduler.admission.fleet.prefix_index import PrefixIndex
+from scheduler.admission.queue.bounds import QueueLimits
+from scheduler.messages import AdapterLoad, Placement, Reason, Report
 from scheduler.targets import Targets
 from tests.scheduler.support import CPU, SPAN, admission_over, no_room, placed, report, ticket
 
@@ -217,11 +217,14 @@ def test_tenants_share_by_tokens():
     assert first["large"] == pytest.approx(10, abs=1)
 
 
-def test_a_request_that_always_loses_is_placed_once_it_has_aged():
+@pytest.mark.parametrize(("room_at_ms", "winner"), [(4900, "urgent"), (5100, "patient")])
+def test_a_request_that_always_loses_goes_first_once_it_has_used_half_its_wait(room_at_ms, winner):
     admission = admission_over(limits=QueueLimits(wait_ms=10_000), a=no_room())
-    admission.submit(ticket(1, priority=9), 0)
-    assert admission.decide(4900) == []
-    assert placed(admission.decide(5100)) == {"1": "a"}
+    admission.submit(ticket("patient", priority=9), 0)
+    admission.submit(ticket("urgent"), 4800)
+    assert admission.decide(4800) == []
+    admission.report("a", report(sequence=2, running=3, decodes=3, max_sequences=4), room_at_ms)
+    assert placed(admission.decide(room_at_ms)) == {winner: "a"}
 
 
 def test_a_prompt_that_no_replica_could_hold_is_refused_for_good():
@@ -268,7 +271,7 @@ def test_tenants_are_bounded_and_forgotten_with_their_last_request():
 def test_the_wait_is_bounded_to_suit_the_devices(replicas, wait_s, reason):
     admission = admission_over(**replicas)
     submit_all(admission, [ticket(1), ticket(2)])
-    assert len(placed(admission.decide(1000 * wait_s - 100))) == len(replicas)
+    assert admission.decide(1000 * wait_s - 100) == []
     refusal = admission.decide(1000 * wait_s + 1)[-1]
     assert (refusal.ticket_id, refusal.reason) == ("2", reason)
     assert refusal.retry_after_s > 1
@@ -354,14 +357,14 @@ def test_a_short_prompt_avoids_a_replica_whose_long_prompt_has_little_slack():
     assert (chosen(60_000), chosen(14_000)) == ("long", "busy")
 
 
-def test_a_replica_is_cleared_for_a_prompt_that_fits_nowhere_until_it_leaves_the_queue():
+def test_a_prompt_that_fits_nowhere_holds_the_roomiest_replica_until_it_leaves_the_queue():
     def chosen(name, now_ms):
-        admission.submit(ticket(name, 100), now_ms)
+        admission.submit(ticket(name, 100, priority=1), now_ms)
         return placed(admission.decide(now_ms))[name]
 
     admission = admission_over(
-        roomier=report(running=5, decodes=5, free_blocks=5000),
-        fuller=report(running=5, decodes=5, free_blocks=3000),
+        roomier=report(running=50, decodes=50, free_blocks=5000),
+        fuller=report(running=50, decodes=50, free_blocks=3000),
     )
     admission.submit(ticket("large", 100_000), 0)
     assert admission.decide(0) == []
@@ -370,9 +373,18 @@ def test_a_replica_is_cleared_for_a_prompt_that_fits_nowhere_until_it_leaves_the
     assert chosen("afterwards", 40) == "roomier"
 
 
-@pytest.mark.parametrize(("queued", "forced_in"), [(3, 3), (40, 1)])
-def test_aged_requests_are_all_forced_in_unless_the_queue_shows_overload(queued, forced_in):
-    admission = admission_over(limits=QueueLimits(wait_ms=10_000), a=no_room())
-    submit_all(admission, [ticket(n, 4000) for n in range(queued)])
-    decisions = [d for now_ms in range(5000, 9900, 100) for d in admission.decide(now_ms)]
-    assert len(placed(decisions)) == forced_in
+def test_a_later_request_starts_beside_a_hold_that_it_does_not_delay():
+    holding = report(running=2, decodes=2, adapters=AdapterLoad(2, [1, 2], [1, 2], 100.0))
+    admission = admission_over(Targets(ttft_ms=60_000), a=holding)
+    for name, adapter in ("third", 3), ("busiest", 1), ("least busy", 2), ("base", 0):
+        admission.submit(ticket(name, 100, adapter=adapter), adapter != 3)
+    assert set(placed(admission.decide(1))) == {"busiest", "base"}
+
+
+@pytest.mark.parametrize(("queued", "moved_up"), [(3, 3), (1000, 1)])
+def test_the_longer_the_queue_the_fewer_of_the_overdue_move_up(queued, moved_up):
+    admission = admission_over(a=no_room())
+    submit_all(admission, [ticket(n, 100, waited_ms=11_000) for n in range(queued)])
+    assert [d for now_ms in range(0, 300, 20) for d in admission.decide(now_ms)] == []
+    admission.submit(ticket("on time", 100), 300)
+    assert drain(admission, 300).index("on time") == moved_up

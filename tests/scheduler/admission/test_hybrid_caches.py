@@ -2,7 +2,7 @@
 
 import random
 
-from scheduler.admission.prefix_index import PrefixIndex
+from scheduler.admission.fleet.prefix_index import PrefixIndex
 from scheduler.kv_layout import KVGroups, KVLayout
 from tests.scheduler.support import admission_over, placed, report, ticket
 

@@ -6,16 +6,17 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.admission import bounds
-from scheduler.admission.bounds import QueueLimits
-from scheduler.admission.dispatch import Dispatcher
-from scheduler.admission.promises import Promises
+from scheduler.admission.fleet.in_flight import InFlight
+from scheduler.admission.placement import offers
+from scheduler.admission.placement.backfill import Backfill
+from scheduler.admission.queue import bounds
+from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import Reason, Usage
 from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Paceline
-from scheduler.simulation.faults.invariants import BrokenInvariantError
 from scheduler.simulation.workload import Request, Workload
 from scheduler.targets import Targets
+from tests.scheduler.faults.invariants import BrokenInvariantError
 from tests.scheduler.support import SPAN, checked_admission, no_room, placed, report, ticket
 
 SMALL_CACHE = {"total_blocks": 1000, "free_blocks": 1000}
@@ -51,45 +52,41 @@ def test_a_new_request_does_not_take_the_slot_that_a_more_urgent_one_waits_for(s
     assert placed(decide_until(admission, now_ms, 2100)) == {"urgent": "a"}
 
 
-def test_room_that_is_kept_from_a_late_request_goes_to_no_less_urgent_one():
+def test_room_goes_to_a_late_request_before_a_less_urgent_one_that_is_on_time():
     admission = checked_admission(a=with_slots(3))
-    admission.submit(ticket("on time", 100, priority=-5), 0)
-    assert placed(admission.decide(0)) == {"on time": "a"}
-    admission.report("a", with_slots(3, sequence=2, received=["on time"]), 50)
     admission.submit(ticket("late", 100, priority=-5, waited_ms=5000), 50)
     admission.submit(ticket("new", 100, priority=9), 50)
     assert placed(decide_until(admission, 50, 2000)) == {"late": "a"}
 
 
-def being_cleared():
-    """Its one replica has no free slot, and is closed for a large prompt that is late."""
+def held_for_a_large_prompt():
+    """Its one replica has no free slot, and is held for a large prompt that is long overdue."""
     admission = checked_admission(a=with_slots(4, **SMALL_CACHE))
     admission.submit(ticket("large", 8000, gateway="its", waited_ms=20_000), 0)
     assert decide_until(admission, 0, 100) == []
-    assert admission.replicas()[0].being_cleared
     return admission
 
 
-def test_a_prompt_for_which_a_replica_is_cleared_still_follows_a_more_urgent_request():
-    admission = being_cleared()
+def test_a_prompt_that_holds_a_replica_still_follows_a_more_urgent_request():
+    admission = held_for_a_large_prompt()
     admission.submit(ticket("urgent", 100, priority=-5), 100)
     admission.report("a", with_slots(3, sequence=2, **SMALL_CACHE), 100)
     assert placed(admission.decide(100)) == {"urgent": "a"}
 
 
 def test_a_replica_is_not_kept_for_a_prompt_whose_gateway_cannot_reach_it():
-    admission = being_cleared()
+    admission = held_for_a_large_prompt()
     admission.cut_off("its", ["a"])
     admission.submit(ticket("other", 100), 100)
     admission.report("a", with_slots(0, sequence=2, **SMALL_CACHE), 100)
     assert placed(decide_until(admission, 100, 3000)) == {"other": "a"}
 
 
-def test_a_small_request_gets_room_that_many_large_ones_before_it_cannot_use():
+def test_room_that_large_late_requests_cannot_use_goes_only_to_a_small_one_that_is_on_time():
     admission = checked_admission(a=report(running=5, decodes=5, free_blocks=300))
-    submit_all(admission, [ticket(n, 9000, waited_ms=9000) for n in range(40)])
-    admission.submit(ticket("small", 100, waited_ms=5000), 0)
-    assert placed(decide_until(admission, 0, 3000)) == {"small": "a"}
+    submit_all(admission, [ticket(n, 9000, waited_ms=5000) for n in range(40)])
+    submit_all(admission, [ticket("late", 100, waited_ms=4000), ticket("on time", 100)])
+    assert placed(decide_until(admission, 0, 3000)) == {"on time": "a"}
 
 
 def queue_full_of_tokens():
@@ -134,7 +131,7 @@ def test_the_rest_of_an_accepted_request_is_neither_refused_nor_counted_against_
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 4])
-def test_a_replica_is_cleared_for_each_prompt_that_needs_nearly_a_whole_cache(replicas):
+def test_a_replica_is_held_for_each_prompt_that_needs_nearly_a_whole_cache(replicas):
     device = replace(H100, total_blocks=6000)
     small = [Request(n * 250.0 / replicas, 1000, 400) for n in range(400 * replicas)]
     large = [Request(10_000.0 + n, int(0.92 * device.kv_tokens), 20) for n in range(4)]
@@ -191,7 +188,7 @@ def test_tenants_share_by_weight_and_output_counts_as_well_as_prompts():
 
 def push_out_one_first(ticket, queue, *rest, make_room=bounds.make_room):
     if refused := make_room(ticket, queue, *rest):
-        queue.remove(next(iter(queue)))
+        queue.remove(next(iter(queue)), 0)
     return refused
 
 
@@ -199,16 +196,16 @@ def push_out_one_first(ticket, queue, *rest, make_room=bounds.make_room):
     ("owner", "name", "bug", "scenario", "invariant"),
     [
         (
-            Dispatcher,
-            "_takes_kept_room",
-            lambda _, waiter, offer, now_ms: offer.fullness > 0.9,
+            offers,
+            "_fullness",
+            lambda *arguments, fullness=offers._fullness: fullness(*arguments) + 0.1,
             test_a_slot_that_comes_free_goes_at_once_to_a_late_request,
             "never left idle",
         ),
         (
-            Dispatcher,
-            "_is_outranked",
-            lambda *_: False,
+            Backfill,
+            "_take_turns",
+            lambda backfill, now_ms, before=None, take=Backfill._take_turns: take(backfill, now_ms),
             lambda: test_a_new_request_does_not_take_the_slot_that_a_more_urgent_one_waits_for(1),
             "order of priority",
         ),
@@ -227,8 +224,8 @@ def push_out_one_first(ticket, queue, *rest, make_room=bounds.make_room):
             "within its target",
         ),
         (
-            Promises,
-            "make",
+            InFlight,
+            "add",
             lambda *_: None,
             lambda: test_the_same_prompt_twice_on_one_replica_is_charged_once(),
             "in flight",

@@ -1,4 +1,4 @@
-from scheduler.admission.bounds import QueueLimits
+from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import Debt, Quota, Reason, Usage
 from tests.scheduler.support import admission_over, no_room, report, ticket
 

@@ -1,6 +1,6 @@
 """A request with many streams is accepted whole, or refused before any of it has run."""
 
-from scheduler.admission import refusals
+from scheduler.admission.queue import refusals
 from scheduler.gateway.failover import Failover
 from scheduler.gateway.groups import Worker
 from scheduler.gateway.streams import EndInError, Siblings, StartRun, SubmitTicket

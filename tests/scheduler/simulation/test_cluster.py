@@ -13,6 +13,7 @@ from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Request, Workload
 from scheduler.targets import Targets
+from scheduler.worker.pacer import Pacer
 from tests.scheduler.support import CPU, conversations
 
 SMALL = replace(H100, total_blocks=4000)
@@ -120,3 +121,17 @@ def test_every_peer_serves_a_light_load_well_and_repeats_from_its_seed(router):
 def test_the_cache_aware_router_gives_a_tie_to_its_first_replica_as_the_real_one_does():
     options = [Option(replica, 3, 0, 0, 0, 100, 1.0) for replica in (2, 0, 1)]
     assert ROUTERS["cache-aware"](options, None).replica == 0
+
+
+@pytest.mark.parametrize("keeps_the_margin", [True, False])
+def test_overload_on_an_unsteady_device_makes_prompts_wait_and_keeps_the_pace(
+    monkeypatch, keeps_the_margin
+):
+    if not keeps_the_margin:
+        monkeypatch.setattr(Pacer, "_is_full", lambda *_: False)
+    workload = Workload([Request(250.0 * n, 20, 60) for n in range(200)])
+    scenario = Scenario(workload, [replace(CPU, step_noise=0.1)], Targets(350, 3500))
+    jobs = scenario.run(Paceline(), workload.rate_rps).jobs
+    assert sum(job.first_token_ms > job.deadline_ms for job in jobs) > 20
+    uneven = sum(job.slow_gaps > 0 for job in jobs)
+    assert uneven <= 2 if keeps_the_margin else uneven > 20, uneven

@@ -146,10 +146,11 @@ def test_prefill_advances_when_the_target_cannot_be_met_and_the_report_says_so()
     assert Reporter(pacer, "", 1000, 64).report(STREAMS, prompts, 500, 0).missing_gap
 
 
-def test_on_a_slow_device_even_the_least_chunk_keeps_within_the_gap():
+def test_streams_that_fill_the_gap_make_a_prompt_wait_until_it_has_aged():
     pacer, streams = exact_pacer(CPU, gap_ms=200), Decodes(16, 400, 100)
     pacer.timer.error = 0.15
-    chunks = pacer.plan(streams, ROOMY, [prompt("a", 600)], 0)
+    assert pacer.plan(streams, ROOMY, [prompt("a", 600, due_ms=0)], 1000) == []
+    chunks = pacer.plan(streams, ROOMY, [prompt("a", 600, due_ms=0)], 60_000)
     assert chunks and CPU.step_time.step_ms(step_shape(streams, chunks)) <= 200
 
 

@@ -2,12 +2,12 @@
 
 from collections import OrderedDict
 
-from scheduler.admission.ledger import Replica
-from scheduler.admission.prefix_index import PrefixIndex
-from scheduler.messages import Ticket
+from scheduler.admission.fleet.forecast import Charge
+from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.prefix_index import PrefixIndex
 
 
-class Promises:
+class InFlight:
     """Holds, for each replica, the keys that each prompt placed there should add, and by when."""
 
     def __init__(self, index: PrefixIndex, span_tokens: int) -> None:
@@ -15,10 +15,12 @@ class Promises:
         self._span_tokens = span_tokens
         self._open: dict[Replica, OrderedDict[str, tuple[float, list[int]]]] = {}
 
-    def make(self, replica: Replica, ticket: Ticket, cached_tokens: int, until_ms: float) -> None:
-        keys, report = ticket.prefix_keys, replica.report
+    def add(self, replica: Replica, charge: Charge) -> None:
+        ticket, report, keys = charge.ticket, replica.report, charge.ticket.prefix_keys
         if not keys or not report.caches_prefixes:
             return
+        cached_tokens = ticket.prompt_tokens - charge.new_tokens
+        until_ms = max(charge.due_ms, charge.expires_ms + charge.work_ms)
         first, last = cached_tokens // self._span_tokens, len(keys) - 1
         if report.kv_layout and report.kv_layout.has_checkpoints:
             # Such a cache is sure of only one checkpoint: at the last block edge in the prompt.

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from scheduler.admission.core import Admission
 from scheduler.messages import Grant, Placement, Refusal, Report, Ticket
-from scheduler.simulation.faults.network import Network, Process, SimulatedLink
 from scheduler.tuning import TUNING
+from tests.scheduler.faults.network import Network, Process, SimulatedLink
 
 RETRY_MS = 200.0
 # Real links neither lose nor repeat a message. Reports and grants are meant to survive that anyway.

@@ -3,23 +3,21 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from scheduler.messages import Report
+from scheduler.messages import Report, Ticket
 from scheduler.step_budget import headroom, least_prefill_ms, prefill_share, step_limit_ms
 from scheduler.targets import QUIET_STEPS_PER_GAP
-from scheduler.tuning import TUNING
+from scheduler.tuning import Tuning
 
 
 class Charge(NamedTuple):
     """A placement that the replica has not yet confirmed in a report."""
 
+    ticket: Ticket
     expires_ms: float
     due_ms: float
     work_ms: float
     new_tokens: int
-    prompt_tokens: int
     blocks: int
-    service_class: str
-    adapter: int = 0
 
 
 class Effect(NamedTuple):
@@ -40,6 +38,7 @@ class ReplicaForecast:
     """
 
     __slots__ = (
+        "_tuning",
         "beside_ms",
         "ceiling_ms",
         "decode_ms",
@@ -50,7 +49,6 @@ class ReplicaForecast:
         "requests",
         "share",
         "step_ms",
-        "unused_blocks",
         "work_ms",
     )
 
@@ -61,17 +59,17 @@ class ReplicaForecast:
         charges: Collection[Charge],
         gap_ms: float,
         now_ms: float,
+        tuning: Tuning,
     ) -> None:
+        self._tuning = tuning
         self.requests = report.running + len(charges)
         self.free_blocks = report.free_blocks - report.reserved_blocks - report.backlog_blocks
         context_tokens = report.context_tokens + report.backlog_tokens
         prompts = [(reported_ms + due_in, work) for due_in, work in report.backlog]
         for charge in charges:
             self.free_blocks -= charge.blocks
-            context_tokens += charge.prompt_tokens
+            context_tokens += charge.ticket.prompt_tokens
             prompts.append((charge.due_ms, charge.work_ms))
-        self.unused_blocks = self.free_blocks
-        """Those of the `free_blocks` that can be had without preempting best-effort work."""
         if load := report.best_effort:
             self.free_blocks += min(load.held_blocks, report.total_blocks - report.free_blocks)
         self._size_steps(report, context_tokens, gap_ms)
@@ -81,7 +79,7 @@ class ReplicaForecast:
         step_time = report.step_time
         self.decode_ms = step_time.decode_step_ms(self.requests, context_tokens)
         """The time of a step without prefill, once every prompt has become a stream."""
-        self.ceiling_ms = TUNING.decode_share_of_gap * gap_ms
+        self.ceiling_ms = self._tuning.decode_share_of_gap * gap_ms
         """The most that `decode_ms` may grow to."""
         if self.ceiling_ms < step_time.quiet_ms:
             # Not even one stream meets the target, so there is no sense in rationing them by it.
@@ -119,19 +117,21 @@ class ReplicaForecast:
 
     def effect_on_backlog(self, due_ms: float, takes_ms: float, now_ms: float) -> Effect:
         starts_in_ms = harm = tightest = 0.0
-        power = TUNING.risk_power
+        tuning = self._tuning
         for other_due_ms, done_in_ms in self.on_time:
             if other_due_ms <= due_ms:
                 starts_in_ms = done_in_ms
             elif (left_ms := other_due_ms - now_ms) > 0:
                 before, after = done_in_ms / left_ms, (done_in_ms + takes_ms) / left_ms
-                harm += after**power - before**power if after < 1 else TUNING.broken_deadline_cost
-                if after < 1:
-                    # A long prompt is overtaken hundreds of times. Each must pay for its part of
-                    # the slack, or the last would find none left.
-                    seconds = min(done_in_ms / 1000, TUNING.most_slack_seconds)
-                    harm += TUNING.slack_cost * seconds * (after - before) / (1 - before)
                 tightest = max(tightest, after)
+                if after >= 1:
+                    harm += tuning.broken_deadline_cost
+                    continue
+                harm += after**tuning.risk_power - before**tuning.risk_power
+                # A long prompt is overtaken hundreds of times. Each must pay for its part of the
+                # slack, or the last would find none left.
+                seconds = min(done_in_ms / 1000, tuning.most_slack_seconds)
+                harm += tuning.slack_cost * seconds * (after - before) / (1 - before)
         return Effect(starts_in_ms, harm, tightest)
 
     def late_start_ms(self, due_ms: float, takes_ms: float, now_ms: float) -> float:
@@ -139,6 +139,6 @@ class ReplicaForecast:
         starts_in_ms = sum([ms for other_due_ms, ms in self.late if other_due_ms <= due_ms])
         if self.on_time:
             slack_ms = min([due - now_ms - done_in_ms for due, done_in_ms in self.on_time])
-            if starts_in_ms + takes_ms > TUNING.slack_lent * slack_ms:
+            if starts_in_ms + takes_ms > self._tuning.slack_lent * slack_ms:
                 starts_in_ms += self.on_time[-1][1]
         return starts_in_ms

@@ -9,21 +9,21 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scheduler.admission.bounds import QueueLimits
-from scheduler.admission.lag import Lag
+from scheduler.admission.fleet.lag import Lag
+from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.gateway.streams import Loss, State, Stream
 from scheduler.simulation.events import Events
-from scheduler.simulation.faults import invariants
-from scheduler.simulation.faults.admission import SimulatedAdmission
-from scheduler.simulation.faults.clients import Client
-from scheduler.simulation.faults.gateway import SimulatedGateway
-from scheduler.simulation.faults.network import LINK_TIMEOUT_MS, Network
-from scheduler.simulation.faults.queue_invariants import CheckedAdmission
-from scheduler.simulation.faults.worker import MortalWorker
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Profile, Workload
 from scheduler.targets import ServiceClass, Targets
+from tests.scheduler.faults import invariants
+from tests.scheduler.faults.admission import SimulatedAdmission
+from tests.scheduler.faults.clients import Client
+from tests.scheduler.faults.gateway import SimulatedGateway
+from tests.scheduler.faults.network import LINK_TIMEOUT_MS, Network
+from tests.scheduler.faults.queue_invariants import CheckedAdmission
+from tests.scheduler.faults.worker import MortalWorker
 
 # A workload may use this class, and `flex`.
 TARGETS = Targets(classes={"agent": ServiceClass(gap_ms=120, ttft_ms=3000)})

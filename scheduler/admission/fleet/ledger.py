@@ -2,37 +2,30 @@
 
 import math
 from collections import Counter
-from typing import NamedTuple
+from dataclasses import replace
 
-from scheduler.admission.forecast import Charge, ReplicaForecast
-from scheduler.admission.lag import usable_ms
-from scheduler.messages import Grant, Report, Ticket
+from scheduler.admission.fleet.forecast import Charge, ReplicaForecast
+from scheduler.admission.fleet.lag import usable_ms
+from scheduler.messages import BestEffortLoad, Grant, Report, Ticket
 from scheduler.reservation import blocks_for, reserved_tokens
+from scheduler.step_budget import best_effort_step_ms
 from scheduler.targets import Targets
-from scheduler.tuning import TUNING
-
-
-class Clearing(NamedTuple):
-    """A waiting prompt's claim on a replica that does not yet have room for it."""
-
-    ticket: Ticket
-    firm: bool
-    """Requests of its own priority must keep off too. Otherwise they only prefer to."""
+from scheduler.tuning import Tuning
 
 
 class Replica:
     """Holds a report and the charges since. A placement is charged at once, so that a burst does
     not herd onto the replica that last looked idle."""
 
-    def __init__(self, id: str, bit: int, now_ms: float) -> None:
+    def __init__(self, id: str, bit: int, tuning: Tuning, now_ms: float) -> None:
         """Call `update` with a first report before anything else."""
         self.id = id
+        self.tuning = tuning
         self.bit = bit
         """The one bit that stands for this replica in the prefix index."""
         self.charges: dict[str, Charge] = {}
         self.best_effort_charges: dict[str, Charge] = {}
         self.wants_snapshot = False
-        self.clearing: Clearing | None = None
         self.granted: Grant | None = None
         self.renew_at_ms = -math.inf
         self._claims: dict[tuple[str, int], float] = {}
@@ -53,9 +46,18 @@ class Replica:
         return min(tokens, report.context_length or tokens)
 
     @property
-    def adapters_in_use(self) -> set[int]:
+    def adapters_in_use(self) -> list[int]:
+        """Those of its requests with a latency target, from the busiest to the least busy."""
         reported = self.report.adapters.in_use if self.report.adapters else ()
-        return {*reported, *[charge.adapter for charge in self.charges.values()]} - {0}
+        placed = [
+            charge.ticket.adapter for charge in self.charges.values() if charge.ticket.adapter
+        ]
+        return [*dict.fromkeys([*reported, *placed])]
+
+    @property
+    def adapter_slots(self) -> int:
+        """A replica without LoRA has one, so that its engine can refuse the request by name."""
+        return self.report.adapters.slots if self.report.adapters else 1
 
     def load_ms_for(self, adapter: int) -> float:
         """0 if the adapter is loaded here, or is about to be."""
@@ -67,8 +69,8 @@ class Replica:
     @property
     def lifetime_ms(self) -> float:
         """How long a grant, or a charge that no report confirms, stays in force."""
-        lifetime_ms = TUNING.lifetime_gaps * self.gap_ms
-        return min(max(lifetime_ms, TUNING.min_lifetime_ms), TUNING.max_lifetime_ms)
+        lifetime_ms = self.tuning.lifetime_gaps * self.gap_ms
+        return min(max(lifetime_ms, self.tuning.min_lifetime_ms), self.tuning.max_lifetime_ms)
 
     @property
     def backlog_tokens(self) -> int:
@@ -91,9 +93,11 @@ class Replica:
             self.best_effort_charges = _unconfirmed(self.best_effort_charges, report, now_ms)
         self._changed()
 
-    def charge(self, ticket: Ticket, charge: Charge, now_ms: float) -> None:
+    def charge(self, charge: Charge, now_ms: float) -> None:
+        ticket = charge.ticket
         if ticket.best_effort:
             self.best_effort_charges[ticket.id] = charge
+            self._best_effort_forecast = None
             return
         self.charges[ticket.id] = charge
         owner, until_ms = (ticket.tenant, ticket.priority), max(charge.due_ms, charge.expires_ms)
@@ -105,8 +109,7 @@ class Replica:
         self._changed()
 
     def refund(self, ticket_id: str) -> None:
-        self.best_effort_charges.pop(ticket_id, None)
-        if self.charges.pop(ticket_id, None):
+        if self.charges.pop(ticket_id, None) or self.best_effort_charges.pop(ticket_id, None):
             self._changed()
 
     def needs(self, ticket: Ticket, cached_tokens: int) -> tuple[int, float]:
@@ -154,25 +157,42 @@ class Replica:
         gap_ms = gap_ms or self.gap_ms
         if (forecast := self._forecasts.get(gap_ms)) is None:
             forecast = self._forecasts[gap_ms] = ReplicaForecast(
-                self.report, self.reported_ms, self.charges.values(), gap_ms, now_ms
+                self.report, self.reported_ms, self.charges.values(), gap_ms, now_ms, self.tuning
             )
         return forecast
+
+    def forecast_for(self, ticket: Ticket, now_ms: float) -> ReplicaForecast:
+        """What a new request would find. Only a best-effort one has such work in its way."""
+        if not ticket.best_effort:
+            return self.forecast(now_ms, self.gap_with(ticket.service_class))
+        if self._best_effort_forecast is None:
+            gap_ms = best_effort_step_ms(self._targets, self.report.step_time)
+            if self.report.running or self.charges:
+                gap_ms = min(gap_ms, self.gap_ms)
+            report = _with_best_effort(self.report, self.tuning.best_effort_spare_blocks)
+            charges = [*self.charges.values(), *self.best_effort_charges.values()]
+            self._best_effort_forecast = ReplicaForecast(
+                report, self.reported_ms, charges, gap_ms, now_ms, self.tuning
+            )
+        return self._best_effort_forecast
 
     def recent_prefill_share(self, now_ms: float) -> float:
         """The prefill placed here lately, as a share of the time that has passed."""
         return (
-            self._recent_work_ms(now_ms) * math.log(2) / (TUNING.load_half_life_gaps * self.gap_ms)
+            self._recent_work_ms(now_ms)
+            * math.log(2)
+            / (self.tuning.load_half_life_gaps * self.gap_ms)
         )
 
     def _recent_work_ms(self, now_ms: float) -> float:
-        half_lives = (now_ms - self.placed_ms) / (TUNING.load_half_life_gaps * self.gap_ms)
+        half_lives = (now_ms - self.placed_ms) / (self.tuning.load_half_life_gaps * self.gap_ms)
         return self._placed_work_ms * 0.5**half_lives
 
     def _changed(self) -> None:
         report, step_time = self.report, self.report.step_time
         if self._targets.classes:
             self._classes = Counter(report.classes)
-            self._classes.update([charge.service_class for charge in self.charges.values()])
+            self._classes.update([charge.ticket.service_class for charge in self.charges.values()])
         self.target_ms = self._targets.tightest_gap(self._classes, step_time)
         """The gap target of the tightest class that has a request here."""
         self.gap_ms = usable_ms(self.target_ms, self._jitter_ms)
@@ -180,11 +200,27 @@ class Replica:
         # A replica reports more often than it is weighed, so its forecast waits until it is needed.
         # Only `load_ms`, a rough figure that ranks replicas for the shortlist, is kept up to date.
         self._forecasts.clear()
+        self._best_effort_forecast: ReplicaForecast | None = None
         requests = report.running + len(self.charges)
         self.load_ms = (
             step_time.decode_step_ms(requests, report.context_tokens)
             + step_time.prefill_token_ms * self.backlog_tokens / 4
         )
+
+
+def _with_best_effort(report: Report, spare_share: float) -> Report:
+    """Counts its best-effort requests like any others, and the blocks that they must leave free."""
+    load = report.best_effort or BestEffortLoad(0, 0, 0, 0, 0.0)
+    spare_blocks = int(spare_share * report.total_blocks)
+    return replace(
+        report,
+        running=report.running + load.running,
+        decodes=report.decodes + load.running,
+        context_tokens=report.context_tokens + load.context_tokens,
+        reserved_blocks=report.reserved_blocks + load.claimed_blocks + spare_blocks,
+        backlog=[*report.backlog, (-math.inf, load.backlog_ms)],
+        best_effort=None,
+    )
 
 
 def _unconfirmed(charges: dict[str, Charge], report: Report, now_ms: float) -> dict[str, Charge]:

@@ -1,21 +1,25 @@
 """Watches admission from outside, and checks that its queue treats every ticket rightly."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from scheduler.admission.bounds import QueueLimits
 from scheduler.admission.core import Admission, ReplicaView
-from scheduler.admission.lag import Lag
-from scheduler.messages import Placement, Reason, Refusal, Ticket
+from scheduler.admission.fleet.lag import Lag
+from scheduler.admission.queue.bounds import QueueLimits
+from scheduler.messages import Placement, Reason, Refusal, Report, Ticket, Usage
 from scheduler.reservation import blocks_for, reserved_tokens
-from scheduler.simulation.faults.invariants import require
 from scheduler.targets import Targets
 from scheduler.tuning import TUNING
+from tests.scheduler.faults.invariants import require
 
 PATROL_MS = 250.0
-# Longer than room is kept for the next on-time request.
 LONGEST_IDLE_MS = 1500.0
+# Beside a queue of up to this length, no request is passed over for longer than this.
+SHORT_QUEUE, STARVED_MS = 64, 45_000.0
+# The most tokens, for its weight, that a tenant gets beyond another that is waiting all the while.
+LONGEST_LEAD = 60_000
 
 
 class _Waiting(NamedTuple):
@@ -32,15 +36,30 @@ class CheckedAdmission(Admission):
         super().__init__(targets, limits, epoch, span_tokens, lag)
         self._span_tokens = span_tokens
         self._own_wait_ms = limits.wait_ms
-        self._waiting: dict[str, _Waiting] = {}
+        self._tickets: dict[str, _Waiting] = {}
         self._unreachable: dict[str, Collection[str]] = {}
         self._room_since_ms: dict[str, float] = {}
-        self._next_patrol_ms = -math.inf
+        self._next_patrol_ms = self._changed_ms = -math.inf
+        self._leads: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._unreported: dict[str, tuple[Report, dict[str, int]]] = {}
+        """Each replica's last report, and the tokens of each ticket placed on it since."""
+
+    def report(self, replica_id: str, report: Report, now_ms: float) -> bool:
+        if changed := super().report(replica_id, report, now_ms):
+            self._changed_ms = now_ms
+        if any(view.report is report for view in self.replicas()):
+            self._unreported[replica_id] = report, {}
+        return changed
+
+    def used(self, usages: Iterable[Usage], now_ms: float) -> None:
+        super().used(usages := list(usages), now_ms)
+        for usage in usages:
+            self._count_service(usage.tenant, usage.tokens / usage.weight, rivals=())
 
     def submit(self, ticket: Ticket, now_ms: float) -> Refusal | None:
         before = self.queued_requests + self.queued_best_effort
         if (refusal := super().submit(ticket, now_ms)) is None:
-            self._waiting[ticket.id] = _Waiting(ticket, now_ms - ticket.waited_ms)
+            self._tickets[ticket.id] = _Waiting(ticket, now_ms - ticket.waited_ms)
         else:
             after = self.queued_requests + self.queued_best_effort
             require(after == before, "nobody is pushed out for nothing")
@@ -48,7 +67,9 @@ class CheckedAdmission(Admission):
         return refusal
 
     def cancel(self, ticket_id: str) -> None:
-        self._waiting.pop(ticket_id, None)
+        self._tickets.pop(ticket_id, None)
+        for _, placed in self._unreported.values():
+            placed.pop(ticket_id, None)
         super().cancel(ticket_id)
 
     def cut_off(self, gateway: str, replica_ids: Collection[str]) -> None:
@@ -56,7 +77,7 @@ class CheckedAdmission(Admission):
         super().cut_off(gateway, replica_ids)
 
     def drop_gateway(self, gateway: str) -> None:
-        self._waiting = {id: w for id, w in self._waiting.items() if w.ticket.gateway != gateway}
+        self._tickets = {id: w for id, w in self._tickets.items() if w.ticket.gateway != gateway}
         self._unreachable.pop(gateway, None)
         super().drop_gateway(gateway)
 
@@ -64,17 +85,20 @@ class CheckedAdmission(Admission):
         decisions = super().decide(now_ms)
         placed = []
         for decision in decisions:
-            waiting = self._waiting.pop(decision.ticket_id)
+            waiting = self._tickets.pop(decision.ticket_id)
             if isinstance(decision, Refusal):
                 self._check_refusal(waiting, decision, now_ms)
             else:
                 placed.append((waiting, decision))
         for index, (waiting, placement) in enumerate(placed):
             self._check_order(waiting, placement, now_ms)
+            self._check_starvation(waiting, now_ms)
+            self._check_shares(waiting.ticket, placement)
+            self._check_room(waiting.ticket, placement)
             for leader, its_placement in placed[:index]:
                 if its_placement.replica_id == placement.replica_id:
                     self._check_sharing(leader.ticket, waiting.ticket, placement)
-        if self._waiting and now_ms >= self._next_patrol_ms:
+        if self._tickets and now_ms >= self._next_patrol_ms:
             self._next_patrol_ms = now_ms + PATROL_MS
             self._check_idle_room(now_ms)
         return decisions
@@ -92,7 +116,7 @@ class CheckedAdmission(Admission):
             used = sum(r.total_blocks - r.free_blocks for r in reports)
             large = all(2 * ticket.prompt_tokens > r.total_blocks * r.block_size for r in reports)
             quiet = 2 * used < sum(report.total_blocks for report in reports)
-            require(not (large and quiet), "a replica is cleared for a large prompt")
+            require(not (large and quiet), "a large prompt holds the blocks that it needs")
 
     def _check_order(self, waiting: _Waiting, placement: Placement, now_ms: float) -> None:
         """The last free slot must not go to a ticket while a more urgent, smaller one waits."""
@@ -100,7 +124,7 @@ class CheckedAdmission(Admission):
         aged_ms = (self._own_wait_ms or TUNING.wait_gaps * placement.gap_ms) / 2
         if ticket.resumed or ticket.best_effort or now_ms - waiting.arrived_ms >= aged_ms:
             return
-        for other, _ in self._waiting.values():
+        for other, _ in self._tickets.values():
             if (
                 other.priority < ticket.priority
                 and other.prompt_tokens <= placement.charged_tokens
@@ -110,6 +134,56 @@ class CheckedAdmission(Admission):
             ):
                 slots = any(view.requests < view.report.max_sequences for view in self.replicas())
                 require(slots, "room is given out in order of priority")
+
+    def _check_starvation(self, placed: _Waiting, now_ms: float) -> None:
+        if len(self._tickets) > SHORT_QUEUE or self._own_wait_ms is not None:
+            return
+        for ticket, arrived_ms in self._tickets.values():
+            if arrived_ms < placed.arrived_ms and self._is_placeable(ticket):
+                waited_ms = now_ms - max(arrived_ms, self._changed_ms)
+                require(waited_ms < STARVED_MS, "no request starves")
+
+    def _check_shares(self, ticket: Ticket, placement: Placement) -> None:
+        """Being on time comes before shares in the order, so this counts late requests."""
+        rivals = {
+            other.tenant
+            for other, _ in self._tickets.values()
+            if placement.due_in_ms < 0
+            and not (ticket.resumed or ticket.best_effort)
+            and other.priority <= ticket.priority
+            and self._is_placeable(other)
+        }
+        self._count_service(ticket.tenant, placement.charged_tokens / ticket.weight, rivals)
+
+    def _count_service(self, tenant: str, served: float, rivals: Collection[str]) -> None:
+        waiting = {ticket.tenant for ticket, _ in self._tickets.values()}
+        for leader, follower in list(self._leads):
+            if follower not in waiting:
+                del self._leads[leader, follower]
+            elif follower == tenant:
+                self._leads[leader, follower] -= served
+        for rival in set(rivals) - {tenant}:
+            self._leads[tenant, rival] += served
+            require(self._leads[tenant, rival] <= LONGEST_LEAD, "tenants get their shares")
+
+    def _is_placeable(self, ticket: Ticket) -> bool:
+        return (
+            not ticket.best_effort
+            and not self._unreachable.get(ticket.gateway)
+            and ticket.prompt_tokens < max(self.lengths().values(), default=0)
+        )
+
+    def _check_room(self, ticket: Ticket, placement: Placement) -> None:
+        if ticket.best_effort:
+            return
+        report, placed = self._unreported[placement.replica_id]
+        placed[ticket.id] = placement.charged_tokens
+        requests = report.running + len(placed)
+        free_blocks = report.free_blocks + (
+            report.best_effort.held_blocks if report.best_effort else 0
+        )
+        fits = requests == 1 or sum(placed.values()) <= free_blocks * report.block_size
+        require(fits and requests <= report.max_sequences, "nothing is reserved twice")
 
     def _check_sharing(self, leader: Ticket, follower: Ticket, placement: Placement) -> None:
         pairs = zip(leader.prefix_keys, follower.prefix_keys, strict=False)
@@ -121,10 +195,14 @@ class CheckedAdmission(Admission):
         before, views = self._room_since_ms, self.replicas()
         # While any replica has prefill, a ticket may rightly wait for that one.
         quiet = not any(view.backlog_tokens for view in views)
+        room = {
+            id: len([*self._with_room_for(ticket, views)])
+            for id, (ticket, _) in self._tickets.items()
+        }
+        # Each ticket that has room nowhere may hold one replica.
+        held = [*room.values()].count(0)
         self._room_since_ms = {
-            id: before.get(id, now_ms)
-            for id, (ticket, _) in self._waiting.items()
-            if quiet and any(self._with_room_for(ticket, views))
+            id: before.get(id, now_ms) for id, replicas in room.items() if quiet and replicas > held
         }
         since_ms = min(self._room_since_ms.values(), default=now_ms)
         require(now_ms - since_ms <= LONGEST_IDLE_MS, "room is never left idle beside a request")
@@ -135,7 +213,7 @@ class CheckedAdmission(Admission):
             tokens = ticket.prompt_tokens + reserved_tokens(report.reserve_ratio, ticket.max_tokens)
             decode_ms = report.step_time.decode_step_ms(view.requests, report.context_tokens)
             if (
-                not (report.draining or view.being_cleared)
+                not (report.draining or ticket.adapter)
                 and view.id not in self._unreachable.get(ticket.gateway, ())
                 and not (ticket.best_effort and (view.requests or view.has_best_effort))
                 and view.requests < report.max_sequences

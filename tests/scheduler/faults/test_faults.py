@@ -1,4 +1,4 @@
-"""`PACELINE_FAULT_SEEDS=1000 pytest tests/scheduler/simulation/test_faults.py` is the long run."""
+"""`PACELINE_FAULT_SEEDS=1000 pytest tests/scheduler/faults/test_faults.py` is the long run."""
 
 import math
 import os
@@ -8,16 +8,16 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import A100_40, H100
-from scheduler.admission import quotas
-from scheduler.admission.ledger import Replica
-from scheduler.admission.prefix_index import PrefixIndex
+from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.prefix_index import PrefixIndex
+from scheduler.admission.queue import quotas
 from scheduler.gateway import fallback
 from scheduler.gateway.failover import Failover
 from scheduler.gateway.groups import Groups
 from scheduler.gateway.streams import Failure, Stream
-from scheduler.simulation.faults.cluster import Faults, FaultyCluster
-from scheduler.simulation.faults.invariants import BrokenInvariantError
 from scheduler.worker.pacer import Pacer
+from tests.scheduler.faults.cluster import Faults, FaultyCluster
+from tests.scheduler.faults.invariants import BrokenInvariantError
 from tests.scheduler.support import conversations
 
 SEEDS = range(int(os.environ.get("PACELINE_FAULT_SEEDS", "8")))
@@ -122,8 +122,10 @@ def accept_any_grant(pacer, grant, now_ms):
     pacer.grant = grant
 
 
-def never_expire(replica, ticket, charge, now_ms):
-    replica.charges[f"{ticket.id}-{now_ms}"] = charge._replace(expires_ms=1e18, work_ms=0, blocks=0)
+def never_expire(replica, charge, now_ms):
+    replica.charges[f"{charge.ticket.id}-{now_ms}"] = charge._replace(
+        expires_ms=1e18, work_ms=0, blocks=0
+    )
 
 
 def never_evict(index, bit, added, evicted, change=PrefixIndex._change):

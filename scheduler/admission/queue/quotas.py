@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from scheduler.admission import refusals
+from scheduler.admission.queue import refusals
 from scheduler.messages import Debt, Quota, Refusal, Ticket
 
 MINUTE_MS = 60_000

@@ -5,14 +5,15 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from scheduler.admission.lag import Lag
-from scheduler.admission.ledger import Replica
-from scheduler.admission.prefix_index import Match, PrefixIndex
-from scheduler.admission.promises import Promises
+from scheduler.admission.fleet.forecast import Charge
+from scheduler.admission.fleet.in_flight import InFlight
+from scheduler.admission.fleet.lag import Lag
+from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.prefix_index import Match, PrefixIndex
 from scheduler.messages import Report, Ticket
 from scheduler.step_time import StepTime
 from scheduler.targets import Targets, yardstick_ms
-from scheduler.tuning import TUNING
+from scheduler.tuning import Tuning
 
 ANY_REPLICA = -1
 
@@ -24,6 +25,8 @@ class Pool:
     replicas: list[Replica]
     fastest: StepTime
     """The device that sets deadlines, so that they do not depend on where a request lands."""
+    usual_gap_ms: float
+    """Its default gap, by which waits and prices scale with the devices' speed."""
     least_kv_tokens: int
     most_kv_tokens: int
 
@@ -31,20 +34,20 @@ class Pool:
     def of(cls, replicas: list[Replica]) -> "Pool":
         fastest = min((replica.report.step_time for replica in replicas), key=yardstick_ms)
         kv_tokens = [replica.kv_tokens for replica in replicas]
-        return cls(replicas, fastest, min(kv_tokens), max(kv_tokens))
-
-    def needs_a_whole_replica(self, ticket: Ticket) -> bool:
-        return ticket.prompt_tokens >= TUNING.whole_replica_share * self.most_kv_tokens
+        return cls(replicas, fastest, Targets().gap_for(fastest), min(kv_tokens), max(kv_tokens))
 
 
 class Fleet:
     """Holds every replica that has reported, its cached prefixes, and the latency targets."""
 
-    def __init__(self, targets: Targets, lag: Lag, prefix_keys: int, span_tokens: int) -> None:
+    def __init__(
+        self, targets: Targets, lag: Lag, prefix_keys: int, span_tokens: int, tuning: Tuning
+    ) -> None:
         self.targets = targets
+        self.tuning = tuning
         self.lag = lag
         self.prefixes = PrefixIndex(prefix_keys)
-        self.promises = Promises(self.prefixes, span_tokens)
+        self._in_flight = InFlight(self.prefixes, span_tokens)
         self.pools: dict[str, Pool] = {}
         self.serving_since_ms = -math.inf
         """When a replica last came that holds longer prompts than any other, or was the first."""
@@ -59,6 +62,10 @@ class Fleet:
 
     def __getitem__(self, replica_id: str) -> Replica:
         return self._replicas[replica_id]
+
+    @property
+    def usual_gap_ms(self) -> float:
+        return max((pool.usual_gap_ms for pool in self.pools.values()), default=0.0)
 
     def serving(self) -> list[Replica]:
         return [replica for pool in self.pools.values() for replica in pool.replicas]
@@ -78,6 +85,17 @@ class Fleet:
         waits = not longest or (ticket.fits_fleet and ticket.prompt_tokens >= longest)
         return None if waits else pool
 
+    def barred(self, ticket: Ticket) -> int:
+        """The bits of its model's replicas that a ticket cannot use."""
+        pool, cut_off = self.pools[ticket.model], self._cut_off.get(ticket.gateway, ())
+        if ticket.prompt_tokens < pool.least_kv_tokens and not cut_off:
+            return 0
+        return sum(
+            replica.bit
+            for replica in pool.replicas
+            if ticket.prompt_tokens >= replica.kv_tokens or replica.id in cut_off
+        )
+
     def cached_tokens(
         self, ticket: Ticket, matches: Sequence[Match], bits: int = ANY_REPLICA
     ) -> int:
@@ -88,15 +106,22 @@ class Fleet:
                 return min(spans * self._span_tokens, ticket.prompt_tokens - 1)
         return ticket.cached_tokens
 
-    def class_used(self, service_class: str, now_ms: float) -> None:
-        if self.targets.classes:
-            self._used_ms[service_class] = now_ms
+    def charge(self, replica: Replica, charge: Charge, now_ms: float) -> None:
+        replica.charge(charge, now_ms)
+        self._in_flight.add(replica, charge)
+        if self.targets.classes and not charge.ticket.best_effort:
+            self._used_ms[charge.ticket.service_class] = now_ms
+
+    def refund(self, ticket_id: str) -> None:
+        for replica in self:
+            replica.refund(ticket_id)
+            self._in_flight.cancel(replica, ticket_id)
 
     def tightness(self, service_class: str, pool: Pool, now_ms: float) -> float:
         """The share by which a class's gap is shorter than that of the loosest class in use."""
         if not self._used_ms:
             return 0.0
-        in_use = [n for n, ms in self._used_ms.items() if now_ms - ms < TUNING.class_memory_ms]
+        in_use = [n for n, ms in self._used_ms.items() if now_ms - ms < self.tuning.class_memory_ms]
         gaps_ms = [self.targets.of(name).gap_for(pool.fastest) for name in (service_class, *in_use)]
         return 1 - gaps_ms[0] / max(gaps_ms)
 
@@ -124,7 +149,9 @@ class Fleet:
         """Takes in a report, and says whether it changed which replicas are serving."""
         replica = self._replicas.get(replica_id)
         if replica is None:
-            replica = self._replicas[replica_id] = Replica(replica_id, self._unused_bit(), now_ms)
+            replica = self._replicas[replica_id] = Replica(
+                replica_id, self._unused_bit(), self.tuning, now_ms
+            )
             changed = missed = True
         elif report.sequence <= replica.report.sequence:
             return False
@@ -143,7 +170,7 @@ class Fleet:
             self.prefixes.holds_checkpoints(replica.bit)
         if report.keys_added or report.keys_evicted:
             self.prefixes.update(replica.bit, report.keys_added, report.keys_evicted)
-        self.promises.settle(replica, now_ms)
+        self._in_flight.settle(replica, now_ms)
         if changed:
             if all(pool.most_kv_tokens < replica.kv_tokens for pool in self.pools.values()):
                 self.serving_since_ms = now_ms
@@ -153,7 +180,7 @@ class Fleet:
     def remove(self, replica_id: str) -> None:
         if replica := self._replicas.pop(replica_id, None):
             self.prefixes.forget(replica.bit)
-            self.promises.forget(replica)
+            self._in_flight.forget(replica)
             self.regroup()
 
     def regroup(self) -> None:

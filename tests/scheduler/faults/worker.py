@@ -6,14 +6,14 @@ from typing import Protocol
 
 from scheduler.gateway.streams import Loss
 from scheduler.messages import Placement, Report
-from scheduler.simulation.faults.admission import SimulatedAdmission, SimulatedAdmissionLink
-from scheduler.simulation.faults.clients import Client, next_token
-from scheduler.simulation.faults.invariants import check_step, require
-from scheduler.simulation.faults.network import HELD_UP_MS, Network, Process, SimulatedLink
 from scheduler.simulation.job import Job
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.worker import SimulatedWorker
 from scheduler.worker.quarantine import Quarantine
+from tests.scheduler.faults.admission import SimulatedAdmission, SimulatedAdmissionLink
+from tests.scheduler.faults.clients import Client, next_token
+from tests.scheduler.faults.invariants import check_step, require
+from tests.scheduler.faults.network import HELD_UP_MS, Network, Process, SimulatedLink
 
 # A gateway allows four tries without a token. It cannot count those whose link broke as they began.
 MOST_TRIES = 8

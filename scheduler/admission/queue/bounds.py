@@ -4,12 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from scheduler.admission import refusals
-from scheduler.admission.fleet import Fleet
-from scheduler.admission.queue import Queue, Tenant, Waiter
+from scheduler.admission.fleet.replicas import Fleet
+from scheduler.admission.queue import refusals
+from scheduler.admission.queue.shares import Shares, Tenant, Waiter
 from scheduler.messages import Refusal, Ticket
-from scheduler.targets import Targets
-from scheduler.tuning import TUNING
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +22,7 @@ class QueueLimits:
     """The most keys that the prefix index holds for one replica."""
 
 
-def make_room(ticket: Ticket, queue: Queue, limits: QueueLimits, now_ms: float) -> list[Refusal]:
+def make_room(ticket: Ticket, queue: Shares, limits: QueueLimits, now_ms: float) -> list[Refusal]:
     """Refuses either the new ticket alone, or the waiters that must give way for it to fit."""
     tenants = len(queue.tenants) + (ticket.tenant not in queue.tenants)
     if tenants > limits.tenants:
@@ -52,10 +50,10 @@ def make_room(ticket: Ticket, queue: Queue, limits: QueueLimits, now_ms: float) 
 
 def _push_out(
     ticket: Ticket,
-    queue: Queue,
+    queue: Shares,
     limit: int,
     size: Callable[[Ticket], int],
-    use: Callable[[Queue | Tenant], int],
+    use: Callable[[Shares | Tenant], int],
     victims: dict[Waiter, None],
 ) -> bool:
     """Adds to `victims` until the ticket fits one of the limits, and says whether it then does.
@@ -89,8 +87,8 @@ def usual_wait_ms(fleet: Fleet, limits: QueueLimits) -> float:
     if limits.wait_ms is not None:
         return limits.wait_ms
     if not fleet.pools:
-        return TUNING.outage_wait_ms
-    return TUNING.wait_gaps * max(Targets().gap_for(pool.fastest) for pool in fleet.pools.values())
+        return fleet.tuning.outage_wait_ms
+    return fleet.tuning.wait_gaps * fleet.usual_gap_ms
 
 
 def wait_limit_ms(waiter: Waiter, fleet: Fleet, limits: QueueLimits) -> float:
@@ -101,9 +99,12 @@ def wait_limit_ms(waiter: Waiter, fleet: Fleet, limits: QueueLimits) -> float:
     ticket, pool = waiter.ticket, fleet.pool_for(waiter.ticket)
     targets = fleet.targets.of(ticket.service_class)
     if pool is None:
-        return max(limit_ms, 2 * targets.ttft_ms, TUNING.outage_wait_ms)
+        return max(limit_ms, 2 * targets.ttft_ms, fleet.tuning.outage_wait_ms)
     limit_ms = max(limit_ms, 2 * targets.first_token_ms(pool.fastest, ticket.prompt_tokens))
-    if pool.needs_a_whole_replica(ticket):
-        limit_ms = max(limit_ms, TUNING.outage_wait_ms)
+    if 2 * ticket.prompt_tokens >= pool.most_kv_tokens:
+        # It needs a replica almost to itself, whose streams must end first.
+        limit_ms = max(limit_ms, fleet.tuning.outage_wait_ms)
     # A request that sat out an outage should not be refused just as the outage ends.
-    return limit_ms + min(max(fleet.serving_since_ms - waiter.arrived_ms, 0), TUNING.outage_wait_ms)
+    return limit_ms + min(
+        max(fleet.serving_since_ms - waiter.arrived_ms, 0), fleet.tuning.outage_wait_ms
+    )

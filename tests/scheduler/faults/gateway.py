@@ -10,13 +10,13 @@ from scheduler.gateway.jitter import JitterMeter
 from scheduler.gateway.streams import Loss
 from scheduler.messages import Placement, Quota, Refusal
 from scheduler.simulation.cluster import ticket_for
-from scheduler.simulation.faults.admission import SimulatedAdmission, SimulatedAdmissionLink
-from scheduler.simulation.faults.clients import Client
-from scheduler.simulation.faults.invariants import require
-from scheduler.simulation.faults.network import Network, SimulatedLink
-from scheduler.simulation.faults.worker import MortalWorker, Try
 from scheduler.simulation.workload import Profile
 from scheduler.tuning import TUNING
+from tests.scheduler.faults.admission import SimulatedAdmission, SimulatedAdmissionLink
+from tests.scheduler.faults.clients import Client
+from tests.scheduler.faults.invariants import require
+from tests.scheduler.faults.network import Network, SimulatedLink
+from tests.scheduler.faults.worker import MortalWorker, Try
 
 FAILOVER_MS = 300_000.0
 # Every request pays from this, and none is ever short of it.

@@ -6,12 +6,12 @@ from scheduler.admission.core import Admission
 from scheduler.gateway.streams import Failure
 from scheduler.messages import Placement, Ticket
 from scheduler.simulation.cache import Holding
-from scheduler.simulation.faults.clients import Client
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.workload import Workload
 from scheduler.step_budget import idle_step_ms, step_limit_ms
 from scheduler.step_time import StepShape, attention_pairs
 from scheduler.tuning import TUNING
+from tests.scheduler.faults.clients import Client
 
 
 class BrokenInvariantError(AssertionError):

@@ -1,0 +1,1 @@
+"""Where and when a waiter starts: offers, holds, and the rule that uses them."""

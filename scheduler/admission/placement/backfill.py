@@ -1,0 +1,107 @@
+"""Admission's one rule, which batch schedulers call backfilling.
+
+Take the waiters in one order. Give each its cheapest offer. If even that is late, the waiter goes
+back in line, behind those that are on time. If it can start, it is placed. If not, it holds what it
+needs on that replica: blocks, a sequence slot, an adapter slot, prefill time. A later waiter's
+offers count the holds as taken, so it starts only where it delays none of them.
+
+Every few milliseconds the holds are dropped and made again, from the latest reports.
+"""
+
+import math
+from collections import defaultdict
+
+from scheduler.admission.fleet.forecast import Charge
+from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.replicas import Fleet
+from scheduler.admission.grants import Granter
+from scheduler.admission.placement import search
+from scheduler.admission.placement.offers import Offer
+from scheduler.admission.queue import refusals
+from scheduler.admission.queue.order import Turn
+from scheduler.admission.queue.shares import Lane, Waiter
+from scheduler.admission.queue.waiting import Waiting
+from scheduler.messages import Placement, Refusal
+
+Decision = Placement | Refusal
+
+
+class Backfill:
+    """Holds the waiters that have had their turn since the last review, and could not start."""
+
+    def __init__(self, fleet: Fleet, waiting: Waiting, granter: Granter) -> None:
+        self._fleet = fleet
+        self._waiting = waiting
+        self._queue = waiting.queue
+        self._granter = granter
+        self._held: dict[Waiter, Turn] = {}
+        self._review_ms = -math.inf
+
+    def decide(self, now_ms: float) -> list[Decision]:
+        """Every placement and refusal that can be made now."""
+        if now_ms < self._review_ms:
+            # Room may have come free for a held waiter, so only those before all of them go now.
+            return self._take_turns(now_ms, before=min(self._held.values(), default=None))
+        for waiter in self._held:
+            if waiter in self._queue:
+                self._waiting.line_up(waiter, now_ms)
+        self._held.clear()
+        decisions = [*self._waiting.pass_time(now_ms), *self._take_turns(now_ms)]
+        tuning = self._fleet.tuning
+        self._review_ms = now_ms + tuning.review_ms * max(len(self._held) / tuning.most_holds, 1)
+        return decisions
+
+    def _take_turns(self, now_ms: float, before: Turn | None = None) -> list[Decision]:
+        queue, most_holds = self._queue, self._fleet.tuning.most_holds
+        decisions: list[Decision] = []
+        holds: defaultdict[Replica, list[Offer]] = defaultdict(list)
+        lanes: list[Lane] = []
+        # Past `most_holds`, only a waiter that needs something else than the held ones gets a turn.
+        while waiter := queue.first(passing_over=lanes if len(lanes) >= most_holds else ()):
+            ticket = waiter.ticket
+            if before and queue.turn_of(waiter) > before:
+                break
+            if (pool := self._fleet.pool_for(ticket)) is None:
+                self._waiting.line_up(waiter, now_ms)
+                continue
+            if ticket.prompt_tokens >= pool.most_kv_tokens:
+                self._waiting.withdraw(waiter)
+                decisions.append(refusals.too_large(ticket, pool.most_kv_tokens))
+                continue
+
+            offer = search.cheapest(waiter, self._fleet, pool, holds, now_ms)
+            if offer.late and not (waiter.late or ticket.resumed):
+                waiter.late = True
+                queue.line_up(waiter)
+            elif offer.has_room and offer.has_time:
+                decisions.append(self._place(offer, now_ms))
+            else:
+                holds[offer.replica].append(offer)
+                lanes.append(waiter.lane)
+                self._held[waiter] = queue.turn_of(waiter)
+                queue.set_aside(waiter)
+        return decisions
+
+    def _place(self, offer: Offer, now_ms: float) -> Placement:
+        waiter, replica, ticket = offer.waiter, offer.replica, offer.waiter.ticket
+        charge = Charge(
+            ticket,
+            now_ms + replica.lifetime_ms,
+            waiter.due_ms,
+            offer.work_ms,
+            offer.new_tokens,
+            offer.blocks,
+        )
+        self._fleet.charge(replica, charge, now_ms)
+        self._queue.remove(waiter, served_tokens=offer.new_tokens)
+        return Placement(
+            ticket_id=ticket.id,
+            gateway=ticket.gateway,
+            replica_id=replica.id,
+            grant=self._granter.for_placement(replica, now_ms),
+            due_in_ms=waiter.due_ms - now_ms,
+            charged_tokens=offer.new_tokens,
+            margin_ms=waiter.margin_ms,
+            gap_ms=replica.target_for(ticket.service_class),
+            quota_left=self._waiting.quotas.left(ticket.quota, now_ms),
+        )

@@ -1,0 +1,162 @@
+"""What it would cost to run a waiter on one replica, and whether it could start there now.
+
+A cost has two terms: the deadlines that are expected to be missed, the waiter's own among them, and
+a price on the milliseconds of device time that it takes.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from scheduler.admission.fleet.forecast import ReplicaForecast
+from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.queue.shares import Waiter
+from scheduler.messages import Ticket
+
+
+class Ask(NamedTuple):
+    """What a waiter brings to every replica that it is offered."""
+
+    waiter: Waiter
+    now_ms: float
+    ms_price: float
+    """What a millisecond of device time costs, in deadlines missed."""
+    tightness: float
+    """The share by which its gap target is shorter than that of the loosest class in use."""
+
+
+class Offer(NamedTuple):
+    """Offers sort from best to worst. One that its waiter cannot take up yet becomes a hold."""
+
+    late: bool
+    late_and_full: bool
+    """With no deadline left to wait for, any replica that has room beats one that has none."""
+    cost: float
+    tie_break: int
+    waiter: Waiter
+    replica: Replica
+    new_tokens: int
+    work_ms: float
+    blocks: int
+    has_room: bool
+    """The replica has the blocks, the slots and the decode time, beside what is held there."""
+    has_time: bool
+    """Its prefill would start soon, and without undue harm to the prompts that it overtakes."""
+    done_in_ms: float
+
+
+def offer(ask: Ask, replica: Replica, cached_tokens: int, holds: Sequence[Offer]) -> Offer:
+    """`holds` are those of the waiters before this one, on this replica."""
+    waiter, now_ms, ms_price, tightness = ask
+    ticket, tuning = waiter.ticket, replica.tuning
+    forecast = replica.forecast_for(ticket, now_ms)
+    blocks, work_ms = replica.needs(ticket, cached_tokens)
+    step_ms, takes_ms = forecast.step_ms, work_ms / forecast.share
+    horizon_ms = tuning.horizon_steps * step_ms
+
+    # Room comes free as streams end, and at least one of them has to.
+    fullness, room_in_ms = _fullness(ticket, blocks, replica, forecast, holds), 0.0
+    if fullness > 1:
+        shortage = max(fullness - 1, 1 / max(forecast.requests, 1))
+        room_in_ms = shortage * tuning.stream_steps * step_ms
+    # Time comes free as the prompts before it end, whether they are placed or held.
+    held_ms = _held_ms(ask, work_ms, takes_ms, holds) if holds else 0.0
+    backlog_ms, harm, tightest = forecast.effect_on_backlog(waiter.due_ms, takes_ms, now_ms)
+    if outranks := forecast.work_ms > 0 and replica.yields_to(ticket, now_ms):
+        backlog_ms = 0.0
+    # Its last chunk shares a step with other work. That step is full only if there is enough work.
+    last_step_ms = min(step_ms, forecast.beside_ms + forecast.work_ms + work_ms)
+    done_in_ms = max(room_in_ms, held_ms, backlog_ms) + takes_ms + last_step_ms
+
+    left_ms = waiter.due_ms - now_ms
+    misses = tuning.crowding_risk * min(fullness, 1) ** tuning.risk_power
+    device_ms = takes_ms + tuning.stream_ms * forecast.requests
+    if late := done_in_ms > left_ms:
+        # It goes where there is least work, so that a batch of late requests ends evenly.
+        device_ms += forecast.work_ms / forecast.share + room_in_ms + held_ms
+        backlog_ms = 0.0 if outranks else forecast.late_start_ms(waiter.due_ms, takes_ms, now_ms)
+    else:
+        misses += (done_in_ms / left_ms) ** tuning.risk_power + harm
+    if ticket.adapter and replica.load_ms_for(ticket.adapter):
+        misses += tuning.stall_risk * (1 + forecast.requests)
+    if tightness:
+        alike = replica.requests_as_tight_as(replica.target_for(ticket.service_class))
+        misses += tuning.tightening_risk * tightness * 0.5 ** (alike / tuning.gathered_streams)
+
+    has_time = waiter.insists or (
+        not held_ms
+        and backlog_ms <= horizon_ms
+        and (
+            tightest <= tuning.rival_share
+            or outranks
+            or _may_squeeze(ask, replica, work_ms, tightest)
+        )
+    )
+    return Offer(
+        *(late, late and fullness > 1, misses + ms_price * device_ms, replica.bit),
+        *(waiter, replica, ticket.prompt_tokens - cached_tokens, work_ms, blocks),
+        *(fullness <= 1, has_time, done_in_ms),
+    )
+
+
+def _fullness(
+    ticket: Ticket, blocks: int, replica: Replica, forecast: ReplicaForecast, holds: Sequence[Offer]
+) -> float:
+    """The share of its scarcest resource that a replica would use, with this ticket and the holds.
+
+    An empty replica takes any prompt that fits its cache.
+    """
+    if not (requests := forecast.requests + len(holds)):
+        return 0.0
+    report = replica.report
+    decode_ms = forecast.decode_ms + report.step_time.stream_ms(ticket.prompt_tokens)
+    for hold in holds:
+        blocks += hold.blocks
+        decode_ms += report.step_time.stream_ms(hold.waiter.ticket.prompt_tokens)
+    return max(
+        1 - (forecast.free_blocks - blocks) / report.total_blocks,
+        (requests + 1) / report.max_sequences,
+        decode_ms / forecast.ceiling_ms,
+        _adapter_fullness(ticket.adapter, replica, holds) if ticket.adapter else 0.0,
+    )
+
+
+def _adapter_fullness(adapter: int, replica: Replica, holds: Sequence[Offer]) -> float:
+    """A hold on a slot takes it from the least busy adapter, which gets no more requests there."""
+    in_use, held = replica.adapters_in_use, [hold.waiter.ticket.adapter for hold in holds]
+    wanted = [*dict.fromkeys(filter(None, [*held, *in_use, adapter]))]
+    keeps_its_slot = adapter in in_use and wanted.index(adapter) < replica.adapter_slots
+    return 0.0 if keeps_its_slot else len(wanted) / replica.adapter_slots
+
+
+def _held_ms(ask: Ask, work_ms: float, takes_ms: float, holds: Sequence[Offer]) -> float:
+    """Until the holds on prefill time are done.
+
+    A waiter that is on time may slip past one that is much larger, no more urgent, and stays well
+    within its deadline.
+    """
+    waiter, held_ms = ask.waiter, 0.0
+    for hold in holds:
+        spare_ms = hold.replica.tuning.rival_share * (hold.waiter.due_ms - ask.now_ms)
+        slips_past = (
+            not waiter.late
+            and _much_smaller(work_ms, hold.work_ms)
+            and waiter.urgency == hold.waiter.urgency
+            and hold.done_in_ms + takes_ms <= spare_ms
+        )
+        if not (hold.has_time or slips_past):
+            held_ms = max(held_ms, hold.done_in_ms)
+    return held_ms
+
+
+def _may_squeeze(ask: Ask, replica: Replica, work_ms: float, tightest: float) -> bool:
+    """Whether a waiter may push a placed prompt close to its deadline, or past it.
+
+    Only a much smaller prompt may make another late, and never one of a different tenant.
+    """
+    largest_ms = replica.forecast(ask.now_ms).largest_work_ms
+    worth_it = tightest < 1 or _much_smaller(work_ms, largest_ms)
+    return worth_it and not replica.serves_a_rival_of(ask.waiter.ticket, ask.now_ms)
+
+
+def _much_smaller(work_ms: float, other_ms: float) -> bool:
+    return 2 * work_ms < other_ms

@@ -1,0 +1,48 @@
+"""Finds a waiter's cheapest offer, at a cost that stays flat as the fleet grows."""
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from operator import attrgetter
+
+from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.prefix_index import Match
+from scheduler.admission.fleet.replicas import Fleet, Pool
+from scheduler.admission.placement.offers import Ask, Offer, offer
+from scheduler.admission.queue.shares import Waiter
+
+Holds = Mapping[Replica, Sequence[Offer]]
+
+
+def cheapest(waiter: Waiter, fleet: Fleet, pool: Pool, holds: Holds, now_ms: float) -> Offer:
+    """At least one replica of the pool must be large enough."""
+    ticket, tuning, replicas = waiter.ticket, fleet.tuning, pool.replicas
+    if ticket.prompt_tokens >= pool.least_kv_tokens:
+        replicas = [replica for replica in replicas if ticket.prompt_tokens < replica.kv_tokens]
+    tightness = 0.0 if ticket.best_effort else fleet.tightness(ticket.service_class, pool, now_ms)
+    ask = Ask(waiter, now_ms, tuning.gap_price / pool.usual_gap_ms, tightness)
+    matches = fleet.prefixes.matches(ticket.prefix_keys)
+    if len(replicas) > tuning.weigh_all_up_to:
+        replicas = _shortlist(ask, replicas, matches, tuning.weighed_of_a_kind)
+    return min(
+        [
+            offer(ask, r, fleet.cached_tokens(ticket, matches, r.bit), holds.get(r, ()))
+            for r in replicas
+        ]
+    )
+
+
+def _shortlist(ask: Ask, replicas: list[Replica], matches: list[Match], few: int) -> list[Replica]:
+    """The lightest few, the lightest few that suit the waiter in each way, and one in rotation."""
+    ticket = ask.waiter.ticket
+    by_load = sorted(replicas, key=attrgetter("load_ms"))
+    chosen, rest = by_load[:few], by_load[few:]
+    if matches:
+        chosen += islice((r for r in rest if r.bit & matches[0].holders), few)
+    if ask.tightness:
+        alike = (r for r in rest if r.requests_as_tight_as(r.target_for(ticket.service_class)))
+        chosen += islice(alike, few)
+    if ticket.adapter:
+        chosen += islice((r for r in rest if ticket.adapter in r.adapters_in_use), few)
+        chosen += islice((r for r in rest if len(r.adapters_in_use) < r.adapter_slots), few)
+    # The rotation moves on with time too, so that a waiter which is held sees every replica.
+    return [*chosen, rest[(ask.waiter.number + int(ask.now_ms)) % len(rest)]]

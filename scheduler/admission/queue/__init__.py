@@ -1,0 +1,1 @@
+"""Who is next: the order of waiters, tenants' shares, quotas, bounds and refusals."""

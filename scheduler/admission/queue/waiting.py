@@ -1,0 +1,139 @@
+"""A waiter's life in the queue: it gets a deadline, moves up as it waits, and may be refused."""
+
+import math
+from collections.abc import Iterator
+from operator import attrgetter
+
+from scheduler.admission.fleet.replicas import Fleet, Pool
+from scheduler.admission.queue import bounds, refusals
+from scheduler.admission.queue.bounds import QueueLimits
+from scheduler.admission.queue.order import Queue
+from scheduler.admission.queue.quotas import Quotas
+from scheduler.admission.queue.shares import Lane, Waiter
+from scheduler.messages import Refusal, Ticket
+
+
+class Waiting:
+    """Holds the queue within its limits. A waiter with no replica to go to stays set aside."""
+
+    def __init__(self, fleet: Fleet, limits: QueueLimits, quotas: Quotas) -> None:
+        self.queue = Queue()
+        self.quotas = quotas
+        self._pushed_out: list[Refusal] = []
+        """For the waiters that have made room for another tenant's, and are yet to be told."""
+        self._fleet = fleet
+        self._limits = limits
+        self._next_pass_ms = self._next_move_ms = -math.inf
+
+    def submit(self, ticket: Ticket, now_ms: float) -> Refusal | None:
+        if self.queue.get(ticket.id):
+            return None
+        pool = self._fleet.pools.get(ticket.model)
+        if pool and ticket.prompt_tokens >= pool.most_kv_tokens and not ticket.fits_fleet:
+            return refusals.too_large(ticket, pool.most_kv_tokens)
+        if not (ticket.resumed or ticket.accepted):
+            if refusal := self.quotas.check(ticket, now_ms):
+                return refusal
+            shares = self.queue.shares(ticket.best_effort)
+            for refusal in bounds.make_room(ticket, shares, self._limits, now_ms):
+                if (victim := self.queue.get(refusal.ticket_id)) is None:
+                    return refusal
+                self.withdraw(victim)
+                self._pushed_out.append(refusal)
+        self.quotas.take(ticket, now_ms)
+        self.line_up(self.queue.add(ticket, now_ms - ticket.waited_ms), now_ms)
+        return None
+
+    def withdraw(self, waiter: Waiter) -> None:
+        """Takes out a waiter that was cancelled or refused."""
+        self.quotas.refund(waiter.ticket)
+        self.queue.remove(waiter)
+
+    def drop_gateway(self, gateway: str) -> None:
+        self.quotas.drop_gateway(gateway)
+        for waiter in [w for w in self.queue if w.ticket.gateway == gateway]:
+            self.withdraw(waiter)
+        self._pushed_out = [refusal for refusal in self._pushed_out if refusal.gateway != gateway]
+
+    def take_pushed_out(self) -> list[Refusal]:
+        pushed_out, self._pushed_out = self._pushed_out, []
+        return pushed_out
+
+    def line_up(self, waiter: Waiter, now_ms: float) -> None:
+        if pool := self._fleet.pool_for(waiter.ticket):
+            self._line_up(waiter, pool)
+        else:
+            self.queue.set_aside(waiter)
+            waiter.unserved_since_ms = min(waiter.unserved_since_ms, now_ms)
+
+    def replicas_changed(self) -> None:
+        for waiter in self.queue:
+            pool = self._fleet.pool_for(waiter.ticket)
+            if pool and (waiter.unserved_since_ms < math.inf or waiter.lane != self._lane(waiter)):
+                self._line_up(waiter, pool)
+
+    def _line_up(self, waiter: Waiter, pool: Pool) -> None:
+        ticket, fleet = waiter.ticket, self._fleet
+        waiter.lane, waiter.unserved_since_ms = self._lane(waiter), math.inf
+        if ticket.best_effort:
+            # It has no deadline. Being due on arrival makes queue and worker take the oldest first.
+            waiter.due_ms, waiter.late = waiter.arrived_ms, True
+        elif waiter.due_ms == math.inf:
+            targets = fleet.targets.of(ticket.service_class)
+            allowed_ms = targets.first_token_ms(pool.fastest, ticket.prompt_tokens)
+            planned_ms = fleet.lag.planned_ms(allowed_ms, targets.gap_for(pool.fastest))
+            waiter.due_ms = waiter.arrived_ms + planned_ms
+            waiter.margin_ms = allowed_ms - planned_ms
+        self.queue.line_up(waiter)
+
+    def _lane(self, waiter: Waiter) -> Lane:
+        ticket = waiter.ticket
+        return Lane(ticket.best_effort, ticket.model, ticket.adapter, self._fleet.barred(ticket))
+
+    def pass_time(self, now_ms: float) -> list[Refusal]:
+        """Refuses those that have waited their limit, and may move one that is overdue up."""
+        timely = self.queue.timely
+        if not timely or now_ms < self._next_pass_ms:
+            return []
+        self._next_pass_ms = now_ms + self._fleet.tuning.pass_ms_per_waiter * len(timely)
+        wait_ms = bounds.usual_wait_ms(self._fleet, self._limits)
+        refused = [*self._expire(now_ms - wait_ms, now_ms)]
+        if now_ms >= self._next_move_ms:
+            self._move_up(now_ms - wait_ms / 2, now_ms)
+        return refused
+
+    def _expire(self, arrived_by_ms: float, now_ms: float) -> Iterator[Refusal]:
+        for waiter in [w for w in self.queue.timely if w.arrived_ms <= arrived_by_ms]:
+            ticket, served = waiter.ticket, waiter.unserved_since_ms == math.inf
+            # A request that is under way ends only for a lasting lack of any replica.
+            since_ms = waiter.unserved_since_ms if ticket.accepted else waiter.arrived_ms
+            if now_ms - since_ms >= bounds.wait_limit_ms(waiter, self._fleet, self._limits):
+                self.withdraw(waiter)
+                refuse = refusals.waited_too_long if served else refusals.no_replica
+                yield refuse(ticket, now_ms - waiter.arrived_ms)
+
+    def _move_up(self, aged_by_ms: float, now_ms: float) -> None:
+        """Moves up the oldest overdue waiter of the least served tenant that has one.
+
+        The next follows once this one's work is paid for, which a long queue makes slow.
+        """
+        fleet, timely, tuning = self._fleet, self.queue.timely, self._fleet.tuning
+        overdue_by_ms = now_ms - tuning.patience_gaps * fleet.usual_gap_ms
+
+        def may_rise(waiter: Waiter) -> bool:
+            if waiter.arrived_ms <= aged_by_ms:
+                return not waiter.aged
+            return waiter.due_ms <= overdue_by_ms and not waiter.moved_up
+
+        for tenant in sorted(timely.tenants.values(), key=attrgetter("served")):
+            for waiter in filter(may_rise, tenant.waiters):
+                if pool := fleet.pool_for(ticket := waiter.ticket):
+                    waiter.late = waiter.moved_up = True
+                    waiter.aged = waiter.arrived_ms <= aged_by_ms
+                    self.queue.line_up(waiter)
+                    steps = min(ticket.max_tokens, tuning.stream_steps)
+                    work_ms = steps * pool.fastest.stream_ms(ticket.prompt_tokens)
+                    work_ms += pool.fastest.chunk_ms(0, ticket.prompt_tokens)
+                    share = tuning.oldest_turns / len(timely)
+                    self._next_move_ms = now_ms + work_ms / (share * len(pool.replicas))
+                    return
