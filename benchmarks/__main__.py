@@ -8,6 +8,7 @@ from benchmarks.harness.results import Results
 
 NAMES = (
     "goodput",
+    "ablate",
     "pace",
     "placement",
     "classes",

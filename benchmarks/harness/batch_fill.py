@@ -33,7 +33,7 @@ class Best(NamedTuple):
 def run(pool: SimulationPool) -> Results:
     blend, winner = replace(workloads.scenario("blend"), runner=pool.run), peers.winners()["blend"]
     rate_rps = SHARE_OF_PEER * blend.capacity_rps(winner.peer, winner.near_rps)
-    ours = _job_speed(blend, Paceline(), rate_rps, OUR_CONCURRENCY)
+    ours = job_speed(blend, Paceline(), rate_rps, OUR_CONCURRENCY)
     routers = dict.fromkeys([winner.peer.router, "lmetric"])
     entrants = [winner.peer, *_around(winner.peer), *likely_peers(blend, routers)]
     shared, split = _by_priority(blend, entrants, rate_rps), _split(blend, entrants, rate_rps)
@@ -49,7 +49,7 @@ def run(pool: SimulationPool) -> Results:
     return Results(cases, notes)
 
 
-def _job_speed(scenario: Scenario, policy: Policy, rate_rps: float, concurrency: int) -> float:
+def job_speed(scenario: Scenario, policy: Policy, rate_rps: float, concurrency: int) -> float:
     """Prompt and output tokens a second, or 0 if the other requests do not stay good."""
     with_job = replace(scenario, endless=EndlessJob(PROMPT_TOKENS, OUTPUT_TOKENS, concurrency))
     summary = with_job.summary(Trial(policy, rate_rps, must_sustain=True))
@@ -69,7 +69,7 @@ def _by_priority(blend: Scenario, entrants: Iterable[Routed], rate_rps: float) -
             continue
         tried.add(str(peer))
         for index in range(lowest, len(CONCURRENCIES)):
-            if not (speed := _job_speed(blend, peer, rate_rps, CONCURRENCIES[index])):
+            if not (speed := job_speed(blend, peer, rate_rps, CONCURRENCIES[index])):
                 break
             if speed > best.tokens_per_s:
                 best, lowest = Best(speed, f"{CONCURRENCIES[index]} a replica; {peer}"), index
