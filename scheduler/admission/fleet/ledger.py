@@ -32,6 +32,7 @@ class Replica:
         """Reports omit tenants, so admission remembers when the last prompt that each (tenant,
         priority) has here should finish prefill."""
         self._forecasts: dict[float, ReplicaForecast] = {}
+        self._best_effort_forecast: ReplicaForecast | None = None
         self._classes: Counter[str] = Counter()
         """The requests here in each class. It is kept only if the operator has defined classes."""
         self._placed_work_ms, self.placed_ms = 0.0, now_ms
@@ -200,7 +201,7 @@ class Replica:
         # A replica reports more often than it is weighed, so its forecast waits until it is needed.
         # Only `load_ms`, a rough figure that ranks replicas for the shortlist, is kept up to date.
         self._forecasts.clear()
-        self._best_effort_forecast: ReplicaForecast | None = None
+        self._best_effort_forecast = None
         requests = report.running + len(self.charges)
         self.load_ms = (
             step_time.decode_step_ms(requests, report.context_tokens)

@@ -92,9 +92,18 @@ def offer(ask: Ask, replica: Replica, cached_tokens: int, holds: Sequence[Offer]
         )
     )
     return Offer(
-        *(late, late and fullness > 1, misses + ms_price * device_ms, replica.bit),
-        *(waiter, replica, ticket.prompt_tokens - cached_tokens, work_ms, blocks),
-        *(fullness <= 1, has_time, done_in_ms),
+        late=late,
+        late_and_full=late and fullness > 1,
+        cost=misses + ms_price * device_ms,
+        tie_break=replica.bit,
+        waiter=waiter,
+        replica=replica,
+        new_tokens=ticket.prompt_tokens - cached_tokens,
+        work_ms=work_ms,
+        blocks=blocks,
+        has_room=fullness <= 1,
+        has_time=has_time,
+        done_in_ms=done_in_ms,
     )
 
 
