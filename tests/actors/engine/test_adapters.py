@@ -248,7 +248,10 @@ def engine(base):
     """Two ranks, and more adapters loaded than can run."""
     flags = ["--dtype=float32", "--kv-cache-memory-bytes=8M", "--tensor-parallel-size=2"]
     flags += ["--enable-lora", "--max-cpu-loras=2"]
-    started = start_engine(EngineSettings(base, flags, Targets(), 0, 1, None, True, None))
+    with pytest.MonkeyPatch.context() as patch:
+        # A fork would inherit the threads and the process groups of earlier tests.
+        patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        started = start_engine(EngineSettings(base, flags, Targets(), 0, 1, None, True, None))
     yield started
     started.core.shutdown()
 
