@@ -27,6 +27,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from actors.engine.refusals import cpu_faults, reason_to_refuse, variable_faults
 from actors.settings import StartupError
 from actors.vllm_flags import PARALLEL_SIZES, is_flag
+from actors.yaml_files import YamlError, as_flags, parse_yaml
 
 TLS_FLAGS = "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"
 SERVER_FLAGS = {field.name for field in dataclasses.fields(FrontendArgs)}
@@ -43,6 +44,20 @@ class _Parser(FlexibleArgumentParser):
         if message.startswith(("unrecognized arguments:", "ambiguous option:")):
             message = re.sub(r"=\S*", "", message)
         raise StartupError(f"Bad vLLM flag: {message}")
+
+    def load_config_file(self, file_path: str) -> list[str]:
+        """vLLM calls this for --config. Its own reader misreads names, and hides repeated keys."""
+        try:
+            if not isinstance(values := parse_yaml(Path(file_path).read_bytes()), dict):
+                raise YamlError("it must hold settings, as `key: value` lines")
+            return self.without_idle_negations(as_flags(values))
+        except (OSError, YamlError) as error:
+            raise StartupError(f"{file_path} cannot be used: {error}.") from None
+
+    def without_idle_negations(self, words: Sequence[str]) -> list[str]:
+        """A file's `false` becomes --no-FLAG. As in vLLM, it means nothing if that is no flag."""
+        known = self._option_string_actions
+        return [w for w in words if w in known or w.replace("--no-", "--", 1) not in known]
 
 
 def parse(model: str, flags: Sequence[str]) -> Namespace:
@@ -135,10 +150,7 @@ def _parser() -> _Parser:
 
 
 def _parse_words(parser: _Parser, flags: Sequence[str]) -> Namespace:
-    # A file's `false` becomes --no-FLAG. As in vLLM, it means nothing where there is no such form.
-    known = parser._option_string_actions
-    words = [w for w in flags if w in known or w.replace("--no-", "--", 1) not in known]
-    arguments: Namespace = parser.parse_args(words)
+    arguments: Namespace = parser.parse_args(parser.without_idle_negations(flags))
     if arguments.model_tag is not None:
         raise StartupError(f"{arguments.model_tag!r} follows no flag.")
     return arguments
