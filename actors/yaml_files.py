@@ -10,8 +10,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, ScalarNode, YAMLError
+from ruamel.yaml import YAML, MappingNode, ScalarNode
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.error import YAMLError
 
 from actors.vllm_flags import API_KEY, REVISION, SERVED_MODEL_NAME, TOKENIZER, TOKENIZER_REVISION
 
@@ -51,16 +52,21 @@ def parse_yaml(saved: bytes) -> Any:
     # Its parser in C, if that is installed, refuses `{model: s3://bucket}` for the colon.
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _AsTyped
+    reader.composer.warn_double_anchors = False  # The warning would quote the lines.
     try:
-        return reader.load(saved)
+        document = reader.load(saved)
+        json.dumps(document)  # It refuses sets, bytes and lists that hold themselves.
     except DuplicateKeyError as error:
         setting = re.match(r'found duplicate key "([a-z_-]+)" ', error.problem)
         named = f"`{setting[1]}`" if setting else "a name"
         raise YamlError(f"line {error.problem_mark.line + 1} repeats {named}") from None
-    except (YAMLError, RecursionError, TypeError) as error:
+    except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         cause = f"at line {mark.line + 1}" if mark else "in UTF-8"
         raise YamlError(f"it is not valid YAML or JSON {cause}") from None
+    except (AssertionError, RecursionError, TypeError, ValueError):
+        raise YamlError("it must hold only text, lists and `key: value` lines") from None
+    return document
 
 
 def as_flags(values: Mapping[Any, Any]) -> list[str]:

@@ -82,14 +82,14 @@ def watch(console: Console, url: str, api_key: str | None) -> None:
 
 def render(cluster: dict[str, Any]) -> RenderableType:
     table = Table(box=None, pad_edge=False, collapse_padding=True, header_style="dim")
-    several = len(cluster.get("models", ())) > 1
+    several = len(cluster["models"]) > 1
     for heading in ("replica", *["model"] * several, "state", "device"):
         # In a narrow terminal, only the device's name is cut short.
         table.add_column(heading, no_wrap=heading != "device")
     for heading in ("memory", "chunk", "grant", "running", "backlog", "KV", "gap"):
         table.add_column(heading, justify="right", no_wrap=True)
-    warnings = list(cluster.get("refused_keys", ()))
-    for replica in sorted(cluster["replicas"], key=lambda r: (r.get("model"), r["group"], r["id"])):
+    warnings = list(cluster["refused_keys"])
+    for replica in sorted(cluster["replicas"], key=lambda r: (r["model"], r["group"], r["id"])):
         used = 1 - replica["free_blocks"] / replica["total_blocks"]
         table.add_row(
             *(Text(replica[key]) for key in ("id", *["model"] * several)),
@@ -104,11 +104,11 @@ def render(cluster: dict[str, Any]) -> RenderableType:
         warnings += [f"{replica['id']}: {warning}" for warning in replica["warnings"]]
         if replica["missing_gap"]:
             warnings.append(f"{replica['id']} cannot meet the gap target with this many streams.")
-    for group, count in cluster.get("starting", {}).items():
+    for group, count in cluster["starting"].items():
         for _ in range(count):
             table.add_row(Text(group, "dim"), *[""] * several, Text("starting", "yellow"))
     queue = cluster["admission"]
-    best_effort = queue.get("queued_best_effort")
+    best_effort = queue["queued_best_effort"]
     heading = (
         f"Replicas: {len(cluster['replicas'])}   Gateways: {len(cluster['gateways'])}   "
         f"Queued: {queue['queued']:,} ({queue['queued_tokens']:,} tokens)"

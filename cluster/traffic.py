@@ -34,8 +34,7 @@ class Traffic:
         for family in text_string_to_metric_families("\n".join(lines)):
             for name, labels, value, *_ in family.samples:
                 part = labels.get("outcome") or labels["le"]
-                service_class = labels.get("class", "default")
-                scrape[_Series(name, service_class, part, labels["gateway"])] = value
+                scrape[_Series(name, labels["class"], part, labels["gateway"])] = value
         self._scrapes.append((now_s, scrape))
         while len(self._scrapes) > 2 and self._scrapes[0][0] < now_s - WINDOW_S:
             self._scrapes.popleft()

@@ -5,6 +5,7 @@ from cluster.traffic import Traffic
 
 BUSY_REPLICA = {
     "id": "x8k2m4pq",
+    "model": "chat",
     "group": "default",
     "state": "draining",
     "device": "NVIDIA A100-SXM4-80GB MIG 3g.40gb",
@@ -29,8 +30,10 @@ def printed(renderable):
 
 
 def view(replicas, **more):
-    queue = {"queued": 3, "queued_tokens": 9000}
-    return printed(render({"admission": queue, "gateways": [{}], "replicas": replicas, **more}))
+    queue = {"queued": 3, "queued_tokens": 9000, "queued_best_effort": 0}
+    cluster = {"admission": queue, "gateways": [{}], "models": {"chat": queue}}
+    cluster |= {"replicas": replicas, "starting": {}, "refused_keys": []}
+    return printed(render(cluster | more))
 
 
 def test_replicas_that_are_still_starting_have_rows():

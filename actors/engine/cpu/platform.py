@@ -42,12 +42,14 @@ class PortableCpuPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: object = None) -> None:
-        """Prefers vLLM's own Llama, which is made of the layers that `layers.py` speeds up.
-
-        The default is transformers' Llama, whose small operations only torch.compile would fuse.
-        """
         from vllm import ModelRegistry
+        from vllm.model_executor.models import registry
 
+        # On first meeting an architecture, vLLM would import itself again in a child process, for
+        # ten seconds, only to keep CUDA out of this one. Relies on it calling this name to do so.
+        registry._run_in_subprocess = lambda inspect: inspect()
+        # vLLM's own Llama is made of the layers that `layers.py` speeds up. The default is
+        # transformers' Llama, whose small operations only torch.compile would fuse.
         llama = "vllm.model_executor.models.llama:LlamaForCausalLM"
         ModelRegistry.register_model("LlamaForCausalLM", llama)
 

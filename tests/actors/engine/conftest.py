@@ -17,19 +17,6 @@ def _yield_to_the_cluster_tests(request):
         torch.set_num_threads(1)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _inspect_models_in_this_process():
-    """On first meeting an architecture, vLLM imports itself again in a child process to inspect it.
-
-    That costs about 12 s of CPU each time, and only serves to keep CUDA out of the parent.
-    """
-    from vllm.model_executor.models import registry
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
-        yield
-
-
 @pytest.fixture(scope="module", autouse=True)
 def _read_the_environment_afresh():
     """An engine freezes vLLM's view of the environment, which would hide later modules' changes."""

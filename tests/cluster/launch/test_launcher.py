@@ -16,8 +16,9 @@ import pytest
 
 from actors.gateway.listener import reserve_port
 from actors.settings import StartupError
-from benchmarks.harness.servers import BIN, START_S, free_port, modelled_flags, spawn, wait_for
+from benchmarks.harness.servers import BIN, START_S, free_port, spawn, wait_for
 from cluster.launch.flag_check import FlagCheck
+from tests import hybrid
 from tests.folders import fill_with_namesakes
 
 KEYS = ["first-s3cret", "second-s3cret"]
@@ -49,7 +50,7 @@ class Terminal:
 @pytest.fixture(scope="module")
 def terminal(tmp_path_factory):
     folder, port = fill_with_namesakes(tmp_path_factory.mktemp("project")), free_port()
-    command = [BIN / "paceline", "serve", "--port", str(port), *modelled_flags()]
+    command = [BIN / "paceline", "serve", "--port", str(port), *hybrid.FLAGS]
     command += ["--served-model-name", "chat", "--api-key", *KEYS]
     ours, theirs = pty.openpty()
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
@@ -98,6 +99,11 @@ def test_both_keys_work_and_neither_is_a_model(terminal):
 
     assert [[model["id"] for model in models(key).json()["data"]] for key in KEYS] == [["chat"]] * 2
     assert models("chat").status_code == 401
+
+
+@pytest.mark.engine
+def test_a_client_can_check_the_tokens_and_logprobs_of_a_hybrid_model_with_drafts(terminal):
+    hybrid.check_tokens_and_logprobs(terminal.url, {"x-api-key": KEYS[0]})
 
 
 @pytest.mark.engine

@@ -1,9 +1,11 @@
 """One cluster of four modelled GPUs and two gateways, for this folder's tests."""
 
 import pytest
+import yaml
 
 from benchmarks.harness.servers import modelled_flags, paceline, wait_for
 from tests.cluster.modelled.setup import CONFIG, FATAL, HANGING, KEYS
+from tests.manual.pages import Page
 
 
 @pytest.fixture(scope="package")
@@ -12,7 +14,12 @@ def started(tmp_path_factory):
     flags = modelled_flags(slowdown=3, fatal_token=FATAL, hanging_token=HANGING)
     log = tmp_path_factory.mktemp("modelled") / "requests.jsonl"
     flags += ["--request-log", str(log), "--enable-per-request-metrics"]
-    with paceline(*flags, config=CONFIG, BOB_KEY=KEYS["bob"]) as running:
+    # It also has the teams of the manual's page, so that the page needs no cluster of its own.
+    page = Page("share")
+    teams = yaml.safe_load(page.files[page.start.command.split("--config ")[1]])
+    config = teams | CONFIG | {"api_keys": CONFIG["api_keys"] + teams["api_keys"]}
+    config["classes"] = teams["classes"] | CONFIG["classes"]
+    with paceline(*flags, config=config, BOB_KEY=KEYS["bob"], **page.variables) as running:
         running.request_log = log
         running.api_key = KEYS["alice"]
         yield running

@@ -39,10 +39,14 @@ def both(tmp_path_factory):
     tls = ssl.create_default_context(cafile=certificate)
     with contextlib.ExitStack() as stack:
         sides = []
-        for program in "paceline", "vllm":
+        # On one thread, `vllm serve` can fork its engine, which then need not import vLLM again.
+        forking = {"OMP_NUM_THREADS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+        for program, variables in ("paceline", {}), ("vllm", forking):
             port = free_port()
             command = [BIN / program, "serve", DEFAULT_MODEL, "--port", str(port), *flags]
-            server = stack.enter_context(spawn(command, port, VLLM_MAX_STOP_STRINGS="2"))
+            server = stack.enter_context(
+                spawn(command, port, VLLM_MAX_STOP_STRINGS="2", **variables)
+            )
             client = httpx.Client(
                 base_url=f"https://127.0.0.1:{port}",
                 headers={"Authorization": f"Bearer {KEY}", "Origin": ORIGIN},

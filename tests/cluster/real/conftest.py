@@ -1,19 +1,23 @@
 """One cluster of the real model, on two replicas, for this folder's tests."""
 
+import shlex
+
 import openai
 import pytest
 
 from benchmarks.harness.servers import BIN, free_port, spawn
+from tests.manual.pages import Page
 
 
 @pytest.fixture(scope="package")
 def server():
-    flags = ["--replicas", "2", "--dtype", "float32", "--max-model-len", "4096"]
+    # As a newcomer starts it: by the manual's line, with no configuration file and no --verbose.
+    program, *words = shlex.split(Page("serve").start.command)
+    flags = ["--dtype", "float32"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     flags += ["--enable-prompt-tokens-details", "--disable-log-stats"]
     port = free_port()
-    # As a newcomer starts it: with no configuration file, and without --verbose.
-    with spawn([BIN / "paceline", "serve", "--port", str(port), *flags], port) as started:
+    with spawn([BIN / program, *words, "--port", str(port), *flags], port) as started:
         yield started.await_ready("Ctrl-C")
 
 

@@ -27,9 +27,7 @@ def answer(llm, adapter=None):
 def main(folders):
     from vllm import LLM
     from vllm.lora.request import LoRARequest
-    from vllm.model_executor.models import registry
 
-    registry._run_in_subprocess = lambda inspect: inspect()  # As in ../conftest.py.
     sizes = {"max_num_batched_tokens": 23, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**22}
     for folder in folders:
         adapted = (folder / "adapter").exists()

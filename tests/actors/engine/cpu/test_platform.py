@@ -1,9 +1,12 @@
 """When the platform applies, its defaults, and what it refuses."""
 
+import subprocess
+
 import pytest
 import torch
 import vllm.platforms
 from vllm.config import CompilationMode, ParallelConfig, SchedulerConfig, VllmConfig
+from vllm.model_executor.models import registry
 from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
@@ -88,6 +91,16 @@ def test_attention_that_the_kernels_lack_is_refused_by_name(change, reason):
     assert PortableCpuPlatform.get_attn_backend_cls(None, usual).endswith("PagedAttentionBackend")
     with pytest.raises(ValueError, match=f"cannot run on the CPU: .*{reason}"):
         PortableCpuPlatform.get_attn_backend_cls(None, usual._replace(**change))
+
+
+def test_a_new_architecture_is_inspected_with_no_second_import_of_vllm(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    PortableCpuPlatform.pre_register_and_update()
+    llama = registry.ModelRegistry.models["LlamaForCausalLM"]
+    llama.load_model_cls()
+    monkeypatch.delattr(subprocess, "Popen")
+    assert llama.inspect_model_cls().is_text_generation_model
+    assert list(tmp_path.glob("modelinfos/*"))
 
 
 def test_every_replaced_function_still_exists_in_vllm():

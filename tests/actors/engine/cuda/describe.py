@@ -74,7 +74,7 @@ def main(root):
     machine = Machine()
     from vllm.model_executor.models import registry
 
-    # As in ../conftest.py. A child process would also find no GPU.
+    # As on the CPU platform. A child process would also find no GPU.
     registry._run_in_subprocess = lambda inspect: inspect()
     described = {}
     for name, deployment in DEPLOYMENTS.items():
