@@ -22,8 +22,8 @@ from benchmarks import adapters
 from benchmarks.harness import batch_fill, two_paces, workloads
 from benchmarks.harness.results import Case, Results
 from cluster.planning.pool import SimulationPool
-from scheduler.simulation.capacity import Scenario, Trial
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.judging.capacity import Scenario, Trial
 from scheduler.simulation.workload import Workload
 from scheduler.tuning import TUNING
 

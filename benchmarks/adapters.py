@@ -6,8 +6,8 @@ from dataclasses import replace
 from benchmarks.harness import workloads
 from benchmarks.harness.results import Case, Results
 from cluster.planning.pool import SimulationPool
-from scheduler.simulation.capacity import Policy, Scenario
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.judging.capacity import Policy, Scenario
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.workload import Workload
 

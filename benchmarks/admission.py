@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import Any
 
-from actors.messages import (
+from actors.common.messages import (
     SPAN_TOKENS,
     EngineReady,
     GatewayJoined,
@@ -18,13 +18,13 @@ from actors.messages import (
     Topic,
     WorkerJoined,
 )
-from actors.settings import Timeouts
+from actors.config.settings import Timeouts
 from benchmarks.harness import admission_core
 from benchmarks.harness.results import Case, Results
 from cluster.launch.private_ray import private_ray
 from cluster.planning.profiles import H100, H100_STEP_TIME
 from scheduler.admission.queue.bounds import QueueLimits
-from scheduler.messages import Report, Ticket
+from scheduler.messages import PrefixChanges, Report, Ticket
 
 REQUIRED_PER_S = 2000
 REPLICAS = 64
@@ -40,9 +40,9 @@ class Load:
     """Plays every worker and gateway, each over a link of its own. Prompts are done on arrival."""
 
     async def run(self, admission: str) -> tuple[float, float]:
-        from actors.background import Background
+        from actors.common.background import Background
+        from actors.common.replica import own_address
         from actors.links.link import Endpoint
-        from actors.replica import own_address
 
         endpoint = Endpoint(self, own_address(), 60, Background(), remote=True)
         self._numbers = itertools.count()
@@ -94,16 +94,15 @@ class Load:
                 added = [key for ticket in received for key in self._keys.pop(ticket)]
                 held[name] += added
                 surplus = len(held[name]) - H100.kv_tokens // SPAN_TOKENS
+                evicted = [held[name].popleft() for _ in range(surplus)]
                 report = Report(
-                    *(sequence, "", H100.chunk_size, H100.block_size, H100.total_blocks),
-                    *(H100.max_sequences, H100_STEP_TIME, 0.03, H100.total_blocks // 2),
+                    *(sequence, "", admission_core.BUSY.shape),
+                    *(H100_STEP_TIME, 0.03, H100.total_blocks // 2),
                     running=DECODES,
                     decodes=DECODES,
                     context_tokens=DECODES * 1000,
                     received=received,
-                    keys_added=added,
-                    keys_evicted=[held[name].popleft() for _ in range(surplus)],
-                    snapshot=sequence == 1,
+                    prefixes=PrefixChanges(added, evicted, whole=sequence == 1),
                 )
                 link.send(Reported(report))
                 self._reports += 1
@@ -117,7 +116,7 @@ def run() -> Results:
         from ray import serve
 
         from actors.admission.actor import AdmissionActor
-        from actors.ray_compat import REPLICA_ENVIRONMENT, SERVE_NAMESPACE
+        from actors.common.ray_compat import REPLICA_ENVIRONMENT, SERVE_NAMESPACE
 
         serve.start(proxy_location="Disabled")
         options = {"num_cpus": 0, "runtime_env": {"env_vars": REPLICA_ENVIRONMENT}}

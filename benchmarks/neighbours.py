@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from actors.gateway.memory import SHARE_OF_CGROUP
+from actors.api.memory import SHARE_OF_CGROUP
 from benchmarks.harness import servers
 from benchmarks.harness.client import ClientStream, connect
 from benchmarks.harness.results import Case, Results

@@ -14,7 +14,7 @@ import msgspec
 
 from benchmarks.harness import workloads
 from cluster.planning.pool import SimulationPool
-from scheduler.simulation.capacity import Scenario
+from scheduler.simulation.judging.capacity import Scenario
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.search import PeerSearch
 

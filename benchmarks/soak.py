@@ -16,8 +16,8 @@ from benchmarks.harness.judge import Judge
 from benchmarks.harness.modelled_tokens import answer
 from benchmarks.harness.results import Case, Results
 from cluster.planning.profiles import H100
-from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.judging.capacity import Scenario
 from scheduler.simulation.workload import Request, Workload
 from scheduler.targets import Targets
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from actors.common.messages import Reported, encode
 from actors.engine.core.scheduler import PacedScheduler
-from actors.messages import Reported, encode
 from benchmarks.harness.engines import ModelledEngine
 from benchmarks.harness.modelled_gpu.options import Speculation
 from benchmarks.harness.results import Case, Results

@@ -9,11 +9,13 @@ from typing import Any
 import ray
 from ray import serve
 
-from actors import autoscaling, ray_compat, settings, vllm_flags
+from actors import autoscaling
 from actors.admission.actor import AdmissionActor
-from actors.deployments import worker_deployment
+from actors.common import ray_compat
+from actors.common.messages import ModelTerms
+from actors.config import settings, vllm_flags
+from actors.config.deployments import worker_deployment
 from actors.gateway.actor import GatewayActor
-from actors.messages import ModelTerms
 from actors.worker.actor import WorkerActor
 from cluster.config import Config, ConfigError, WorkerGroup
 from cluster.identity import pinned

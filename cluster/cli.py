@@ -147,7 +147,7 @@ def serve(
     ] = False,
 ) -> None:
     """Start a cluster, and serve the OpenAI and Anthropic APIs from it."""
-    from actors.settings import StartupError
+    from actors.config.settings import StartupError
     from cluster.config import ConfigError, validate
     from cluster.config_file import read_config
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from actors.vllm_flags import API_KEY, is_flag, split_api_keys, values_at
+from actors.config.vllm_flags import API_KEY, is_flag, split_api_keys, values_at
 from cluster.config import ConfigError
 
 

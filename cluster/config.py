@@ -15,9 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from actors import vllm_flags
-from actors.deployments import worker_deployment
-from actors.settings import (
+from actors.config import vllm_flags
+from actors.config.deployments import worker_deployment
+from actors.config.settings import (
     DEFAULT_GROUP,
     ApiKey,
     CacheScope,
@@ -27,9 +27,9 @@ from actors.settings import (
     Timeouts,
     describe,
 )
-from actors.shared_caches import mixing_fault
-from actors.vllm_flags import values_at
-from actors.yaml_files import NAME_FLAGS
+from actors.config.shared_caches import mixing_fault
+from actors.config.vllm_flags import values_at
+from actors.config.yaml_files import NAME_FLAGS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

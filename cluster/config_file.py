@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from actors.yaml_files import YamlError, as_flags, parse_yaml
+from actors.config.yaml_files import YamlError, as_flags, parse_yaml
 from cluster.config import Config, ConfigError, refuse_empty_keys
 
 

@@ -2,8 +2,8 @@
 
 import logging
 
-from actors.hub import commit_of, is_on_hub
-from actors.vllm_flags import HF_TOKEN, REVISION, TOKENIZER, TOKENIZER_REVISION
+from actors.config.hub import commit_of, is_on_hub
+from actors.config.vllm_flags import HF_TOKEN, REVISION, TOKENIZER, TOKENIZER_REVISION
 from cluster.config import Config
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from actors.vllm_flags import SSL_CERTFILE
+from actors.config.vllm_flags import SSL_CERTFILE
 from cluster.config import Config
 from cluster.traffic import Traffic
 

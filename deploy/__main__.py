@@ -4,7 +4,7 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from actors import vllm_flags, yaml_files
+from actors.config import vllm_flags, yaml_files
 from deploy import dashboards, values
 
 DEPLOY = Path(__file__).parent

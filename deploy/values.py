@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, create_model
 
-from actors.settings import ApiKey
+from actors.config.settings import ApiKey
 from cluster.config import Config, GroupName, Model, ServedName, WorkerGroup
 
 # The API server checks what is inside one of Kubernetes's own objects.

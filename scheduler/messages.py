@@ -45,33 +45,42 @@ class Ticket:
 
     id: str
     gateway: str
+
+    # Read by offers: what it needs of a replica.
+
     prompt_tokens: int
     max_tokens: int
-    priority: int = 0
-    """Lower numbers are more urgent."""
-    tenant: str = ""
-    waited_ms: float = 0.0
-    prefix_keys: Sequence[int] = ()
-    """One 64-bit hash per full span of the prompt, each chained to the one before."""
-    encoder_tokens: int = 0
     model: str = ""
     """The model's fingerprint. The ticket goes only to replicas that report the same one."""
-    resumed: bool = False
-    """A stream that lost its worker. Its `prompt_tokens` include the output delivered so far."""
+    adapter: int = 0
+    """The id of its LoRA adapter, or 0 for the base model."""
+    encoder_tokens: int = 0
+    prefix_keys: Sequence[int] = ()
+    """One 64-bit hash per full span of the prompt, each chained to the one before."""
     cached_tokens: int = 0
     """Prompt tokens that no replica has to prefill. The simulator takes them from a usage log."""
+
+    # Read by the order: when its turn comes.
+
+    resumed: bool = False
+    """A stream that lost its worker. Its `prompt_tokens` include the output delivered so far."""
+    priority: int = 0
+    """Lower numbers are more urgent."""
     service_class: str = DEFAULT_CLASS
     best_effort: bool = False
     """Whether its class was best-effort when it arrived. That never changes afterwards."""
+    tenant: str = ""
     weight: float = 1.0
     """Its tenant's share of a busy cluster, against the other tenants' weights."""
-    accepted: bool = False
-    """Another stream of its request has been placed, so it must not be turned away."""
+    waited_ms: float = 0.0
+
+    # Read by quotas and bounds: whether it may be refused.
+
     quota: Quota | None = None
     quota_tokens: int = 0
     """What it takes from the quota at once: all its request's prompts, if none has been placed."""
-    adapter: int = 0
-    """The id of its LoRA adapter, or 0 for the base model."""
+    accepted: bool = False
+    """Another stream of its request has been placed, so it must not be turned away."""
     fits_fleet: bool = False
     """The configuration has a replica that holds it, so it waits for one if none is running."""
 
@@ -154,6 +163,29 @@ class AdapterLoad(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class Shape:
+    """What stays the same for as long as a replica lives."""
+
+    chunk_size: int
+    block_size: int
+    total_blocks: int
+    max_sequences: int
+    kv_layout: KVLayout | None = None
+    caches_prefixes: bool = True
+    context_length: int | None = None
+    """The most tokens that the engine allows a request, whatever its cache could hold."""
+
+
+class PrefixChanges(NamedTuple):
+    """What the prefix index must learn of a replica's cache since the last report."""
+
+    added: Sequence[int] = ()
+    evicted: Sequence[int] = ()
+    whole: bool = False
+    """`added` is all that the replica holds, not a change."""
+
+
+@dataclass(frozen=True, slots=True)
 class Report:
     """A replica's state. Totals are absolute, so the next report makes up for a lost one.
 
@@ -162,10 +194,10 @@ class Report:
 
     sequence: int
     model: str
-    chunk_size: int
-    block_size: int
-    total_blocks: int
-    max_sequences: int
+    shape: Shape
+
+    # Read by forecasts: how fast it is, and what it has to do.
+
     step_time: StepTime
     step_error: float
     """The root mean square of the step-time model's recent relative errors."""
@@ -181,23 +213,22 @@ class Report:
     """The blocks that the unfinished prompts have yet to take or reserve."""
     backlog: Sequence[tuple[float, float]] = ()
     """For each unfinished prompt, (ms until it is due, ms of prefill left)."""
-    reserve_ratio: float = TUNING.cautious_reserve_ratio
-    missing_gap: bool = False
-    draining: bool = False
+    best_effort: BestEffortLoad | None = None
+
+    # Read by the ledger: which placements have arrived, and what the next would take.
+
     received: Sequence[str] = ()
     """Tickets whose requests have arrived since the last report."""
-    keys_added: Sequence[int] = ()
-    keys_evicted: Sequence[int] = ()
-    snapshot: bool = False
-    """`keys_added` is all that the replica holds, not the change since the last report."""
-    kv_layout: KVLayout | None = None
-    caches_prefixes: bool = True
+    reserve_ratio: float = TUNING.cautious_reserve_ratio
     classes: dict[str, int] = field(default_factory=dict)
     """How many of the `running` requests are in each service class."""
-    best_effort: BestEffortLoad | None = None
     adapters: AdapterLoad | None = None
-    context_length: int | None = None
-    """The most tokens that the engine allows a request, whatever its cache could hold."""
+
+    # Read by the fleet and the autoscaler.
+
+    prefixes: PrefixChanges = PrefixChanges()  # noqa: RUF009 - It cannot be changed.
+    draining: bool = False
+    missing_gap: bool = False
 
     @property
     def all_running(self) -> int:

@@ -7,22 +7,22 @@ from typing import Any
 
 import msgspec
 
-from actors import metrics
 from actors.admission import status
 from actors.admission.model import ModelAdmission
 from actors.admission.starting import StartingReplicas
-from actors.background import Background
-from actors.links.link import Endpoint, Link
-from actors.messages import (
+from actors.common import metrics
+from actors.common.background import Background
+from actors.common.messages import (
     SPAN_TOKENS,
     GatewayJoined,
     Message,
     Topic,
     WorkerJoined,
 )
-from actors.ray_compat import name_of, prepare_replica
-from actors.replica import own_address
-from actors.settings import Classes, TargetSettings, Timeouts
+from actors.common.ray_compat import name_of, prepare_replica
+from actors.common.replica import own_address
+from actors.config.settings import Classes, TargetSettings, Timeouts
+from actors.links.link import Endpoint, Link
 from scheduler.admission.core import Admission
 from scheduler.admission.fleet.lag import Lag
 from scheduler.admission.queue.bounds import QueueLimits

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from actors.clock import now_ms
-from actors.links.link import Link
-from actors.messages import (
+from actors.common.clock import now_ms
+from actors.common.messages import (
     Cancel,
     CutOff,
     GatewayJoined,
@@ -25,6 +24,7 @@ from actors.messages import (
     Used,
     WorkerJoined,
 )
+from actors.links.link import Link
 from scheduler.admission.core import Admission
 from scheduler.messages import Refusal
 from scheduler.targets import Targets

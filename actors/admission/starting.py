@@ -7,7 +7,7 @@ import time
 
 from ray import serve
 
-from actors.deployments import group_of
+from actors.config.deployments import group_of
 
 FRESH_S = 1.0
 # The controller may be restarting. Whoever asked then gets the last count.

@@ -8,9 +8,9 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
 from actors.admission.model import ModelAdmission
-from actors.deployments import is_group_of
-from actors.messages import WorkerJoined
-from actors.ray_compat import name_of
+from actors.common.messages import WorkerJoined
+from actors.common.ray_compat import name_of
+from actors.config.deployments import is_group_of
 from scheduler.admission.core import Admission, ReplicaView
 from scheduler.targets import ServiceClass, Targets
 
@@ -98,16 +98,16 @@ def _replica(view: ReplicaView, worker: WorkerJoined, problem: str | None) -> di
         "state": "draining" if report.draining else "unusable" if problem else "ready",
         "device": worker.engine.device,
         "memory_bytes": worker.engine.memory_bytes or 0,
-        "chunk_size": report.chunk_size,
+        "chunk_size": report.shape.chunk_size,
         "prefill_budget": view.prefill_budget,
         "running": report.all_running,
         "best_effort": report.all_running - report.running,
         "backlog_tokens": view.backlog_tokens,
-        "block_size": report.block_size,
-        "total_blocks": report.total_blocks,
+        "block_size": report.shape.block_size,
+        "total_blocks": report.shape.total_blocks,
         "free_blocks": report.free_blocks,
         "reserved_blocks": report.reserved_blocks,
-        "max_sequences": report.max_sequences,
+        "max_sequences": report.shape.max_sequences,
         "gap_ms": view.gap_ms,
         "missing_gap": report.missing_gap,
         "step_time": dataclasses.asdict(report.step_time),

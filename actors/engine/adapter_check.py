@@ -22,9 +22,9 @@ from vllm.lora.peft_helper import PEFTHelper
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import is_base_embedding_weights, parse_fine_tuned_lora_name
 
+from actors.config.settings import StartupError
 from actors.engine import adapter_files, arguments
 from actors.engine.adapter_fit import ModelOutline, Shape
-from actors.settings import StartupError
 
 # PEFT's options that change what an adapter computes, and that vLLM does not read.
 UNREAD_OPTIONS = "arrow_config", "kasa_config", "trainable_token_indices"

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import errors, hf_hub_download
 from vllm.lora.request import LoRARequest
 
+from actors.config.hub import commit_of, is_on_hub
 from actors.engine.fingerprint import stamp_of
-from actors.hub import commit_of, is_on_hub
 
 CONFIG_FILE = "adapter_config.json"
 # vLLM reads the first of these that there is, and no other file but the config.

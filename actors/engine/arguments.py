@@ -24,10 +24,10 @@ from vllm.entrypoints.common.cli_args import (
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from actors.config.settings import StartupError
+from actors.config.vllm_flags import PARALLEL_SIZES, is_flag
+from actors.config.yaml_files import YamlError, as_flags, parse_yaml
 from actors.engine.refusals import cpu_faults, reason_to_refuse, variable_faults
-from actors.settings import StartupError
-from actors.vllm_flags import PARALLEL_SIZES, is_flag
-from actors.yaml_files import YamlError, as_flags, parse_yaml
 
 TLS_FLAGS = "ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"
 SERVER_FLAGS = {field.name for field in dataclasses.fields(FrontendArgs)}
@@ -199,7 +199,7 @@ def gpus_needed(arguments: Namespace) -> int:
 
 
 def check_gpus(arguments: Namespace, reserved: int) -> None:
-    """Ray reserved GPUs from `actors.vllm_flags`, which cannot see into a vLLM --config file."""
+    """Ray reserved GPUs by `vllm_flags.py`, which cannot see into a vLLM --config file."""
     if reserved and (needed := gpus_needed(arguments)) != reserved:
         raise StartupError(
             f"vLLM's flags call for {needed} GPUs for each replica, but Ray reserved {reserved}. "

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from actors.config.settings import StartupError
 from actors.engine import adapter_files, arguments
 from actors.engine.adapter_check import AdapterCheck
 from actors.engine.frontend.config import gateway_config
 from actors.engine.refusals import scheduler_faults
 from actors.engine.tasks import tasks_of
-from actors.settings import StartupError
 
 
 def model_faults(

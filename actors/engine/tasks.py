@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from vllm.config import ModelConfig
 
-from actors.settings import StartupError
+from actors.config.settings import StartupError
 
 # vLLM's registry takes these for embedders, and learns otherwise only from their loaded poolers.
 _SCORES_TOKENS = re.compile(r"For(TokenClassification|JointSchema|(Process)?RewardModel)$")

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from actors.gateway.caller import Caller
-from actors.gateway.errors import ApiError
-from actors.settings import ApiKey, StartupError
+from actors.api.caller import Caller
+from actors.api.errors import ApiError
+from actors.config.settings import ApiKey, StartupError
 from scheduler.messages import Quota
 from scheduler.targets import DEFAULT_CLASS, FLEX_CLASS, Targets
 

@@ -6,48 +6,21 @@ of which nothing was sent costs nothing, though its record has the prompts that 
 """
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, get_args
 
-import msgspec
 from prometheus_client import CollectorRegistry, Counter
 
-from actors.clock import now_ms
-from actors.gateway.caller import Caller, Outcome
-from actors.ray_compat import name_of
+from actors.api.caller import Caller, Outcome
+from actors.api.record import Record, Sink
+from actors.common.clock import now_ms
+from actors.common.ray_compat import name_of
 
 # Tenants that only an X-Tenant header names get a label each up to this number, and then share one.
 MOST_UNLISTED_TENANTS = 100
 UNNAMED_TENANT, OTHER_TENANTS = "default", "other"
 TOKEN_KINDS = "prompt", "cached", "completion"
-
-
-class Record(msgspec.Struct, kw_only=True, rename={"service_class": "class"}):
-    """A line of the request log, as in docs/operations.md. It holds no prompt or answer."""
-
-    version: int = 1
-    timestamp: datetime
-    id: str | None
-    model: str
-    tenant: str
-    service_class: str
-    replica: str | None
-    streams: int
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    queue_ms: float
-    first_token_ms: float | None
-    worst_gap_ms: float | None
-    total_ms: float
-    failovers: int
-    status: int | None
-    outcome: Outcome
-
-
-Sink = Callable[[Record, Mapping[str, str]], None]
-"""Takes a record and its request's headers. It must not block."""
 
 
 class Accounts:

@@ -11,22 +11,22 @@ from prometheus_client import Gauge
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from actors import metrics
-from actors.background import Background
-from actors.gateway.garbage import Collector
+from actors.api.garbage import Collector
+from actors.api.listener import is_loopback
+from actors.api.memory import MemoryBudget
+from actors.common import metrics
+from actors.common.background import Background
+from actors.common.heap import lasting_objects
+from actors.common.messages import Message, Topic
+from actors.common.ray_compat import prepare_replica
+from actors.common.replica import own_address
+from actors.config.settings import GatewaySettings, Timeouts
 from actors.gateway.http import HttpApp
 from actors.gateway.key_files import KeyFiles
-from actors.gateway.listener import is_loopback
-from actors.gateway.memory import MemoryBudget
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.pages import Pages
 from actors.gateway.request_log import RequestLog
-from actors.heap import lasting_objects
 from actors.links.link import Endpoint, Link
-from actors.messages import Message, Topic
-from actors.ray_compat import prepare_replica
-from actors.replica import own_address
-from actors.settings import GatewaySettings, Timeouts
 
 logger = logging.getLogger("ray.serve")
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from actors.api.errors import ApiError
 from actors.gateway.bodies import Body, Form
-from actors.gateway.errors import ApiError
 from scheduler.targets import FLEX_CLASS
 
 # How long vLLM keeps the event loop for each part of a request, on one core of a 2023 server.

@@ -4,8 +4,8 @@ import codecs
 import itertools
 from array import array
 
-from actors.gateway.errors import ApiError
-from actors.settings import Limits
+from actors.api.errors import ApiError
+from actors.config.settings import Limits
 
 # What vLLM holds for a body: its bytes, the parsed JSON, the checked request and the prompt.
 COPIES_OF_BODY, ITEM_BYTES, NUMBER_BYTES = 4, 200, 50

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp
 
+from actors.api.errors import ApiError, unknown_model
 from actors.gateway.accounts import Accounts
-from actors.gateway.errors import ApiError, unknown_model
 from scheduler.targets import Targets
 
 # Each route that has a `model`, with the tasks of which it needs one. With none, any will do. The

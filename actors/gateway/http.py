@@ -14,18 +14,18 @@ from starlette.responses import Response
 from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from actors.clock import now_ms
+from actors.api.caller import CALLER, Caller
+from actors.api.errors import ApiError
+from actors.api.memory import MemoryAccount, MemoryBudget
+from actors.api.responses import HeldResponse, error_response
+from actors.common.clock import now_ms
+from actors.config.settings import Limits
 from actors.gateway.access import Keyring, choose_class
 from actors.gateway.asked import Asked
 from actors.gateway.bodies import Body, Form
-from actors.gateway.caller import CALLER, Caller
 from actors.gateway.catalog import FORM_ROUTES, MODEL_ROUTES, WORK_ROUTES, Catalog, Destination
-from actors.gateway.errors import ApiError
-from actors.gateway.memory import MemoryAccount, MemoryBudget
 from actors.gateway.outcomes import Outcomes
-from actors.gateway.responses import HeldResponse, error_response
 from actors.gateway.uploads import read_body
-from actors.settings import Limits
 
 VLLM_ROUTES = dict.fromkeys(MODEL_ROUTES, "POST")
 VLLM_ROUTES |= dict.fromkeys(("/v1/models", "/v1/models/NAME", "/version"), "GET")

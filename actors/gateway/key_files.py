@@ -13,9 +13,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from actors.config.settings import ApiKey, StartupError, describe
+from actors.config.yaml_files import YamlError, parse_yaml
 from actors.gateway.access import KeyFault, Keyring, configured_keys
-from actors.settings import ApiKey, StartupError, describe
-from actors.yaml_files import YamlError, parse_yaml
 
 logger = logging.getLogger("ray.serve")
 

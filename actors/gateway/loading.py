@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from ray.serve.handle import DeploymentHandle
 
+from actors.api.memory import MemoryBudget
+from actors.config.settings import GatewaySettings, ModelSettings, StartupError
 from actors.gateway.catalog import Catalog
-from actors.gateway.memory import MemoryBudget
 from actors.gateway.model import ServedModel, Shared, spare_spawner
 from actors.gateway.outcomes import Outcomes
-from actors.settings import GatewaySettings, ModelSettings, StartupError
 
 logger = logging.getLogger("ray.serve")
 

@@ -8,7 +8,11 @@ from typing import Any
 from prometheus_client.core import Metric
 from ray.serve.handle import DeploymentHandle
 
-from actors.background import Background
+from actors.api.memory import MemoryBudget
+from actors.api.record import Sink
+from actors.common.background import Background
+from actors.common.messages import Message, Named, Output, Roster
+from actors.config.settings import GatewaySettings, ModelSettings
 from actors.engine import arguments
 from actors.engine.adapter_check import AdapterCheck
 from actors.engine.fingerprint import fingerprint
@@ -16,20 +20,17 @@ from actors.engine.frontend.api import ApiServer
 from actors.engine.frontend.config import gateway_config
 from actors.engine.frontend.helper import process
 from actors.engine.frontend.helper.relay import Helper
+from actors.engine.frontend.helper.spawner import Spawner
 from actors.engine.frontend.lengths import gateway_flags, groups_of
 from actors.engine.frontend.remote_core import RemoteCore
 from actors.engine.tasks import tasks_of
-from actors.gateway.accounts import Accounts, Sink
+from actors.gateway.accounts import Accounts
 from actors.gateway.adapters import AdapterList
 from actors.gateway.catalog import Destination
-from actors.gateway.memory import MemoryBudget
 from actors.gateway.outcomes import Outcomes
-from actors.gateway.spawner import Spawner
 from actors.gateway.streams import Streams
 from actors.gateway.waking import wake_when_needed
 from actors.links.link import Endpoint, Link
-from actors.messages import Message, Named, Output, Roster
-from actors.settings import GatewaySettings, ModelSettings
 
 # An adapter's folder is looked at this often, for new contents or for one that was missing.
 ADAPTER_POLL_S = 10

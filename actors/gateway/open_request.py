@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from actors.gateway.caller import Caller, StreamAccount
-from actors.gateway.errors import ApiError
-from actors.gateway.generations import Generation
+from actors.api.caller import Caller, StreamAccount
+from actors.api.errors import ApiError
+from actors.api.generations import Generation
+from actors.common.messages import Run
 from actors.gateway.outcomes import Latencies
 from actors.gateway.payments import Payer
-from actors.messages import Run
 from scheduler.gateway.streams import Failure, Siblings, StartRun
 from scheduler.messages import Reason, Refusal, Ticket
 

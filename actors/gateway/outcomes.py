@@ -6,8 +6,8 @@ from typing import NamedTuple, get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.metrics_core import Metric
 
-from actors.gateway.caller import Outcome
-from actors.metrics import LATENCY_BUCKETS_S
+from actors.api.caller import Outcome
+from actors.common.metrics import LATENCY_BUCKETS_S
 from scheduler.messages import Reason
 from scheduler.targets import Pace, Targets
 

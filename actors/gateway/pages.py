@@ -9,12 +9,12 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from prometheus_client.core import GaugeMetricFamily, Metric
 from starlette.responses import Response
 
-from actors import metrics
+from actors.api.errors import ApiError
+from actors.common import metrics
+from actors.common.ray_compat import name_of
 from actors.gateway.access import Keyring
-from actors.gateway.errors import ApiError
 from actors.gateway.http import Page
 from actors.gateway.outcomes import Outcomes
-from actors.ray_compat import name_of
 
 if TYPE_CHECKING:
     from actors.gateway.loading import Models

@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
-from actors.clock import now_ms
-from actors.gateway.caller import Caller
+from actors.api.caller import Caller
+from actors.common.clock import now_ms
+from actors.common.messages import Spent, Used
 from actors.links.admission_link import AdmissionLink
-from actors.messages import Spent, Used
 from scheduler.admission.queue.quotas import Quotas
 from scheduler.messages import Quota, Usage
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from actors.clock import now_ms
+from actors.common.clock import now_ms
+from actors.common.messages import Roster, WorkerJoined
 from actors.links.link import Endpoint, Link
-from actors.messages import Roster, WorkerJoined
 
 # A link to a dead worker closes at once. It is not made again more often than this.
 RECONNECT_MS = 1000.0

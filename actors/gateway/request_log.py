@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 from prometheus_client import CollectorRegistry, Counter
 
-from actors.gateway.accounts import Record
-from actors.settings import StartupError
+from actors.api.record import Record
+from actors.config.settings import StartupError
 
 logger = logging.getLogger("ray.serve")
 

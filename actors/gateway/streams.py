@@ -8,19 +8,12 @@ from collections.abc import Callable, Iterable
 import msgspec
 from ray.serve.handle import DeploymentHandle
 
-from actors.background import Background
-from actors.clock import now_ms
-from actors.gateway import open_request
-from actors.gateway.caller import CALLER, Outcome, StreamAccount
-from actors.gateway.errors import ApiError
-from actors.gateway.generations import Generation
-from actors.gateway.open_request import OpenRequest
-from actors.gateway.outcomes import Outcomes
-from actors.gateway.payments import Payer, Payments
-from actors.gateway.peers import Peers
-from actors.links.admission_link import AdmissionLink
-from actors.links.link import Endpoint, Link
-from actors.messages import (
+from actors.api.caller import CALLER, Outcome, StreamAccount
+from actors.api.errors import ApiError
+from actors.api.generations import Generation
+from actors.common.background import Background
+from actors.common.clock import now_ms
+from actors.common.messages import (
     Abort,
     Began,
     Cancel,
@@ -39,7 +32,14 @@ from actors.messages import (
     Roster,
     Submit,
 )
-from actors.replica import node_address
+from actors.common.replica import node_address
+from actors.gateway import open_request
+from actors.gateway.open_request import OpenRequest
+from actors.gateway.outcomes import Outcomes
+from actors.gateway.payments import Payer, Payments
+from actors.gateway.peers import Peers
+from actors.links.admission_link import AdmissionLink
+from actors.links.link import Endpoint, Link
 from scheduler.gateway import streams as decisions
 from scheduler.gateway.failover import Failover
 from scheduler.gateway.groups import Group, Groups, Worker

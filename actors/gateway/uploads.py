@@ -6,10 +6,10 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import Receive
 
+from actors.api.errors import ApiError
+from actors.api.memory import MemoryAccount
 from actors.gateway.asked import Asked, check_body
 from actors.gateway.bodies import Body, too_large
-from actors.gateway.errors import ApiError
-from actors.gateway.memory import MemoryAccount
 
 # A piece of this size takes at most about 3 ms to scan.
 PIECE_BYTES = 1 << 16

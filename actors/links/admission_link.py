@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from ray.serve.handle import DeploymentHandle
 
+from actors.common.messages import Message
 from actors.links.link import Endpoint, Link
-from actors.messages import Message
 
 logger = logging.getLogger("ray.serve")
 

@@ -2,12 +2,19 @@
 
 import asyncio
 import struct
+from collections.abc import Sequence
+
+from actors.common.messages import Message, encode
 
 FRAME_HEADER = struct.Struct("!Q")
 
 
 def framed(body: bytes) -> bytes:
     return FRAME_HEADER.pack(len(body)) + body
+
+
+def frame(messages: Sequence[Message]) -> bytes:
+    return framed(encode(messages))
 
 
 async def read_frame(reader: asyncio.StreamReader) -> bytes:

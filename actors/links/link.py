@@ -16,9 +16,9 @@ from typing import ClassVar, Protocol
 
 import msgspec
 
-from actors.background import Background
+from actors.common.background import Background
+from actors.common.messages import Answer, Ask, Message, Run, Topic, decode, encode
 from actors.links import transports
-from actors.messages import Answer, Ask, Message, Run, Topic, decode, encode
 
 logger = logging.getLogger("ray.serve")
 

@@ -13,8 +13,8 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable
 
+from actors.common.ray_compat import remote_caller
 from actors.links.frames import framed, read_frame
-from actors.ray_compat import remote_caller
 
 _CREDENTIALS = struct.Struct("3i")
 

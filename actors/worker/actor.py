@@ -10,11 +10,9 @@ from collections import deque
 
 from ray.serve.handle import DeploymentHandle
 
-from actors import metrics
-from actors.background import Background
-from actors.links.admission_link import AdmissionLink
-from actors.links.link import Endpoint, Link
-from actors.messages import (
+from actors.common import metrics
+from actors.common.background import Background
+from actors.common.messages import (
     Abort,
     Answer,
     Ask,
@@ -36,9 +34,11 @@ from actors.messages import (
     Unusable,
     WorkerJoined,
 )
-from actors.ray_compat import name_of, prepare_replica
-from actors.replica import node_address, own_address
-from actors.settings import EngineSettings, StartupError, Timeouts
+from actors.common.ray_compat import name_of, prepare_replica
+from actors.common.replica import node_address, own_address
+from actors.config.settings import EngineSettings, StartupError, Timeouts
+from actors.links.admission_link import AdmissionLink
+from actors.links.link import Endpoint, Link
 from actors.worker.compilers import CompilerMeter
 from actors.worker.engine_process import EngineProcess
 from actors.worker.readiness import open_ready_port

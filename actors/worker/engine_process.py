@@ -7,22 +7,17 @@ import os
 import socket
 import sys
 import sysconfig
-from collections.abc import Sequence
 
 import msgspec
 
+from actors.common.messages import Message, decode
+from actors.common.ray_compat import operators_thread_count
+from actors.common.resources import cpu_cores
+from actors.config.settings import EngineSettings
+from actors.config.vllm_flags import gpus_per_replica
 from actors.engine.cpu import NO_GPUS
-from actors.links.frames import framed, read_frame
-from actors.messages import Message, decode, encode
-from actors.ray_compat import operators_thread_count
-from actors.resources import cpu_cores
-from actors.settings import EngineSettings
-from actors.vllm_flags import gpus_per_replica
+from actors.links.frames import frame, read_frame
 from actors.worker.watchdog import COMPILE_LIMIT_S
-
-
-def frame(messages: Sequence[Message]) -> bytes:
-    return framed(encode(messages))
 
 
 class EngineProcess:

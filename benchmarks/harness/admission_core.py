@@ -10,7 +10,7 @@ from cluster.planning.profiles import H100, H100_STEP_TIME
 from scheduler.admission.core import Admission
 from scheduler.admission.fleet.lag import Lag
 from scheduler.admission.queue.bounds import QueueLimits
-from scheduler.messages import Placement, Report, Ticket
+from scheduler.messages import Placement, PrefixChanges, Report, Shape, Ticket
 from scheduler.targets import Targets
 
 SPAN_TOKENS = 128
@@ -24,10 +24,7 @@ PLACEMENTS_PER_REPORT = 0.625
 BUSY = Report(
     sequence=0,
     model="",
-    chunk_size=H100.chunk_size,
-    block_size=H100.block_size,
-    total_blocks=H100.total_blocks,
-    max_sequences=H100.max_sequences,
+    shape=Shape(H100.chunk_size, H100.block_size, H100.total_blocks, H100.max_sequences),
     step_time=H100_STEP_TIME,
     step_error=0.03,
     free_blocks=20_000,
@@ -103,7 +100,8 @@ def _ticket(number: int, rng: random.Random) -> Ticket:
     """All prompts begin with one of a few system prompts."""
     own = [rng.getrandbits(63) for _ in range(PROMPT_TOKENS // SPAN_TOKENS - 1)]
     keys = [number % 4, *own]
-    return Ticket(str(number), "gateway", PROMPT_TOKENS, 4096, 0, str(number % 8), 0.0, keys)
+    tenant = str(number % 8)
+    return Ticket(str(number), "gateway", PROMPT_TOKENS, 4096, tenant=tenant, prefix_keys=keys)
 
 
 def _report(
@@ -119,6 +117,5 @@ def _report(
         sequence=sequence,
         context_tokens=rng.randrange(60_000, 100_000),
         received=ids,
-        keys_added=added,
-        keys_evicted=evicted,
+        prefixes=PrefixChanges(added, evicted),
     )

@@ -13,8 +13,8 @@ from benchmarks.harness.replay import Replay, replay
 from benchmarks.harness.results import Case, Kind, Results
 from benchmarks.harness.search import Bracket, bracket
 from cluster.config import DEFAULT_MODEL
-from scheduler.simulation.capacity import SUSTAINED_S, Scenario
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.judging.capacity import SUSTAINED_S, Scenario
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.workload import Profile, Workload

@@ -9,9 +9,9 @@ from benchmarks import peers
 from benchmarks.harness import workloads
 from benchmarks.harness.results import Case, Results
 from cluster.planning.pool import SimulationPool
-from scheduler.simulation.capacity import Policy, Scenario, Trial
 from scheduler.simulation.cluster import Paceline
-from scheduler.simulation.limit import limit_rps
+from scheduler.simulation.judging.capacity import Policy, Scenario, Trial
+from scheduler.simulation.judging.limit import limit_rps
 from scheduler.simulation.peers.grids import neighbours
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.search import likely_peers

@@ -8,7 +8,7 @@ from typing import Any
 
 from cluster.planning.profiles import export_profile, profile_from_json
 from scheduler.admission.fleet.lag import usable_ms
-from scheduler.simulation.capacity import Policy, Scenario
+from scheduler.simulation.judging.capacity import Policy, Scenario
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.search import PeerSearch
 from scheduler.simulation.peers.stock import StockSettings

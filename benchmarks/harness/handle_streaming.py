@@ -21,7 +21,7 @@ CHUNK = f"data: {json.dumps({'choices': [{'text': ' word', 'token_ids': [1000]}]
 
 class Worker:
     def __init__(self, step_s: float) -> None:
-        from actors.ray_compat import prepare_replica
+        from actors.common.ray_compat import prepare_replica
 
         prepare_replica()
         self._step_s = step_s
@@ -34,7 +34,7 @@ class Worker:
 
 class Ingress:
     def __init__(self, worker: Any) -> None:
-        from actors.ray_compat import prepare_replica
+        from actors.common.ray_compat import prepare_replica
 
         prepare_replica()
         self._worker = worker.options(stream=True)

@@ -14,7 +14,7 @@ from vllm.benchmarks import serve
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from benchmarks.harness.judge import Judge
-from scheduler.simulation.scoring import enough_are_good, longest_from
+from scheduler.simulation.judging.scoring import enough_are_good, longest_from
 from scheduler.simulation.workload import Workload
 
 # The generator makes a span's tokens from its id. No id is used twice, so every run starts cold.

@@ -20,7 +20,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from actors.resources import cpu_cores
+from actors.common.resources import cpu_cores
 from benchmarks.harness.modelled_gpu.options import ModelledOptions
 from cluster.config import DEFAULT_MODEL
 from cluster.launch.private_ray import ENVIRONMENT, LOOPBACK

@@ -5,8 +5,8 @@ from dataclasses import replace
 from benchmarks.harness import workloads
 from benchmarks.harness.results import Case, Results
 from cluster.planning.pool import SimulationPool
-from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.judging.capacity import Scenario
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.search import PeerSearch
 from scheduler.simulation.workload import Workload

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.harness.devices import DENSE_A100, DEVICES
 from cluster.planning.checkpoint import EstimatorError
 from cluster.planning.traces.reader import TraceError, read_trace
-from scheduler.simulation.capacity import Scenario
+from scheduler.simulation.judging.capacity import Scenario
 from scheduler.simulation.workload import Request, Workload
 
 AZURE = "AzureLLMInferenceTrace_conv.csv"

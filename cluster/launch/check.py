@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from actors.config.settings import StartupError
 from actors.gateway.access import key_faults
 from actors.gateway.key_files import listed_keys
-from actors.settings import StartupError
 from cluster.config import ConfigError, validate
 from cluster.launch.download import missing_folder
 from cluster.launch.flag_check import FlagCheck, sections

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
-from actors.vllm_flags import DOWNLOAD_DIR, HF_TOKEN, LOAD_FORMAT, REVISION
+from actors.config.vllm_flags import DOWNLOAD_DIR, HF_TOKEN, LOAD_FORMAT, REVISION
 from cluster.config import Config, ConfigError
 
 SUPPORT_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")

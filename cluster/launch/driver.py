@@ -19,9 +19,9 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from actors import ray_compat
+from actors.common import ray_compat
+from actors.config.settings import StartupError
 from actors.gateway.access import configured_keys
-from actors.settings import StartupError
 from cluster.config import Config, ConfigError
 from cluster.launch import events
 from cluster.launch.ownership import NAMESPACE, OwnedApplication

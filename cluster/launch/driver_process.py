@@ -9,7 +9,7 @@ from typing import IO
 
 import psutil
 
-from actors.settings import StartupError
+from actors.config.settings import StartupError
 from cluster.launch import events
 
 # How long the driver may take to clean up, before it and all that it started are killed.

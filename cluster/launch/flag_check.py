@@ -8,10 +8,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from actors.common.heap import lasting_objects
+from actors.config.settings import StartupError
+from actors.config.vllm_flags import split_api_keys
 from actors.engine.refusals import variable_faults
-from actors.heap import lasting_objects
-from actors.settings import StartupError
-from actors.vllm_flags import split_api_keys
 from cluster.config import DEFAULT_MODEL
 from cluster.launch.download import model_exists
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from actors import ray_compat
+from actors.api.listener import reserve_port
+from actors.common import ray_compat
+from actors.config.settings import StartupError
 from actors.gateway.key_files import faults_in_keys
-from actors.gateway.listener import reserve_port
 from actors.gateway.request_log import check_writable
-from actors.settings import StartupError
 from cluster.config import Config, ConfigError
 from cluster.launch import events
 from cluster.launch.adapter_watch import AdapterWatch

@@ -5,8 +5,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 
-from actors import ray_compat
-from actors.settings import StartupError
+from actors.common import ray_compat
+from actors.config.settings import StartupError
 
 # Names of actors are unique within a Ray namespace, so every launch joins the same one.
 NAMESPACE = "paceline"

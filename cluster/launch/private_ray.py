@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from actors import ray_compat
-from actors.settings import StartupError
+from actors.common import ray_compat
+from actors.config.settings import StartupError
 
 LOOPBACK = "127.0.0.1"
 OBJECT_STORE_BYTES = 1 << 30

@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.console import Console
 
+from actors.api.listener import is_loopback
 from actors.gateway.access import configured_keys
-from actors.gateway.listener import is_loopback
 from cluster import status
 from cluster.config import Config
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from actors.vllm_flags import SERVED_MODEL_NAME, values_at
+from actors.config.vllm_flags import SERVED_MODEL_NAME, values_at
 from cluster.config import Config, validate
 from cluster.config_file import read_config
 from cluster.planning import checkpoint

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from actors.vllm_flags import is_flag
+from actors.config.vllm_flags import is_flag
 
 # The starts of the flags that change neither a step's time nor the cache. They are about the HTTP
 # API, where the files come from, and what is logged.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from actors.vllm_flags import gpus_per_replica
+from actors.config.vllm_flags import gpus_per_replica
 from cluster.config import WorkerGroup
 from cluster.planning import estimator
 from cluster.planning.checkpoint import Checkpoint, EstimatorError

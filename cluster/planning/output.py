@@ -14,7 +14,7 @@ from rich.table import Table
 
 from cluster.planning.fleet import Fleet
 from cluster.planning.planner import Outcome
-from scheduler.simulation.capacity import SUSTAINED_S, Trial
+from scheduler.simulation.judging.capacity import SUSTAINED_S, Trial
 
 WIDTH = 80
 

@@ -5,16 +5,16 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from cluster.planning.profiles import describe_fleet
-from scheduler.simulation.capacity import LEAST_OF_LIMIT, Policy, Scenario, Trial
 from scheduler.simulation.cluster import Paceline
-from scheduler.simulation.fleet_size import fewest_replicas
+from scheduler.simulation.judging.capacity import LEAST_OF_LIMIT, Policy, Scenario, Trial
+from scheduler.simulation.judging.fleet_size import fewest_replicas
+from scheduler.simulation.judging.summary import RunSummary
 from scheduler.simulation.peers.search import (
     ALL_ROUTERS,
     PeerSearch,
     best_at_rate,
     likely_peers,
 )
-from scheduler.simulation.summary import RunSummary
 from scheduler.simulation.workload import Profile
 
 DEFAULT_POLICIES = "paceline", *ALL_ROUTERS

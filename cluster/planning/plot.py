@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from cluster.planning.planner import LEAST_PLOTTED, Outcome
-from scheduler.simulation.scoring import GOOD_SHARE, LONGEST_GOOD_SHARE
-from scheduler.simulation.summary import RunSummary
+from scheduler.simulation.judging.scoring import GOOD_SHARE, LONGEST_GOOD_SHARE
+from scheduler.simulation.judging.summary import RunSummary
 
 FORMATS = ".png", ".svg", ".pdf"
 # One for each policy. They are hollow, so that lines which coincide can still be told apart.

@@ -19,8 +19,8 @@ from typing import Self, TypeVar
 
 import psutil
 
-from scheduler.simulation.capacity import Scenario, Summaries, Trial, one_by_one
-from scheduler.simulation.summary import RunSummary
+from scheduler.simulation.judging.capacity import Scenario, Summaries, Trial, one_by_one
+from scheduler.simulation.judging.summary import RunSummary
 
 Item = TypeVar("Item")
 Found = TypeVar("Found")

@@ -12,7 +12,7 @@ from cluster.planning.output import PlanAnswer
 from cluster.planning.planner import Outcome
 from cluster.planning.pool import SimulationPool
 from cluster.planning.traces.loading import LoadedTraces
-from scheduler.simulation.capacity import Scenario
+from scheduler.simulation.judging.capacity import Scenario
 from scheduler.simulation.workload import Workload
 from scheduler.targets import Targets
 

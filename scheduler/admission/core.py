@@ -55,7 +55,7 @@ class Admission:
         self._fleet = Fleet(targets, lag, limits.prefix_keys, span_tokens, tuning)
         self._waiting = Waiting(self._fleet, limits, self.quotas)
         self._queue = self._waiting.queue
-        self._granter = Granter(self._fleet, self._queue.timely, epoch)
+        self._granter = Granter(self._fleet, self._waiting, epoch)
         self._backfill = Backfill(self._fleet, self._waiting, self._granter)
 
     @property
@@ -100,8 +100,7 @@ class Admission:
 
     def replicas_wanted(self, now_ms: float) -> dict[str, float]:
         """Each serving replica's share of the number of replicas that the load needs."""
-        queue = self._queue.timely
-        return demand.replicas_wanted(self._fleet.serving(), len(queue), queue.tokens, now_ms)
+        return demand.replicas_wanted(self._fleet.serving(), *self._waiting.servable(), now_ms)
 
     def retarget(self, targets: Targets) -> None:
         """Requests that are already queued keep their deadlines."""

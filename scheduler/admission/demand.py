@@ -39,15 +39,15 @@ def _use(replica: Replica, queued_requests: float, queued_tokens: float, now_ms:
     prefill = max(replica.recent_prefill_share(now_ms), clearing) * forecast.ceiling_ms / usable_ms
     decode_ms = forecast.beside_ms - step_time.base_ms + queued_requests * step_time.decode_ms
 
-    queued_blocks = queued_tokens / report.block_size
-    if report.kv_layout and queued_requests:
+    queued_blocks = queued_tokens / report.shape.block_size
+    if report.shape.kv_layout and queued_requests:
         mean_tokens = int(queued_tokens / queued_requests)
-        queued_blocks = queued_requests * report.kv_layout.blocks(mean_tokens, mean_tokens)
-    blocks = report.total_blocks - forecast.free_blocks + queued_blocks
+        queued_blocks = queued_requests * report.shape.kv_layout.blocks(mean_tokens, mean_tokens)
+    blocks = report.shape.total_blocks - forecast.free_blocks + queued_blocks
     return max(
         prefill + decode_ms / usable_ms,
-        blocks / report.total_blocks,
-        (forecast.requests + queued_requests) / report.max_sequences,
+        blocks / report.shape.total_blocks,
+        (forecast.requests + queued_requests) / report.shape.max_sequences,
         # Whatever the figures above say, a replica that is missing deadlines has nothing to spare.
         1.0 if forecast.late or report.missing_gap else 0.0,
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from scheduler.admission import demand
 from scheduler.admission.fleet.ledger import Replica
 from scheduler.admission.fleet.replicas import Fleet
-from scheduler.admission.queue.shares import Shares
+from scheduler.admission.queue.waiting import Waiting
 from scheduler.messages import Grant
 from scheduler.step_budget import headroom, idle_step_ms, least_prefill_ms, step_limit_ms
 
@@ -29,9 +29,9 @@ class Granter:
     A grant reaches a worker with each placement, through the gateway, and directly as a renewal.
     """
 
-    def __init__(self, fleet: Fleet, queue: Shares, epoch: int) -> None:
+    def __init__(self, fleet: Fleet, waiting: Waiting, epoch: int) -> None:
         self._fleet = fleet
-        self._queue = queue
+        self._waiting = waiting
         self._epoch = epoch
         self._sequence = 0
         self._backlog_steps = 0.0
@@ -66,8 +66,7 @@ class Granter:
                 due.append((replica.id, grant))
         if not due:
             return []
-        queue = self._queue
-        wanted = demand.replicas_wanted(self._fleet.serving(), len(queue), queue.tokens, now_ms)
+        wanted = demand.replicas_wanted(self._fleet.serving(), *self._waiting.servable(), now_ms)
         return [Renewal(id, grant, wanted.get(id, 0.0)) for id, grant in due]
 
     def prefill_budgets(self) -> dict[str, int]:
@@ -81,7 +80,8 @@ class Granter:
     def _survey(self) -> float:
         """The full steps that the whole cluster would need to clear all its prefill."""
         serving = self._fleet.serving()
-        tokens = self._queue.tokens + sum([replica.backlog_tokens for replica in serving])
+        _, queued_tokens = self._waiting.servable()
+        tokens = queued_tokens + sum([replica.backlog_tokens for replica in serving])
         return tokens / max(sum([_spare_tokens(r, r.gap_ms) for r in serving]), 1)
 
     def _budget(self, replica: Replica, backlog_steps: float, now_ms: float) -> Budget:
@@ -97,7 +97,7 @@ class Granter:
         # The time cap protects streams. With none, it is the token cap that ends a step.
         idle_tokens = report.step_time.tokens_within(idle_step_ms(self._fleet.targets, limit_ms))
         return Budget(
-            tokens=min(max(idle_tokens, replica.tuning.min_chunk_tokens), report.chunk_size),
+            tokens=min(max(idle_tokens, replica.tuning.min_chunk_tokens), report.shape.chunk_size),
             step_ms=limit_ms - (1 - share) * (limit_ms - without_prefill_ms),
         )
 
@@ -108,7 +108,7 @@ def _spare_tokens(replica: Replica, step_ms: float) -> int:
     beside_ms = report.step_time.beside_prefill_ms(report.decodes, report.context_tokens)
     spare_ms = step_ms * headroom(report.step_error) - beside_ms
     spare_ms = max(spare_ms, least_prefill_ms(report.step_time, replica.target_ms))
-    return min(max(report.step_time.tokens_within(spare_ms), 1), report.chunk_size)
+    return min(max(report.step_time.tokens_within(spare_ms), 1), report.shape.chunk_size)
 
 
 def _differs(new: Grant, replica: Replica) -> bool:

@@ -13,8 +13,8 @@ from scheduler.messages import Refusal, Report, Ticket, Usage
 from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.events import Events
 from scheduler.simulation.job import Job
+from scheduler.simulation.judging.scoring import Score
 from scheduler.simulation.paced import PacedEngine
-from scheduler.simulation.scoring import Score
 from scheduler.simulation.worker import SimulatedWorker
 from scheduler.simulation.workload import MAX_TOKENS, REPORT_DELAY_MS, Profile, Workload
 from scheduler.targets import Targets

@@ -13,7 +13,7 @@ import numpy as np
 
 from scheduler.simulation.cache import Cache
 from scheduler.simulation.job import Job
-from scheduler.simulation.scoring import GAP_BINS_PER_MS, Score
+from scheduler.simulation.judging.scoring import GAP_BINS_PER_MS, Score
 from scheduler.simulation.workload import Profile
 from scheduler.step_time import StepShape, attention_pairs
 from scheduler.targets import is_stall

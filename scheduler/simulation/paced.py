@@ -7,7 +7,7 @@ from itertools import chain
 from scheduler.messages import Report
 from scheduler.simulation.engine import SimulatedEngine
 from scheduler.simulation.job import Job
-from scheduler.simulation.scoring import Score
+from scheduler.simulation.judging.scoring import Score
 from scheduler.simulation.workload import MAX_TOKENS, Profile
 from scheduler.step_time import StepShape
 from scheduler.targets import Targets

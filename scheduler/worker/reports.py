@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from scheduler.messages import AdapterLoad, Grant, Report
+from scheduler.messages import AdapterLoad, Grant, PrefixChanges, Report, Shape
 from scheduler.tuning import TUNING
 from scheduler.worker.best_effort import Work, load_of
 from scheduler.worker.chunks import Decodes, Prefill
@@ -22,11 +22,17 @@ class Reporter:
         max_sequences: int,
         context_length: int | None = None,
     ) -> None:
-        self._context_length = context_length
         self._pacer = pacer
         self._model = model
-        self._total_blocks = total_blocks
-        self._max_sequences = max_sequences
+        self._shape = Shape(
+            pacer.chunk_size,
+            pacer.block_size,
+            total_blocks,
+            max_sequences,
+            kv_layout=pacer.reservations.layout,
+            caches_prefixes=pacer.span_tokens > 0,
+            context_length=context_length,
+        )
         self._sequence = 0
         self._received: list[str] = []
         self._held: set[int] = set()
@@ -88,10 +94,7 @@ class Reporter:
         report = Report(
             sequence=self._sequence,
             model=self._model,
-            chunk_size=pacer.chunk_size,
-            block_size=pacer.block_size,
-            total_blocks=self._total_blocks,
-            max_sequences=self._max_sequences,
+            shape=self._shape,
             step_time=step_time,
             step_error=pacer.timer.error,
             free_blocks=free_blocks,
@@ -109,15 +112,12 @@ class Reporter:
             missing_gap=pacer.missing_gap(decodes),
             draining=draining,
             received=self._received,
-            keys_added=list(self._held if snapshot else self._added),
-            keys_evicted=[] if snapshot else list(self._evicted),
-            snapshot=snapshot,
-            kv_layout=pacer.reservations.layout,
-            caches_prefixes=pacer.span_tokens > 0,
+            prefixes=PrefixChanges(list(self._held), whole=True)
+            if snapshot
+            else PrefixChanges(list(self._added), list(self._evicted)),
             classes=dict(pacer.classes),
             best_effort=load_of(pacer, best_effort) if best_effort else None,
             adapters=adapters,
-            context_length=self._context_length,
         )
         self._received = []
         self._added.clear()

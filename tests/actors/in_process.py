@@ -11,14 +11,23 @@ import msgspec
 import uvloop
 
 from actors.admission import actor as admission_actor
-from actors.background import Background
+from actors.api.caller import CALLER, Caller
+from actors.api.generations import Generation
+from actors.common.background import Background
+from actors.common.messages import (
+    Abort,
+    Began,
+    Disconnect,
+    Drain,
+    EngineReady,
+    Output,
+    Reported,
+    Run,
+)
 from actors.gateway import streams
-from actors.gateway.caller import CALLER, Caller
-from actors.gateway.generations import Generation
 from actors.gateway.outcomes import Outcomes
 from actors.links import transports
 from actors.links.link import Endpoint
-from actors.messages import Abort, Began, Disconnect, Drain, EngineReady, Output, Reported, Run
 from actors.worker import actor as worker_actor
 from scheduler.admission.queue.bounds import QueueLimits
 from tests.scheduler.support import report

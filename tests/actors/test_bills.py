@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from actors.api.caller import Caller
 from actors.gateway.accounts import Accounts
-from actors.gateway.caller import Caller
 from scheduler.admission.queue import quotas
 from scheduler.messages import Quota
 from tests.actors.in_process import HARMFUL, InProcessCluster, in_a_loop, until

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from actors.admission import status
 from actors.admission.model import ModelAdmission
-from actors.messages import (
+from actors.common.messages import (
     EngineReady,
     GatewayJoined,
     ModelTerms,

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.background import Background
+from actors.common.background import Background
 from actors.gateway.waking import wake_when_needed
 from actors.worker.watchdog import Watchdog
 from scheduler.admission.core import Admission

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import goodput, peers, placement
 from benchmarks.harness import workloads
-from scheduler.simulation.capacity import Scenario
+from scheduler.simulation.judging.capacity import Scenario
 from tests.scheduler.support import SLOW, SLOW_TARGETS, conversations
 
 TOY = Scenario(conversations(0, 30, longest=60_000, output=10), [SLOW], SLOW_TARGETS)

@@ -7,9 +7,9 @@ from email import message_from_bytes, policy
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+from actors.api.caller import Caller
+from actors.api.errors import ApiError
 from actors.gateway.access import choose_class
-from actors.gateway.caller import Caller
-from actors.gateway.errors import ApiError
 
 AUDIO = b"RIFF\x00\xff\r\n"
 

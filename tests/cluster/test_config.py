@@ -3,7 +3,7 @@ import re
 import pytest
 from pydantic import BaseModel
 
-from actors import settings
+from actors.config import settings
 from benchmarks.harness.servers import ROOT
 from cluster import build_app, config
 from cluster.config import Config, ConfigError, WorkerGroup, validate

@@ -2,7 +2,7 @@
 
 import pytest
 
-from actors import ray_compat
+from actors.common import ray_compat
 from actors.worker import engine_process
 from cluster import application
 from cluster.config import Config

@@ -6,10 +6,10 @@ import pytest
 from ray.autoscaler._private.kuberay.autoscaling_config import _get_ray_resources_from_group_spec
 from ray.serve.schema import ServeDeploySchema
 
+from actors.api.listener import CONNECTION_AGE_S, KEEP_ALIVE_S
 from actors.autoscaling import POLICY
+from actors.common.ray_compat import REPLICA_ENVIRONMENT
 from actors.gateway.key_files import KeyFiles
-from actors.gateway.listener import CONNECTION_AGE_S, KEEP_ALIVE_S
-from actors.ray_compat import REPLICA_ENVIRONMENT
 from cluster.application import GATEWAY_ENVIRONMENT
 from cluster.config import Autoscaling, validate
 from tests.deploy.chart import CHART, ProgramError, built, program, render, run, values_file

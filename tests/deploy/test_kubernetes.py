@@ -2,8 +2,10 @@
 
 import pytest
 
+from benchmarks.harness.servers import ROOT
 from tests.deploy import api_server
 from tests.deploy.chart import ProgramError, helm, program, render, run, values_file
+from tests.manual.pages import Page
 
 pytestmark = pytest.mark.engine
 
@@ -59,6 +61,12 @@ def test_an_upgrade_keeps_the_order_of_groups_the_mounted_secrets_and_the_lock(k
     assert "last key is revoked" in helm("upgrade", {"api_keys": []}, *flags)
     service = kubernetes.get("/apis/ray.io/v1/namespaces/order/rayservices/llm-paceline")
     assert "api_keys_file" in service["spec"]["serveConfigV2"]
+
+
+def test_the_manual_s_page_installs_and_upgrades(kubernetes, tmp_path):
+    (tmp_path / "helm").symlink_to(ROOT / "helm")
+    page, kubeconfig = Page("kubernetes"), str(kubernetes.kubeconfig)
+    page.follow(tmp_path, varies=r"LAST DEPLOYED.*", needs=["helm"], KUBECONFIG=kubeconfig)
 
 
 def test_pods_are_valid_and_meet_the_restricted_standard(kubernetes):

@@ -15,7 +15,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from actors.settings import Timeouts
+from actors.config.settings import Timeouts
 from benchmarks.harness.servers import ROOT, START_S, wait_for
 from cluster.config import DEFAULT_MODEL
 from tests import rays

@@ -10,6 +10,7 @@ import re
 import shlex
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.harness.servers import BIN, ROOT
 from tests.deploy.chart import program
@@ -52,7 +53,7 @@ class Page:
         assert self.steps
         for name, text in self.files.items():
             (folder / name).write_text(text)
-        path = [str(BIN), *(os.path.dirname(program(name)) for name in needs), os.environ["PATH"]]
+        path = [str(BIN), *(str(Path(program(name)).parent) for name in needs), os.environ["PATH"]]
         terminal = {"PATH": os.pathsep.join(path), "COLUMNS": "100", "no_proxy": "*"}
         environment = os.environ | terminal | self.variables | variables
         for step in self.steps:

@@ -1,13 +1,13 @@
 """Devices, messages and seeded workloads for the scheduler's tests."""
 
 import random
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from cluster.planning.profiles import A100_40, H100
 from scheduler.admission.core import Admission
 from scheduler.admission.fleet.lag import Lag
 from scheduler.admission.queue.bounds import QueueLimits
-from scheduler.messages import Placement, Report, Ticket
+from scheduler.messages import Placement, PrefixChanges, Report, Shape, Ticket
 from scheduler.simulation.workload import Profile, Request, Workload
 from scheduler.step_time import StepTime
 from scheduler.targets import Targets
@@ -30,19 +30,21 @@ def exact_pacer(profile=H100, **targets):
     return pacer
 
 
-def report(profile=H100, sequence=1, **changes):
+def report(profile=H100, sequence=1, keys_added=(), keys_evicted=(), snapshot=False, **changes):
+    """An idle replica's report, with changes to any field of it or of its shape."""
+    shape = Shape(
+        profile.chunk_size, profile.block_size, profile.total_blocks, profile.max_sequences
+    )
+    of_shape = {f.name: changes.pop(f.name) for f in fields(Shape) if f.name in changes}
     idle = Report(
         sequence=sequence,
         model="",
-        chunk_size=profile.chunk_size,
-        block_size=profile.block_size,
-        total_blocks=profile.total_blocks,
-        max_sequences=profile.max_sequences,
+        shape=replace(shape, **of_shape),
         step_time=profile.step_time,
         step_error=0.03,
         free_blocks=profile.total_blocks,
         reserve_ratio=0.1,
-        snapshot=sequence == 1,
+        prefixes=PrefixChanges(keys_added, keys_evicted, snapshot or sequence == 1),
     )
     return replace(idle, **changes)
 
@@ -66,8 +68,8 @@ def checked_admission(targets=None, limits=None, **reports):
     return admission
 
 
-def ticket(name, prompt_tokens=1000, gateway="gateway", **fields):
-    return Ticket(str(name), gateway, prompt_tokens, max_tokens=100, **fields)
+def ticket(name, prompt_tokens=1000, gateway="gateway", **more):
+    return Ticket(str(name), gateway, prompt_tokens, max_tokens=100, **more)
 
 
 def placed(decisions):

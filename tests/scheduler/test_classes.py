@@ -7,8 +7,8 @@ import pytest
 from cluster.planning.profiles import H100
 from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import BestEffortLoad
-from scheduler.simulation.capacity import Scenario, Trial
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.judging.capacity import Scenario, Trial
 from scheduler.simulation.workload import EndlessJob, Request, Workload
 from scheduler.targets import ServiceClass, Targets
 from tests.scheduler.support import admission_over, conversations, no_room, placed, report, ticket

@@ -9,11 +9,11 @@ import traceback
 
 import msgspec
 
+from actors.common.heap import lasting_objects
+from actors.common.messages import EngineFailed
+from actors.config.settings import EngineSettings
 from actors.engine.core import fatal
-from actors.heap import lasting_objects
-from actors.messages import EngineFailed
-from actors.settings import EngineSettings
-from actors.worker.engine_process import frame
+from actors.links.frames import frame
 
 PR_SET_PDEATHSIG = 1
 

@@ -18,7 +18,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import ZmqEventPublisher
 
-from actors.settings import StartupError
+from actors.config.settings import StartupError
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from vllm.config import CacheConfig
 from vllm.platforms import current_platform
 from vllm.utils.flashinfer import has_flashinfer
 
-from actors import resources
-from actors.settings import StartupError
+from actors.common import resources
+from actors.config.settings import StartupError
 
 logger = logging.getLogger(__name__)
 

@@ -12,13 +12,7 @@ from vllm.outputs import RequestError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request
 
-from actors.engine import wire
-from actors.engine.core.fatal import exit_engine
-from actors.engine.core.startup import StartedEngine
-from actors.engine.core.stats import EngineStats
-from actors.engine.logs import hide_client_text
-from actors.links.frames import FRAME_HEADER
-from actors.messages import (
+from actors.common.messages import (
     Abort,
     Answer,
     Ask,
@@ -33,7 +27,12 @@ from actors.messages import (
     Run,
     decode,
 )
-from actors.worker.engine_process import frame
+from actors.engine import wire
+from actors.engine.core.fatal import exit_engine
+from actors.engine.core.startup import StartedEngine
+from actors.engine.core.stats import EngineStats
+from actors.engine.logs import hide_client_text
+from actors.links.frames import FRAME_HEADER, frame
 from scheduler.tuning import TUNING
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from vllm.config import VllmConfig
 from vllm.utils import numa_utils
 from vllm.utils.cpu_resource_utils import parse_id_list
 
+from actors.config.settings import StartupError
 from actors.engine.cpu import NO_GPUS
-from actors.settings import StartupError
 
 T = TypeVar("T")
 

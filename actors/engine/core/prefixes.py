@@ -9,8 +9,8 @@ from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager, SingleTypeKVCacheManager
 from vllm.v1.request import Request
 
+from actors.common.messages import SPAN_TOKENS
 from actors.engine.core.layout import releases_blocks
-from actors.messages import SPAN_TOKENS
 from scheduler.worker.reports import Reporter
 
 

@@ -19,6 +19,7 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from actors.common.messages import SPAN_TOKENS, Run
 from actors.engine.core.adapters import Adapters
 from actors.engine.core.drafts import DraftLimit
 from actors.engine.core.layout import layout_of
@@ -29,7 +30,6 @@ from actors.engine.core.stats import Tally
 from actors.engine.core.steady import Fallback, SteadyDecode
 from actors.engine.core.timing import StepClock
 from actors.engine.core.waiting import only_planned, waiting_requests
-from actors.messages import SPAN_TOKENS, Run
 from scheduler.messages import Report
 from scheduler.targets import Targets
 from scheduler.worker.chunks import Chunk, ChunkKind, Decodes, step_shape

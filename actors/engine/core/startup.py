@@ -15,6 +15,8 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
 from vllm.v1.request import Request
 
+from actors.common.messages import EngineReady
+from actors.config.settings import EngineSettings, StartupError
 from actors.engine import arguments as vllm_arguments
 from actors.engine import mrope
 from actors.engine.core import connectors, device, fatal, grammar_caches, numa
@@ -23,8 +25,6 @@ from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
 from actors.engine.refusals import scheduler_faults
 from actors.engine.tasks import require_tasks, tasks_of
-from actors.messages import EngineReady
-from actors.settings import EngineSettings, StartupError
 from scheduler.worker.calibration import Round
 from scheduler.worker.sizing import chunk_size_for
 

@@ -11,7 +11,7 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import RequestStatus
 
-from actors import metrics
+from actors.common import metrics
 from actors.engine.core.steady import Fallback
 from actors.engine.stats import engine_metrics
 from scheduler.worker.chunks import Chunk, ChunkKind

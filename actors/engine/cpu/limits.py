@@ -6,8 +6,8 @@ import psutil
 from vllm.config import VllmConfig
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
+from actors.common.resources import memory_bytes
 from actors.engine.refusals import cpu_faults
-from actors.resources import memory_bytes
 
 GIB = 2**30
 DEFAULT_KV_BYTES = GIB

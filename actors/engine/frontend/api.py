@@ -21,6 +21,11 @@ from vllm.logger import configure_logging_from_args
 from vllm.lora.request import LoRARequest
 from vllm.v1.metrics.stats import IterationStats
 
+from actors.api.generations import StreamOwner
+from actors.api.listener import Listener
+from actors.api.record import Sink
+from actors.common.messages import EngineReady
+from actors.config.settings import Limits, StartupError
 from actors.engine import arguments as vllm_arguments
 from actors.engine.adapter_files import source_of
 from actors.engine.fingerprint import fingerprint
@@ -35,11 +40,6 @@ from actors.engine.frontend.tracing import send_span
 from actors.engine.logs import hide_client_text, without_message
 from actors.engine.stats import gateway_metrics, vllm_collectors
 from actors.engine.tasks import tasks_of
-from actors.gateway.accounts import Sink
-from actors.gateway.generations import StreamOwner
-from actors.gateway.listener import Listener
-from actors.messages import EngineReady
-from actors.settings import Limits, StartupError
 
 logger = logging.getLogger("ray.serve")
 

@@ -19,7 +19,7 @@ from typing import Any
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from actors.gateway.caller import CALLER, Caller
+from actors.api.caller import CALLER, Caller
 
 
 def scoped(caller: Caller, name: str | None) -> str:

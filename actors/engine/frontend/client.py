@@ -9,15 +9,15 @@ from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.v1.engine import async_llm
 
+from actors.api.caller import CALLER
+from actors.api.generations import StreamOwner
+from actors.config.settings import Limits
 from actors.engine.frontend import costs
 from actors.engine.frontend.grammars import GrammarCheck
 from actors.engine.frontend.remote_core import RemoteCore, api_error
 from actors.engine.frontend.transfers import refuse_transfers
 from actors.engine.patching import replaced
 from actors.engine.tasks import tasks_of
-from actors.gateway.caller import CALLER
-from actors.gateway.generations import StreamOwner
-from actors.settings import Limits
 
 
 class ClusterLLM(async_llm.AsyncLLM):

@@ -6,8 +6,8 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
-from actors.gateway.caller import CALLER, Caller
-from actors.gateway.errors import ApiError
+from actors.api.caller import CALLER, Caller
+from actors.api.errors import ApiError
 
 # Bytes that a gateway holds for a prompt's token, a logprob in a response, and a character of text
 # while it is being tokenized.

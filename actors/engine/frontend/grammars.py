@@ -18,9 +18,9 @@ from cachetools import LRUCache
 from vllm import SamplingParams
 from vllm.exceptions import VLLMValidationError
 
+from actors.api.caller import CALLER
+from actors.config.settings import Limits
 from actors.engine.frontend.cache_scope import scoped
-from actors.gateway.caller import CALLER
-from actors.settings import Limits
 
 KINDS = "json", "regex", "grammar", "structural_tag", "choice"
 # Within all of these, a grammar compiles in a few seconds at the very most.

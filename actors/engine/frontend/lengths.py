@@ -2,8 +2,8 @@
 
 from vllm.utils.argparse_utils import human_readable_int_or_auto
 
-from actors.settings import ModelSettings
-from actors.vllm_flags import MAX_MODEL_LEN
+from actors.config.settings import ModelSettings
+from actors.config.vllm_flags import MAX_MODEL_LEN
 from scheduler.gateway.groups import Group
 
 

@@ -9,11 +9,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from vllm import envs
 from vllm.entrypoints.launchers.utils.ssl import SSLCertRefresher
 
+from actors.api.errors import ApiError
+from actors.api.listener import Listener
+from actors.api.responses import error_response
+from actors.config.settings import StartupError
 from actors.engine.arguments import TLS_FLAGS, tls_faults
-from actors.gateway.errors import ApiError
-from actors.gateway.listener import Listener
-from actors.gateway.responses import error_response
-from actors.settings import StartupError
 
 
 def listen(

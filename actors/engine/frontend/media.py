@@ -13,9 +13,9 @@ from vllm.connections import HTTPConnection
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
+from actors.api.caller import CALLER, Caller
 from actors.engine.frontend.cache_scope import scoped
 from actors.engine.frontend.costs import charge
-from actors.gateway.caller import CALLER, Caller
 
 
 def _charge(caller: Caller, size: int) -> None:

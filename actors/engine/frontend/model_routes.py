@@ -8,8 +8,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from actors.gateway.errors import unknown_model
-from actors.gateway.responses import error_response
+from actors.api.errors import unknown_model
+from actors.api.responses import error_response
 
 Cards = Callable[[], Awaitable[list[dict[str, Any]]]]
 

@@ -5,7 +5,7 @@ from array import array
 
 from vllm.v1.engine import EngineCoreRequest
 
-from actors.messages import SPAN_TOKENS
+from actors.common.messages import SPAN_TOKENS
 
 
 def prefix_keys(request: EngineCoreRequest) -> list[int]:

@@ -18,12 +18,12 @@ from vllm.v1.engine import (
     FinishReason,
 )
 
+from actors.api.caller import CALLER
+from actors.api.errors import ApiError
+from actors.api.generations import Generation, OutputReader, StreamOwner
 from actors.engine import wire
 from actors.engine.frontend import costs
 from actors.engine.frontend.prefix_keys import prefix_keys
-from actors.gateway.caller import CALLER
-from actors.gateway.errors import ApiError
-from actors.gateway.generations import Generation, OutputReader, StreamOwner
 
 # What stands for a pooling request's parameters.
 NO_SAMPLING = SamplingParams(max_tokens=1)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import msgspec
 from vllm.tracing import SpanKind, extract_trace_context, instrument_manual
 
-from actors.gateway.accounts import Record
+from actors.api.record import Record
 
 
 def send_span(record: Record, headers: Mapping[str, str]) -> None:

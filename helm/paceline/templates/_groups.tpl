@@ -38,7 +38,7 @@ name that its pods have in KubeRay.
       {{- $_ := set $group "resources" (include "paceline.workerResources" $sized | fromJson) -}}
     {{- end -}}
 
-    {{- /* Serve's name for the group, as actors/deployments.py makes it. */ -}}
+    {{- /* Serve's name for the group, as actors/config/deployments.py makes it. */ -}}
     {{- $parts := list (regexReplaceAll "[^A-Za-z0-9-]" $served "_") (eq $name "default" | ternary "" $name) -}}
     {{- $_ := set $group "deployment" (list "Worker" (compact $parts | join ".") | compact | join "-") -}}
     {{- $_ := set $group "name" $name -}}
@@ -94,7 +94,7 @@ name that its pods have in KubeRay.
 {{/* How many devices a replica needs, from the `words` of its vLLM flags. */}}
 {{- define "paceline.devices" -}}
 {{- $words := .words -}}
-{{- /* `python -m deploy` writes this file from actors/vllm_flags.py. */ -}}
+{{- /* `python -m deploy` writes this file from actors/config/vllm_flags.py. */ -}}
 {{- $known := .root.Files.Get "files/vllm-flags.json" | fromJson -}}
 {{- $sizes := dict -}}
 {{- range $index, $word := $words -}}

@@ -19,7 +19,7 @@ spec:
   excludeHeadPodFromServeSvc: true
   {{- /*
   The old cluster's time to drain. Clients' open connections may bring it requests for 105 s more:
-  CONNECTION_AGE_S and KEEP_ALIVE_S, in actors/gateway/listener.py.
+  CONNECTION_AGE_S and KEEP_ALIVE_S, in actors/api/listener.py.
   */}}
   rayClusterDeletionDelaySeconds: {{ addf 105 .Values.timeouts.gateway_drain_s | ceil | int }}
   rayClusterConfig:

@@ -71,7 +71,9 @@ class ReplicaForecast:
             context_tokens += charge.ticket.prompt_tokens
             prompts.append((charge.due_ms, charge.work_ms))
         if load := report.best_effort:
-            self.free_blocks += min(load.held_blocks, report.total_blocks - report.free_blocks)
+            self.free_blocks += min(
+                load.held_blocks, report.shape.total_blocks - report.free_blocks
+            )
         self._size_steps(report, context_tokens, gap_ms)
         self._order_prompts(prompts, now_ms)
 
@@ -92,7 +94,7 @@ class ReplicaForecast:
         """The part of a full step that does not go to prefill."""
         planned = headroom(report.step_error)
         # Under a relaxed gap target it is the chunk size that ends a step.
-        full_chunk_ms = beside_ms + step_time.chunk_ms(0, report.chunk_size)
+        full_chunk_ms = beside_ms + step_time.chunk_ms(0, report.shape.chunk_size)
         limit_ms = step_limit_ms(gap_ms, step_time.decode_step_ms(decodes, context_tokens))
         self.step_ms = min(limit_ms, full_chunk_ms / planned)
         """The time of a step that is full of prefill."""

@@ -17,14 +17,14 @@ class InFlight:
 
     def add(self, replica: Replica, charge: Charge) -> None:
         ticket, report, keys = charge.ticket, replica.report, charge.ticket.prefix_keys
-        if not keys or not report.caches_prefixes:
+        if not keys or not report.shape.caches_prefixes:
             return
         cached_tokens = ticket.prompt_tokens - charge.new_tokens
         until_ms = max(charge.due_ms, charge.expires_ms + charge.work_ms)
         first, last = cached_tokens // self._span_tokens, len(keys) - 1
-        if report.kv_layout and report.kv_layout.has_checkpoints:
+        if report.shape.kv_layout and report.shape.kv_layout.has_checkpoints:
             # Such a cache is sure of only one checkpoint: at the last block edge in the prompt.
-            edge = report.kv_layout.chunk_alignment or report.block_size
+            edge = report.shape.kv_layout.chunk_alignment or report.shape.block_size
             checkpoint = (ticket.prompt_tokens - 1) // edge * edge
             first = last = min(checkpoint // self._span_tokens, last)
         if new := self._index.promise(replica.bit, keys[first : last + 1]):

@@ -40,11 +40,11 @@ class Replica:
     @property
     def kv_tokens(self) -> int:
         """The longest request that the replica can hold."""
-        report = self.report
-        tokens = report.total_blocks * report.block_size
-        if layout := report.kv_layout:
-            tokens = layout.longest_request(report.total_blocks)
-        return min(tokens, report.context_length or tokens)
+        shape = self.report.shape
+        tokens = shape.total_blocks * shape.block_size
+        if shape.kv_layout:
+            tokens = shape.kv_layout.longest_request(shape.total_blocks)
+        return min(tokens, shape.context_length or tokens)
 
     @property
     def adapters_in_use(self) -> list[int]:
@@ -118,10 +118,10 @@ class Replica:
         report, new_tokens = self.report, ticket.prompt_tokens - cached_tokens
         # A cached prefix is taken to cost no blocks. Where it does, the worker makes it wait.
         output_tokens = reserved_tokens(report.reserve_ratio, ticket.max_tokens)
-        if layout := report.kv_layout:
+        if layout := report.shape.kv_layout:
             blocks = layout.blocks_to_place(ticket.prompt_tokens, cached_tokens, output_tokens)
         else:
-            blocks = blocks_for(new_tokens + output_tokens, report.block_size)
+            blocks = blocks_for(new_tokens + output_tokens, report.shape.block_size)
         work_ms = report.step_time.chunk_ms(cached_tokens, new_tokens)
         if ticket.adapter:
             work_ms += self.load_ms_for(ticket.adapter)
@@ -212,7 +212,7 @@ class Replica:
 def _with_best_effort(report: Report, spare_share: float) -> Report:
     """Counts its best-effort requests like any others, and the blocks that they must leave free."""
     load = report.best_effort or BestEffortLoad(0, 0, 0, 0, 0.0)
-    spare_blocks = int(spare_share * report.total_blocks)
+    spare_blocks = int(spare_share * report.shape.total_blocks)
     return replace(
         report,
         running=report.running + load.running,

@@ -161,15 +161,16 @@ class Fleet:
             missed = report.sequence > last.sequence + 1
 
         replica.update(report, self.targets, self.lag.jitter_ms, now_ms)
-        if report.snapshot:
+        added, evicted, whole = report.prefixes
+        if whole:
             self.prefixes.forget(replica.bit)
             replica.wants_snapshot = False
         elif missed:
             replica.wants_snapshot = True
-        if report.kv_layout and report.kv_layout.has_checkpoints:
+        if report.shape.kv_layout and report.shape.kv_layout.has_checkpoints:
             self.prefixes.holds_checkpoints(replica.bit)
-        if report.keys_added or report.keys_evicted:
-            self.prefixes.update(replica.bit, report.keys_added, report.keys_evicted)
+        if added or evicted:
+            self.prefixes.update(replica.bit, added, evicted)
         self._in_flight.settle(replica, now_ms)
         if changed:
             if all(pool.most_kv_tokens < replica.kv_tokens for pool in self.pools.values()):

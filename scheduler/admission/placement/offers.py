@@ -122,8 +122,8 @@ def _fullness(
         blocks += hold.blocks
         decode_ms += report.step_time.stream_ms(hold.waiter.ticket.prompt_tokens)
     return max(
-        1 - (forecast.free_blocks - blocks) / report.total_blocks,
-        (requests + 1) / report.max_sequences,
+        1 - (forecast.free_blocks - blocks) / report.shape.total_blocks,
+        (requests + 1) / report.shape.max_sequences,
         decode_ms / forecast.ceiling_ms,
         _adapter_fullness(ticket.adapter, replica, holds) if ticket.adapter else 0.0,
     )

@@ -21,6 +21,8 @@ class Waiting:
         self.quotas = quotas
         self._pushed_out: list[Refusal] = []
         """For the waiters that have made room for another tenant's, and are yet to be told."""
+        self._unserved: set[Waiter] = set()
+        """The waiters with a latency target that no running replica can take."""
         self._fleet = fleet
         self._limits = limits
         self._next_pass_ms = self._next_move_ms = -math.inf
@@ -47,6 +49,7 @@ class Waiting:
     def withdraw(self, waiter: Waiter) -> None:
         """Takes out a waiter that was cancelled or refused."""
         self.quotas.refund(waiter.ticket)
+        self._unserved.discard(waiter)
         self.queue.remove(waiter)
 
     def drop_gateway(self, gateway: str) -> None:
@@ -65,6 +68,14 @@ class Waiting:
         else:
             self.queue.set_aside(waiter)
             waiter.unserved_since_ms = min(waiter.unserved_since_ms, now_ms)
+            if not waiter.ticket.best_effort:
+                self._unserved.add(waiter)
+
+    def servable(self) -> tuple[int, int]:
+        """The requests, and their tokens, that more of the running replicas would serve sooner."""
+        timely, unserved = self.queue.timely, self._unserved
+        tokens = sum([waiter.ticket.prompt_tokens for waiter in unserved])
+        return len(timely) - len(unserved), timely.tokens - tokens
 
     def replicas_changed(self) -> None:
         for waiter in self.queue:
@@ -75,6 +86,7 @@ class Waiting:
     def _line_up(self, waiter: Waiter, pool: Pool) -> None:
         ticket, fleet = waiter.ticket, self._fleet
         waiter.lane, waiter.unserved_since_ms = self._lane(waiter), math.inf
+        self._unserved.discard(waiter)
         if ticket.best_effort:
             # It has no deadline. Being due on arrival makes queue and worker take the oldest first.
             waiter.due_ms, waiter.late = waiter.arrived_ms, True

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.engine import SimulatedEngine
 from scheduler.simulation.job import Job
+from scheduler.simulation.judging.scoring import Score
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.peers.routers import ROUTERS, Option
 from scheduler.simulation.peers.stock import StockEngine, StockSettings
-from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import REPORT_DELAY_MS, Profile, Workload, fastest
 from scheduler.targets import Targets, yardstick_ms
 

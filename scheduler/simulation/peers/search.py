@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from scheduler.simulation.capacity import Ladder, Scenario, Trial
+from scheduler.simulation.judging.capacity import Ladder, Scenario, Trial
+from scheduler.simulation.judging.summary import RunSummary
 from scheduler.simulation.peers.grids import FULL_GRID, neighbours, router_grid, short_grid
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.routers import ROUTERS
 from scheduler.simulation.peers.stock import StockSettings
-from scheduler.simulation.summary import RunSummary
 from scheduler.simulation.workload import fastest
 
 # The likeliest winner comes first: the higher the record, the sooner each other peer fails.

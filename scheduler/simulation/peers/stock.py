@@ -10,7 +10,7 @@ from itertools import count, islice
 
 from scheduler.simulation.engine import SimulatedEngine
 from scheduler.simulation.job import Job
-from scheduler.simulation.scoring import Score
+from scheduler.simulation.judging.scoring import Score
 from scheduler.simulation.workload import Profile
 
 # vLLM's default `cache_aware_admission_threshold`.

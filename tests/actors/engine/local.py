@@ -13,15 +13,15 @@ from functools import partial
 import pytest
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
+from actors.api.caller import CALLER
+from actors.api.memory import MemoryBudget
+from actors.common.messages import Abort, Output, Run, decode
+from actors.config.settings import ApiKey, EngineSettings, Limits
 from actors.engine.core.loop import EngineLoop
 from actors.engine.core.startup import start_engine
 from actors.engine.frontend.api import ApiServer
 from actors.engine.frontend.remote_core import RemoteCore
-from actors.gateway.caller import CALLER
-from actors.gateway.memory import MemoryBudget
 from actors.links.frames import FRAME_HEADER
-from actors.messages import Abort, Output, Run, decode
-from actors.settings import ApiKey, EngineSettings, Limits
 from benchmarks.harness.servers import free_port
 from cluster.config import DEFAULT_MODEL
 from scheduler.messages import Targets

@@ -14,14 +14,14 @@ from safetensors.torch import load_file, save_file
 from vllm import SamplingParams
 from vllm.v1.request import Request
 
-from actors import metrics
+from actors.common import metrics
+from actors.config.settings import EngineSettings, StartupError
 from actors.engine import adapter_files, fingerprint
 from actors.engine.adapter_check import AdapterCheck
 from actors.engine.core.startup import start_engine
 from actors.engine.core.stats import EngineStats
 from actors.engine.preflight import model_faults
 from actors.gateway.adapters import AdapterList
-from actors.settings import EngineSettings, StartupError
 from cluster.config import DEFAULT_MODEL
 from cluster.launch.check import faults_of
 from scheduler.targets import Targets

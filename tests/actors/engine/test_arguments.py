@@ -9,8 +9,8 @@ import vllm
 from vllm import envs
 from vllm.engine.arg_utils import AsyncEngineArgs
 
+from actors.config.settings import StartupError
 from actors.engine import arguments, refusals
-from actors.settings import StartupError
 from cluster.config import DEFAULT_MODEL, validate
 from cluster.config_file import read_config
 

@@ -5,10 +5,10 @@ from vllm.config import ParallelConfig
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from actors import vllm_flags
+from actors.config import vllm_flags
+from actors.config.settings import EngineSettings, StartupError
 from actors.engine import arguments
 from actors.engine.core.startup import start_engine
-from actors.settings import EngineSettings, StartupError
 from cluster.config import DEFAULT_MODEL
 from scheduler.targets import Targets
 from tests.flag_cases import GPU_COUNTS

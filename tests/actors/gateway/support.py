@@ -1,12 +1,12 @@
 from starlette.responses import Response
 
+from actors.api.memory import MemoryBudget
+from actors.config.settings import Limits
 from actors.gateway.access import Keyring
 from actors.gateway.accounts import Accounts
 from actors.gateway.catalog import Catalog, Destination
 from actors.gateway.http import HttpApp
-from actors.gateway.memory import MemoryBudget
 from actors.gateway.outcomes import Outcomes
-from actors.settings import Limits
 from scheduler.targets import Targets
 
 

@@ -1,9 +1,9 @@
 import pytest
 
+from actors.api.caller import Caller
+from actors.api.errors import ApiError
+from actors.config.settings import ApiKey, StartupError
 from actors.gateway.access import KEY_VARIABLES, Keyring, configured_keys
-from actors.gateway.caller import Caller
-from actors.gateway.errors import ApiError
-from actors.settings import ApiKey, StartupError
 
 
 def caller(keyring, key, tenant=""):

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from actors.api.errors import ApiError
+from actors.config.settings import Limits
 from actors.gateway.asked import check_body
 from actors.gateway.bodies import Body
-from actors.gateway.errors import ApiError
-from actors.settings import Limits
 
 LIMITS = Limits(body_bytes=1000, json_depth=3, prompts=4, n=5, open_requests=100, json_items=20)
 

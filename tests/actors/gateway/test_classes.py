@@ -12,11 +12,11 @@ import pytest
 from prometheus_client import CollectorRegistry
 from starlette.responses import JSONResponse
 
+from actors.api.caller import CALLER, Caller, StreamAccount
+from actors.config.settings import ApiKey, StartupError
 from actors.gateway import accounts, request_log
 from actors.gateway.accounts import Accounts
-from actors.gateway.caller import CALLER, Caller, StreamAccount
 from actors.gateway.request_log import RequestLog
-from actors.settings import ApiKey, StartupError
 from cluster.planning.traces.reader import read_trace
 from scheduler.targets import Pace, ServiceClass, Targets
 from tests.actors.gateway.support import http_app

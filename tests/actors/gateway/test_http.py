@@ -7,11 +7,11 @@ import httpx
 import pytest
 from starlette.responses import Response, StreamingResponse
 
+from actors.api.caller import CALLER
+from actors.api.errors import ApiError
+from actors.api.memory import MemoryBudget
+from actors.config.settings import ApiKey
 from actors.gateway import http
-from actors.gateway.caller import CALLER
-from actors.gateway.errors import ApiError
-from actors.gateway.memory import MemoryBudget
-from actors.settings import ApiKey
 from tests.actors.gateway.support import http_app
 
 KEY = {"Authorization": "Bearer s3cret"}

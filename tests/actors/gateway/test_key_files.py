@@ -1,9 +1,9 @@
 import pytest
 
+from actors.api.errors import ApiError
+from actors.config.settings import ApiKey, StartupError
 from actors.gateway import key_files
-from actors.gateway.errors import ApiError
 from actors.gateway.key_files import KeyFiles
-from actors.settings import ApiKey, StartupError
 
 
 def accepted(keys, *offers):

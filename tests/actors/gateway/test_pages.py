@@ -8,12 +8,12 @@ import pytest
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
-from actors import metrics
+from actors.common import metrics
+from actors.common.messages import ModelTerms
+from actors.config.settings import ApiKey
 from actors.gateway.access import Keyring
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.pages import Pages
-from actors.messages import ModelTerms
-from actors.settings import ApiKey
 
 
 def usage():

@@ -3,10 +3,10 @@ import uuid
 
 import ray
 
-from actors.background import Background
+from actors.common.background import Background
+from actors.common.messages import Abort
 from actors.links import link as links
 from actors.links.link import Endpoint
-from actors.messages import Abort
 from tests.actors.in_process import in_a_loop, until
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from actors.settings import EngineSettings
+from actors.config.settings import EngineSettings
 from actors.worker import engine_process
 from scheduler.targets import Targets
 from tests.folders import fill_with_namesakes

@@ -1,6 +1,6 @@
 """What `paceline serve --ray-address` passes on from its shell, which the actors do not inherit."""
 
-from actors.settings import ApiKey
+from actors.config.settings import ApiKey
 from cluster.config import Config
 from cluster.launch import driver
 

@@ -14,8 +14,8 @@ import httpx
 import psutil
 import pytest
 
-from actors.gateway.listener import reserve_port
-from actors.settings import StartupError
+from actors.api.listener import reserve_port
+from actors.config.settings import StartupError
 from benchmarks.harness.servers import BIN, START_S, free_port, spawn, wait_for
 from cluster.launch.flag_check import FlagCheck
 from tests import hybrid

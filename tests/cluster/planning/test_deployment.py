@@ -12,7 +12,7 @@ from cluster.planning.flags import EngineFlags
 from cluster.planning.pool import SimulationPool
 from cluster.planning.profiles import H100, H100_STEP_TIME, export_profile
 from cluster.planning.simulate import simulate
-from scheduler.simulation.capacity import one_by_one
+from scheduler.simulation.judging.capacity import one_by_one
 from tests.rays import lacking
 
 SMALL = "model: Qwen/Qwen3-8B\n"

@@ -4,8 +4,8 @@ import pytest
 
 from cluster.planning import planner
 from cluster.planning.pool import SimulationPool
-from scheduler.simulation.capacity import Scenario, Trial
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.judging.capacity import Scenario, Trial
 from tests.scheduler.support import SLOW, SLOW_TARGETS, conversations
 
 SCENARIO = Scenario(conversations(0, 60, longest=16_000, output=20), [SLOW], SLOW_TARGETS)

@@ -7,7 +7,7 @@ def wanted(admission, now_ms=0):
 
 def streams(count, length):
     used_blocks = count * length // 16
-    free_blocks = report().total_blocks - used_blocks
+    free_blocks = report().shape.total_blocks - used_blocks
     return report(
         running=count, decodes=count, context_tokens=count * length, free_blocks=free_blocks
     )

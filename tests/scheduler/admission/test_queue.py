@@ -12,8 +12,8 @@ from scheduler.admission.placement.backfill import Backfill
 from scheduler.admission.queue import bounds
 from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import Reason, Usage
-from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.judging.capacity import Scenario
 from scheduler.simulation.workload import Request, Workload
 from scheduler.targets import Targets
 from tests.scheduler.faults.invariants import BrokenInvariantError

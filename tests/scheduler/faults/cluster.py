@@ -13,8 +13,8 @@ from scheduler.admission.fleet.lag import Lag
 from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.gateway.streams import Loss, State, Stream
 from scheduler.simulation.events import Events
+from scheduler.simulation.judging.scoring import Score
 from scheduler.simulation.paced import PacedEngine
-from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Profile, Workload
 from scheduler.targets import ServiceClass, Targets
 from tests.scheduler.faults import invariants

@@ -71,7 +71,7 @@ def check_at_rest(
     for view in views:
         report, engine = view.report, living[view.id]
         require(not engine.requests and not engine.context_tokens, "workers keep no request")
-        require(report.free_blocks == report.total_blocks, "all blocks come back")
+        require(report.free_blocks == report.shape.total_blocks, "all blocks come back")
         require(report.reserved_blocks == 0, "all reservations come back")
         require(view.backlog_tokens == 0, "every charge is confirmed or expires")
 

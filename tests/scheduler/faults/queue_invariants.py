@@ -113,9 +113,12 @@ class CheckedAdmission(Admission):
             target_ms = self.targets.of(ticket.service_class).ttft_ms
             require(now_ms - waiting.arrived_ms > target_ms, "nobody is refused within its target")
             reports = [view.report for view in self.replicas()]
-            used = sum(r.total_blocks - r.free_blocks for r in reports)
-            large = all(2 * ticket.prompt_tokens > r.total_blocks * r.block_size for r in reports)
-            quiet = 2 * used < sum(report.total_blocks for report in reports)
+            used = sum(r.shape.total_blocks - r.free_blocks for r in reports)
+            large = all(
+                2 * ticket.prompt_tokens > r.shape.total_blocks * r.shape.block_size
+                for r in reports
+            )
+            quiet = 2 * used < sum(report.shape.total_blocks for report in reports)
             require(not (large and quiet), "a large prompt holds the blocks that it needs")
 
     def _check_order(self, waiting: _Waiting, placement: Placement, now_ms: float) -> None:
@@ -132,7 +135,9 @@ class CheckedAdmission(Admission):
                 and not other.best_effort
                 and not self._unreachable.get(other.gateway)
             ):
-                slots = any(view.requests < view.report.max_sequences for view in self.replicas())
+                slots = any(
+                    view.requests < view.report.shape.max_sequences for view in self.replicas()
+                )
                 require(slots, "room is given out in order of priority")
 
     def _check_starvation(self, placed: _Waiting, now_ms: float) -> None:
@@ -182,8 +187,8 @@ class CheckedAdmission(Admission):
         free_blocks = report.free_blocks + (
             report.best_effort.held_blocks if report.best_effort else 0
         )
-        fits = requests == 1 or sum(placed.values()) <= free_blocks * report.block_size
-        require(fits and requests <= report.max_sequences, "nothing is reserved twice")
+        fits = requests == 1 or sum(placed.values()) <= free_blocks * report.shape.block_size
+        require(fits and requests <= report.shape.max_sequences, "nothing is reserved twice")
 
     def _check_sharing(self, leader: Ticket, follower: Ticket, placement: Placement) -> None:
         pairs = zip(leader.prefix_keys, follower.prefix_keys, strict=False)
@@ -216,8 +221,8 @@ class CheckedAdmission(Admission):
                 not (report.draining or ticket.adapter)
                 and view.id not in self._unreachable.get(ticket.gateway, ())
                 and not (ticket.best_effort and (view.requests or view.has_best_effort))
-                and view.requests < report.max_sequences
-                and blocks_for(tokens, report.block_size)
+                and view.requests < report.shape.max_sequences
+                and blocks_for(tokens, report.shape.block_size)
                 <= report.free_blocks - report.reserved_blocks
                 and decode_ms < view.gap_ms / 2
             ):

@@ -55,6 +55,16 @@ def test_a_long_prompt_is_not_refused_for_its_wait_just_as_its_replica_comes():
     assert len(placed(decisions)) == len(decisions)
 
 
+def test_prompts_that_wait_for_a_larger_replica_ask_for_no_more_small_ones():
+    admission = admission_over(small=report(context_length=8192))
+    for number in range(40):
+        admission.submit(ticket(number, 20_000, fits_fleet=True), 0)
+    admission.cancel("0")
+    assert admission.replicas_wanted(60_000) == {"small": 0}
+    admission.report("large", no_room(), 60_000)
+    assert admission.replicas_wanted(60_000)["large"] > 2
+
+
 def test_a_long_prompt_whose_replica_never_comes_is_told_to_try_again():
     admission = admission_over(small=report(context_length=8192))
     admission.submit(ticket("long", 20_000, fits_fleet=True), 0)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Paceline, SimulatedCluster
+from scheduler.simulation.judging.capacity import Scenario
+from scheduler.simulation.judging.scoring import Score
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.routers import ROUTERS, Option
 from scheduler.simulation.peers.stock import StockSettings
-from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Request, Workload
 from scheduler.targets import Targets
 from scheduler.worker.pacer import Pacer

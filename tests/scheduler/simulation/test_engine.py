@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.simulation.capacity import Scenario
+from scheduler.simulation.judging.capacity import Scenario
+from scheduler.simulation.judging.scoring import Score
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.stock import StockEngine, StockSettings
-from scheduler.simulation.scoring import Score
 from scheduler.simulation.workload import Request, Workload
 from scheduler.targets import Targets
 from tests.scheduler.support import conversations

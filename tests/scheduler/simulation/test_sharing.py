@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.simulation.capacity import Scenario
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.engine import SimulatedEngine
+from scheduler.simulation.judging.capacity import Scenario
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.routers import ROUTERS
 from scheduler.simulation.peers.stock import StockSettings

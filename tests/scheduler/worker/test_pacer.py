@@ -170,7 +170,7 @@ def test_reports_carry_changes_to_the_cache_until_a_snapshot_is_asked_for():
 
     def keys():
         report = reporter.report(NOBODY, [], 1000, 0)
-        return report.snapshot, sorted(report.keys_added), sorted(report.keys_evicted)
+        return report.prefixes.whole, sorted(report.prefixes.added), sorted(report.prefixes.evicted)
 
     reporter.cached([1, 2])
     assert keys() == (True, [1, 2], [])

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from starlette.types import ASGIApp, Message
 
+from actors.api.caller import CALLER, Caller
+from actors.api.garbage import allow_full_scans
+from actors.api.generations import Generation
+from actors.api.memory import MemoryAccount, MemoryBudget
 from actors.engine.frontend.api import ApiServer
 from actors.engine.frontend.helper import protocol
 from actors.engine.frontend.remote_core import RemoteCore
-from actors.gateway.caller import CALLER, Caller
-from actors.gateway.garbage import allow_full_scans
-from actors.gateway.generations import Generation
-from actors.gateway.memory import MemoryAccount, MemoryBudget
 
 
 @dataclass

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from starlette.types import Message, Scope
 
-from actors.gateway.errors import ApiError
-from actors.gateway.generations import Generation
+from actors.api.errors import ApiError
+from actors.api.generations import Generation
+from actors.common.messages import EngineReady
 from actors.links.frames import framed, read_frame
-from actors.messages import EngineReady
 
 # Bodies cross in pieces of this size, each of which takes the gateway about a millisecond.
 PIECE_BYTES = 1 << 20

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from starlette.types import Receive, Scope, Send
 from vllm.v1.engine import EngineCoreOutputs
 
+from actors.api.caller import CALLER, Caller
+from actors.api.errors import ApiError
+from actors.api.generations import Generation, StreamOwner
+from actors.api.memory import MemoryBudget
+from actors.common.messages import EngineReady
 from actors.engine.frontend.api import ApiServer
 from actors.engine.frontend.helper import process, protocol
-from actors.gateway.caller import CALLER, Caller
-from actors.gateway.errors import ApiError
-from actors.gateway.generations import Generation, StreamOwner
-from actors.gateway.memory import MemoryBudget
-from actors.gateway.spawner import Spawner
-from actors.messages import EngineReady
+from actors.engine.frontend.helper.spawner import Spawner
 
 # An idle helper is ended after this long, which returns all its memory. A new one takes about 1 s.
 IDLE_S = 10

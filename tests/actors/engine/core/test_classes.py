@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import pytest
 
-from actors.messages import SPAN_TOKENS, Run
+from actors.common.messages import SPAN_TOKENS, Run
 from benchmarks.harness.engines import ModelledEngine
 from benchmarks.harness.modelled_gpu.presets import preset
 from benchmarks.harness.modelled_tokens import answer
@@ -104,7 +104,7 @@ def test_under_pressure_every_stream_is_exact_and_every_block_comes_back(device)
     report = engine.scheduler.report()
     assert engine.scheduler.tally.best_effort_preemptions
     assert (report.free_blocks, report.best_effort, report.classes) == (
-        report.total_blocks,
+        report.shape.total_blocks,
         None,
         {},
     )

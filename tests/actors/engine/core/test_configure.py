@@ -5,9 +5,9 @@ import json
 import pytest
 from vllm.engine import arg_utils
 
+from actors.config.settings import StartupError
 from actors.engine import arguments
 from actors.engine.core import startup
-from actors.settings import StartupError
 from cluster.config import DEFAULT_MODEL
 from tests.actors.engine.cuda.models import LINEAR, TEXT
 

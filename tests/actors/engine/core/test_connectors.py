@@ -18,11 +18,11 @@ from vllm.utils.network_utils import get_open_port
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.kv_offload.cpu import shared_offload_region
 
+from actors.common.messages import Run
+from actors.config.settings import StartupError
 from actors.engine import wire
 from actors.engine.core import connectors
 from actors.engine.core.loop import EngineLoop
-from actors.messages import Run
-from actors.settings import StartupError
 from benchmarks.harness.engines import ModelledEngine
 from tests.actors.engine.harness import prompt
 

@@ -7,11 +7,11 @@ import pytest
 from vllm import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 
+from actors.common.messages import Abort, EngineReady, Output, Run
 from actors.engine import wire
 from actors.engine.core.drafts import DraftLimit
 from actors.engine.core.loop import EngineLoop
 from actors.engine.core.startup import StartedEngine
-from actors.messages import Abort, EngineReady, Output, Run
 from benchmarks.harness.engines import ModelledEngine
 from benchmarks.harness.modelled_gpu.options import Speculation
 from benchmarks.harness.modelled_tokens import answer

@@ -7,8 +7,8 @@ import sys
 import psutil
 import pytest
 
-from actors.messages import EngineReady, Reported
-from actors.settings import EngineSettings
+from actors.common.messages import EngineReady, Reported
+from actors.config.settings import EngineSettings
 from actors.worker.engine_process import EngineProcess
 from benchmarks.harness.servers import modelled_flags
 from cluster.config import DEFAULT_MODEL

@@ -8,9 +8,9 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 
+from actors.api.caller import Caller
 from actors.engine.core.grammar_caches import keep_apart
 from actors.engine.frontend.cache_scope import scoped
-from actors.gateway.caller import Caller
 from cluster.config import DEFAULT_MODEL
 
 pytestmark = pytest.mark.engine

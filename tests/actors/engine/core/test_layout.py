@@ -7,8 +7,8 @@ import pytest
 from vllm import SamplingParams
 from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
 
+from actors.common.messages import SPAN_TOKENS, Reported, Run, decode, encode
 from actors.engine.frontend.prefix_keys import prefix_keys
-from actors.messages import SPAN_TOKENS, Reported, Run, decode, encode
 from benchmarks.harness.engines import ModelledEngine
 from benchmarks.harness.modelled_gpu import kv_cache
 from benchmarks.harness.modelled_gpu.options import Speculation
@@ -72,7 +72,7 @@ def report_over_the_wire(engine):
 
 
 def test_a_plain_cache_reports_no_layout():
-    assert ModelledEngine(kv_tokens=4000, chunk_size=128).scheduler.report().kv_layout is None
+    assert ModelledEngine(kv_tokens=4000, chunk_size=128).scheduler.report().shape.kv_layout is None
 
 
 @pytest.mark.parametrize(("layout", "block"), [("mamba", 784), ("mamba-fp8", 1568)])
@@ -185,8 +185,8 @@ def test_a_full_cache_preempts_nobody_while_all_output_is_reserved(device):
     report = engine.scheduler.report()
     assert tokens == expected
     assert engine.scheduler.tally.preemptions == 0
-    assert peak > 0.8 * report.total_blocks
-    assert report.free_blocks == report.total_blocks
+    assert peak > 0.8 * report.shape.total_blocks
+    assert report.free_blocks == report.shape.total_blocks
 
 
 @each_device
@@ -214,7 +214,7 @@ def test_the_prefix_index_claims_no_more_than_vllm_would_hit_and_most_of_that(de
             engine.step()
         report = report_over_the_wire(engine)
         admission.report("replica", report, 0)
-        evicted += len(report.keys_evicted)
+        evicted += len(report.prefixes.evicted)
 
         for earlier in chance.sample(texts[1:], min(number + 1, 6)):
             whole_spans = earlier[: len(earlier) // SPAN_TOKENS * SPAN_TOKENS] or earlier

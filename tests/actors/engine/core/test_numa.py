@@ -7,8 +7,8 @@ import pytest
 from vllm.config import ParallelConfig
 from vllm.utils import numa_utils
 
+from actors.config.settings import StartupError
 from actors.engine.core import numa
-from actors.settings import StartupError
 
 pytestmark = pytest.mark.engine
 

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 from vllm import SamplingParams
 
+from actors.common.messages import SPAN_TOKENS, Run
 from actors.engine.frontend.prefix_keys import prefix_keys
-from actors.messages import SPAN_TOKENS, Run
 from benchmarks.harness.engines import ModelledEngine
 from tests.actors.engine.harness import finish, image, prompt
 
@@ -41,7 +41,7 @@ def test_reports_follow_what_the_cache_really_holds(block_size):
         engine.add(f"r{number}", text, 1)
         finish(engine)
         report = engine.scheduler.report()
-        told = (told - set(report.keys_evicted)) | set(report.keys_added)
+        told = (told - set(report.prefixes.evicted)) | set(report.prefixes.added)
 
         held = set()
         for earlier in texts[: number + 1]:

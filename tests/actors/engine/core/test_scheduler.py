@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 import pytest
 
-from actors.messages import Run
+from actors.common.messages import Run
 from benchmarks.harness.engines import ModelledEngine
 from benchmarks.harness.modelled_tokens import answer
 from cluster.planning.profiles import H100
@@ -135,7 +135,7 @@ def test_under_pressure_budgets_hold_all_end_and_every_block_comes_back(asynchro
     report = engine.scheduler.report()
     assert engine.scheduler.tally.preemptions
     assert (report.running, report.reserved_blocks, report.backlog_blocks) == (0, 0, 0)
-    assert report.free_blocks == report.total_blocks == 250
+    assert report.free_blocks == report.shape.total_blocks == 250
 
 
 def test_a_grant_from_an_older_admission_actor_is_ignored_and_any_grant_expires():

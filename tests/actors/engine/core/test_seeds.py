@@ -5,9 +5,9 @@ import transformers as hf
 from vllm import SamplingParams
 from vllm.v1.request import Request
 
+from actors.config.settings import EngineSettings
 from actors.engine import arguments
 from actors.engine.core import startup
-from actors.settings import EngineSettings
 from cluster.config import DEFAULT_MODEL
 from scheduler.messages import Targets
 

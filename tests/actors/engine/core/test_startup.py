@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from actors.config.settings import EngineSettings, StartupError
 from actors.engine import arguments, refusals
 from actors.engine.core import device, startup
-from actors.settings import EngineSettings, StartupError
 from benchmarks.harness.servers import modelled_flags
 from cluster.config import DEFAULT_MODEL
 from scheduler.targets import Targets

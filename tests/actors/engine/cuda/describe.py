@@ -53,10 +53,10 @@ def stock_config(model, flags):
 
 
 def describe(machine, model, deployment):
+    from actors.config.vllm_flags import gpus_per_replica
     from actors.engine import arguments
     from actors.engine.core import startup
     from actors.engine.frontend.config import gateway_config
-    from actors.vllm_flags import gpus_per_replica
     from scheduler.worker.sizing import chunk_size_for
 
     flags = deployment.flags

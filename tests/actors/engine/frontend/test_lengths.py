@@ -1,7 +1,7 @@
 import pytest
 
+from actors.config.settings import GroupSettings, ModelSettings
 from actors.engine.frontend.lengths import gateway_flags, groups_of
-from actors.settings import GroupSettings, ModelSettings
 
 pytestmark = pytest.mark.engine
 

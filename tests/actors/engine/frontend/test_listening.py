@@ -4,9 +4,9 @@ import ssl
 import pytest
 from starlette.responses import Response
 
+from actors.config.settings import StartupError
 from actors.engine import arguments
 from actors.engine.frontend.listening import listen
-from actors.settings import StartupError
 from benchmarks.harness.servers import free_port
 from cluster.config import DEFAULT_MODEL
 from tests.actors.in_process import in_a_loop

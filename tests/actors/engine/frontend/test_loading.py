@@ -8,11 +8,11 @@ from unittest import mock
 
 from huggingface_hub import try_to_load_from_cache
 
+from actors.api.memory import MemoryBudget
+from actors.common.messages import ModelTerms
+from actors.config.settings import GatewaySettings, Limits, ModelSettings
 from actors.gateway import loading
-from actors.gateway.memory import MemoryBudget
 from actors.gateway.model import ServedModel
-from actors.messages import ModelTerms
-from actors.settings import GatewaySettings, Limits, ModelSettings
 from cluster.config import DEFAULT_MODEL
 from scheduler.targets import Targets
 

@@ -9,8 +9,8 @@ from vllm import envs
 from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY
 
+from actors.api.caller import CALLER, Caller
 from actors.engine.frontend.media import restrict_fetching
-from actors.gateway.caller import CALLER, Caller
 from benchmarks.harness.servers import free_port
 
 pytestmark = pytest.mark.engine

@@ -8,9 +8,9 @@ import weakref
 import httpx
 import pytest
 
+from actors.api.caller import CALLER
+from actors.api.errors import ApiError
 from actors.engine.frontend.remote_core import FAILURES_PER_TURN, RemoteCore
-from actors.gateway.caller import CALLER
-from actors.gateway.errors import ApiError
 from benchmarks.harness.servers import wait_for
 from tests.actors.in_process import in_a_loop
 

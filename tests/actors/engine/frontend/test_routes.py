@@ -5,11 +5,11 @@ import pytest
 from vllm.config import ModelConfig
 from vllm.entrypoints.launchers.app import build_app
 
+from actors.config.settings import StartupError
 from actors.engine import arguments
 from actors.engine.tasks import require_tasks, tasks_of
 from actors.gateway.catalog import MODEL_ROUTES
 from actors.gateway.http import KEYLESS_ROUTES, VLLM_ROUTES
-from actors.settings import StartupError
 from benchmarks.harness.servers import EMBEDDER, RERANKER
 from cluster.config import DEFAULT_MODEL
 

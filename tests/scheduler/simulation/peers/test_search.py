@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from cluster.planning.profiles import A100_40, H100
-from scheduler.simulation.capacity import Scenario
+from scheduler.simulation.judging.capacity import Scenario
 from scheduler.simulation.peers.grids import short_grid
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.search import PeerSearch

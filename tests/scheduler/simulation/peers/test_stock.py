@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import H100
+from scheduler.simulation.judging.scoring import Score
 from scheduler.simulation.peers.stock import StockEngine, StockSettings
-from scheduler.simulation.scoring import Score
 from scheduler.targets import Targets
 from tests.scheduler.support import conversations
 

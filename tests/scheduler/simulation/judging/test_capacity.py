@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from scheduler.simulation.capacity import Scenario, Trial
-from scheduler.simulation.fleet_size import fewest_replicas
+from scheduler.simulation.judging.capacity import Scenario, Trial
+from scheduler.simulation.judging.fleet_size import fewest_replicas
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.workload import Request, Workload

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from actors.resources import cpu_cores, memory_bytes
+from actors.common.resources import cpu_cores, memory_bytes
 
 V2 = "0::/pod/worker\n"
 V1 = "4:memory:/pod/worker\n3:cpu,cpuacct:/pod\n1:name=systemd:/\n"

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.endless import EndlessRun
-from scheduler.simulation.limit import limit_rps
+from scheduler.simulation.judging.limit import limit_rps
+from scheduler.simulation.judging.scoring import Score
+from scheduler.simulation.judging.summary import RunSummary
 from scheduler.simulation.peers.routed import Routed
-from scheduler.simulation.scoring import Score
-from scheduler.simulation.summary import RunSummary
 from scheduler.simulation.workload import EndlessJob, Profile, Workload, fastest
 from scheduler.targets import DEFAULT_CLASS, Targets
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.simulation.scoring import GAP_BINS_PER_MS, Score, good_share
+from scheduler.simulation.judging.scoring import GAP_BINS_PER_MS, Score, good_share
 
 
 class Percentiles(NamedTuple):

@@ -7,7 +7,7 @@ import pytest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from actors.gateway.listener import Listener, bind
+from actors.api.listener import Listener, bind
 from benchmarks.harness.servers import free_port
 from tests.actors.in_process import in_a_loop
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from actors.shared_caches import UNSALTED_CONNECTORS, mixing_fault
+from actors.config.shared_caches import UNSALTED_CONNECTORS, mixing_fault
 
 SAFE_CONNECTORS = {
     "They go by vLLM's block hashes, which cover the salt, or by the salt itself.": {

@@ -4,8 +4,8 @@ import weakref
 
 import pytest
 
-from actors.gateway import garbage
-from actors.gateway.memory import MemoryBudget
+from actors.api import garbage
+from actors.api.memory import MemoryBudget
 from tests.actors.in_process import in_a_loop
 
 MB = 1 << 20

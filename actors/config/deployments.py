@@ -2,7 +2,7 @@
 
 import re
 
-from actors.settings import DEFAULT_GROUP
+from actors.config.settings import DEFAULT_GROUP
 
 
 def worker_deployment(group: str, model: str | None = None) -> str:

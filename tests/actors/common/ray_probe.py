@@ -1,4 +1,4 @@
-"""Starts a private Ray, uses each part of `actors.ray_compat` on it, and writes what it saw.
+"""Starts a private Ray, uses each part of `actors.common.ray_compat` on it, and writes what it saw.
 
 It is a program of its own, because Ray reads its switches only as it is first imported.
 """
@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from actors import ray_compat
-from actors.settings import StartupError
+from actors.common import ray_compat
+from actors.config.settings import StartupError
 from benchmarks.harness.servers import wait_for
 from cluster.launch.private_ray import private_ray
 

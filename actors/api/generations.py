@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from actors.gateway.errors import ApiError
+from actors.api.errors import ApiError
 
 
 @dataclass(frozen=True, slots=True)

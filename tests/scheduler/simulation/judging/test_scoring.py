@@ -1,8 +1,8 @@
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.simulation.scoring import Score
-from scheduler.simulation.summary import RunSummary
+from scheduler.simulation.judging.scoring import Score
+from scheduler.simulation.judging.summary import RunSummary
 from scheduler.simulation.workload import Request, Workload
 from scheduler.targets import Targets
 

@@ -14,7 +14,13 @@ from ruamel.yaml import YAML, MappingNode, ScalarNode
 from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import YAMLError
 
-from actors.vllm_flags import API_KEY, REVISION, SERVED_MODEL_NAME, TOKENIZER, TOKENIZER_REVISION
+from actors.config.vllm_flags import (
+    API_KEY,
+    REVISION,
+    SERVED_MODEL_NAME,
+    TOKENIZER,
+    TOKENIZER_REVISION,
+)
 
 # What follows one of these flags is a name, even if it looks like a number or like `no`.
 NAME_FLAGS = API_KEY, REVISION, SERVED_MODEL_NAME, TOKENIZER, TOKENIZER_REVISION

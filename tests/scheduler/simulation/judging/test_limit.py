@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.simulation.limit import limit_rps
+from scheduler.simulation.judging.limit import limit_rps
 from scheduler.simulation.workload import Request, Workload
 from scheduler.step_time import StepTime
 

@@ -6,8 +6,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from scheduler.simulation.capacity import LEAST_OF_LIMIT, Policy, Scenario, Trial
-from scheduler.simulation.summary import RunSummary
+from scheduler.simulation.judging.capacity import LEAST_OF_LIMIT, Policy, Scenario, Trial
+from scheduler.simulation.judging.summary import RunSummary
 from scheduler.simulation.workload import MAX_REPLICAS
 
 

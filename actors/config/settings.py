@@ -24,7 +24,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from actors.messages import ModelTerms
+from actors.common.messages import ModelTerms
 from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.targets import DEFAULT_CLASS, FLEX_CLASS, ServiceClass, Targets
 

@@ -14,9 +14,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.flow_control import CLOSE_HEADER
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from actors.gateway.errors import ApiError
-from actors.gateway.responses import error_response
-from actors.settings import StartupError
+from actors.api.errors import ApiError
+from actors.api.responses import error_response
+from actors.config.settings import StartupError
 
 BACKLOG = 4096
 # Longer than clients keep an idle connection, so that none sends on one that has just been closed.

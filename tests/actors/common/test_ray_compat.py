@@ -1,4 +1,4 @@
-"""Each test fails if Ray changes an internal that `actors.ray_compat` relies on."""
+"""Each test fails if Ray changes an internal that `actors.common.ray_compat` relies on."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import pytest
 import ray
 from ray._common.usage import usage_lib
 
-from actors import ray_compat
+from actors.common import ray_compat
 from benchmarks.harness.servers import ROOT, START_S
 from cluster.launch.private_ray import private_home
 from tests.folders import fill_with_namesakes
@@ -53,7 +53,7 @@ def test_no_other_module_of_the_product_uses_rays_internals():
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    """What `tests/actors/ray_probe.py` observes on a private Ray."""
+    """What `tests/actors/common/ray_probe.py` observes on a private Ray."""
     folder = fill_with_namesakes(tmp_path_factory.mktemp("project"))
     command = [sys.executable, "-P", Path(__file__).with_name("ray_probe.py"), folder / "seen.json"]
     subprocess.run(command, cwd=folder, check=True, timeout=START_S)

@@ -5,8 +5,8 @@ import math
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from actors.gateway.caller import Caller
-from actors.gateway.errors import ApiError
+from actors.api.caller import Caller
+from actors.api.errors import ApiError
 
 
 class HeldResponse:

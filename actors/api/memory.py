@@ -3,8 +3,8 @@
 import mmap
 import threading
 
-from actors.gateway.errors import ApiError
-from actors.resources import memory_bytes
+from actors.api.errors import ApiError
+from actors.common.resources import memory_bytes
 
 # The rest of a gateway's memory is for vLLM's code and caches, the helper process and Ray's agents.
 SHARE_OF_CGROUP = 0.25

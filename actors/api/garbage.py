@@ -10,7 +10,7 @@ import gc
 
 import psutil
 
-from actors.gateway.memory import MemoryBudget
+from actors.api.memory import MemoryBudget
 
 # While requests hold this much, as about 200 do, Python starts no full scan of its own.
 BUSY_BYTES = 16 << 20

@@ -5,8 +5,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
-from actors.gateway.errors import ApiError
-from actors.gateway.memory import MemoryAccount
+from actors.api.errors import ApiError
+from actors.api.memory import MemoryAccount
 from scheduler.gateway.streams import Siblings
 from scheduler.messages import Quota
 from scheduler.targets import DEFAULT_CLASS, Pace

@@ -1,0 +1,35 @@
+"""The record of a request that has ended, for the request log and for traces."""
+
+from collections.abc import Callable, Mapping
+from datetime import datetime
+
+import msgspec
+
+from actors.api.caller import Outcome
+
+
+class Record(msgspec.Struct, kw_only=True, rename={"service_class": "class"}):
+    """A line of the request log, as in docs/operations.md. It holds no prompt or answer."""
+
+    version: int = 1
+    timestamp: datetime
+    id: str | None
+    model: str
+    tenant: str
+    service_class: str
+    replica: str | None
+    streams: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    queue_ms: float
+    first_token_ms: float | None
+    worst_gap_ms: float | None
+    total_ms: float
+    failovers: int
+    status: int | None
+    outcome: Outcome
+
+
+Sink = Callable[[Record, Mapping[str, str]], None]
+"""Takes a record and its request's headers. It must not block."""
