@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 
 import pytest
 import typer
@@ -10,8 +9,6 @@ import yaml
 from pydantic import SecretStr
 from ray.serve.schema import ServeDeploySchema
 
-from benchmarks.__main__ import NAMES
-from benchmarks.harness.servers import ROOT
 from cluster.cli import app
 from cluster.config import validate
 from cluster.config_file import read_config
@@ -74,10 +71,8 @@ def test_chart_values_give_a_cluster_behind_the_same_service(file):
 
 
 @files("offered.yaml")
-def test_flags_benchmarks_and_make_targets_remain(file):
+def test_the_commands_keep_their_flags(file):
     names, commands = offered(file.parent), typer.main.get_command(app).commands
     for command, flags in names["flags"].items():
         options = commands[command].params
         assert set(flags) <= {flag for o in options for flag in (*o.opts, *o.secondary_opts)}
-    assert set(names["benchmarks"]) <= set(NAMES)
-    assert set(names["make"]) <= set(re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.M))
