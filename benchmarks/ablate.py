@@ -33,12 +33,9 @@ RULES: dict[str, dict[str, Any]] = {
     "looking-past-holds": {"most_holds": 1},
     "moving-up": {"oldest_turns": 1e-9},
     "device-time": {"gap_price": 0.0},
-    "streams": {"stream_ms": 0.0},
-    "broken-deadline": {"broken_deadline_cost": 0.0},
     "slack": {"slack_cost": 0.0},
     "crowding": {"crowding_risk": 0.0},
     "stall": {"stall_risk": 0.0},
-    "tightening": {"tightening_risk": 0.0},
     "squeezing": {"rival_share": math.inf},
     "throttled-grants": {"min_share_of_spare": 1.0},
 }

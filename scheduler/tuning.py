@@ -125,14 +125,9 @@ class Tuning:
     gap_price: float = 0.03
     """The price of one default gap (50 ms) of device time. More favours cached prefixes and fast
     devices over deadlines."""
-    stream_ms: float = 0.5
-    """The time that a request is charged for each that is on its replica already, since they
-    lengthen each other's steps. It spreads streams when all else is equal."""
     risk_power: int = 4
     """A prompt that will use the share u of its remaining time has a risk of u to this power:
     almost none while it has slack, and one whole miss at its deadline."""
-    broken_deadline_cost: float = 2.0
-    """Making another prompt late counts as this many misses, since it also wastes the work done."""
     slack_cost: float = 2.0
     most_slack_seconds: float = 10.0
     """Overtaking a prompt also costs this, times the share of its slack that is taken, for each
@@ -144,13 +139,6 @@ class Tuning:
     stall_risk: float = 0.3
     """The risk to each stream whose gap the load of an adapter overruns. One slow gap spoils a
     short answer. Chosen on `adapters`."""
-    tightening_risk: float = 1.0
-    gathered_streams: float = 30.0
-    """The risk of holding a replica to a tight gap while a looser class is in use. It halves with
-    each `gathered_streams` that are that tight there already. More gathers tight streams onto fewer
-    replicas, where their first tokens come later. Chosen on `two-paces`."""
-    class_memory_ms: float = 30_000.0
-    """A class counts as in use for this long after one of its requests was placed."""
     rival_share: float = 0.8
     """One tenant may push another tenant's prompt only this far towards its deadline."""
     decode_share_of_gap: float = 0.8

@@ -22,17 +22,18 @@ MOST_SCOPES, SHARE_OF_LIMIT = 32, 1 / 8
 def keep_apart(manager: StructuredOutputManager) -> None:
     """Relies on the manager compiling each request's grammar in `_create_grammar`."""
     create = manager._create_grammar
-    shared: dict[type, Any] = {}
+    shared: dict[str, Any] = {}
 
     @functools.lru_cache(MOST_SCOPES)
-    def backend_for(scope: str, kind: type) -> Any:
+    def backend_for(scope: str, kind: str) -> Any:
         return _with_empty_caches(shared[kind])
 
     def create_in_scope(request: Request, backend: Any) -> Any:
         if request.cache_salt:
-            shared[type(backend)] = backend
+            kind = type(backend).__name__
+            shared[kind] = backend
             # A gateway's `scoped` puts the scope before the dot.
-            backend = backend_for(request.cache_salt.partition(".")[0], type(backend))
+            backend = backend_for(request.cache_salt.partition(".")[0], kind)
         return create(request, backend)
 
     manager._create_grammar = create_in_scope

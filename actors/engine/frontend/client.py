@@ -40,13 +40,13 @@ class ClusterLLM(async_llm.AsyncLLM):
         self, prompt: Any, sampling_params: Any, request_id: str, **kwargs: Any
     ) -> AsyncGenerator[Any, None]:
         _weigh(prompt, sampling_params, request_id)
-        return super().generate(prompt, sampling_params, request_id, **kwargs)  # type: ignore[no-any-return]
+        return super().generate(prompt, sampling_params, request_id, **kwargs)
 
     def encode(
         self, prompt: Any, pooling_params: Any, request_id: str, *args: Any, **kwargs: Any
     ) -> AsyncGenerator[Any, None]:
         _weigh(prompt, pooling_params, request_id)
-        return super().encode(prompt, pooling_params, request_id, *args, **kwargs)  # type: ignore[no-any-return]
+        return super().encode(prompt, pooling_params, request_id, *args, **kwargs)
 
     async def add_request(
         self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any

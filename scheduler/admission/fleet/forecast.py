@@ -126,9 +126,9 @@ class ReplicaForecast:
             elif (left_ms := other_due_ms - now_ms) > 0:
                 before, after = done_in_ms / left_ms, (done_in_ms + takes_ms) / left_ms
                 tightest = max(tightest, after)
-                if after >= 1:
-                    harm += tuning.broken_deadline_cost
+                if before >= 1:
                     continue
+                after = min(after, 1)
                 harm += after**tuning.risk_power - before**tuning.risk_power
                 # A long prompt is overtaken hundreds of times. Each must pay for its part of the
                 # slack, or the last would find none left.

@@ -138,9 +138,6 @@ class Replica:
         gap_ms = usable_ms(self.target_for(service_class), self._jitter_ms)
         return min(gap_ms, self.gap_ms) if self._classes else gap_ms
 
-    def requests_as_tight_as(self, target_ms: float) -> int:
-        return sum([n for name, n in self._classes.items() if self.target_for(name) <= target_ms])
-
     def yields_to(self, ticket: Ticket, now_ms: float) -> bool:
         """Whether every prompt here has a lower priority."""
         priorities = [priority for (_, priority), ms in self._claims.items() if ms > now_ms]

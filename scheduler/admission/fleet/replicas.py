@@ -51,8 +51,6 @@ class Fleet:
         self.pools: dict[str, Pool] = {}
         self.serving_since_ms = -math.inf
         """When a replica last came that holds longer prompts than any other, or was the first."""
-        self._used_ms: dict[str, float] = {}
-        """When each service class last had a request placed."""
         self._span_tokens = span_tokens
         self._replicas: dict[str, Replica] = {}
         self._cut_off: dict[str, frozenset[str]] = {}
@@ -109,25 +107,14 @@ class Fleet:
     def charge(self, replica: Replica, charge: Charge, now_ms: float) -> None:
         replica.charge(charge, now_ms)
         self._in_flight.add(replica, charge)
-        if self.targets.classes and not charge.ticket.best_effort:
-            self._used_ms[charge.ticket.service_class] = now_ms
 
     def refund(self, ticket_id: str) -> None:
         for replica in self:
             replica.refund(ticket_id)
             self._in_flight.cancel(replica, ticket_id)
 
-    def tightness(self, service_class: str, pool: Pool, now_ms: float) -> float:
-        """The share by which a class's gap is shorter than that of the loosest class in use."""
-        if not self._used_ms:
-            return 0.0
-        in_use = [n for n, ms in self._used_ms.items() if now_ms - ms < self.tuning.class_memory_ms]
-        gaps_ms = [self.targets.of(name).gap_for(pool.fastest) for name in (service_class, *in_use)]
-        return 1 - gaps_ms[0] / max(gaps_ms)
-
     def retarget(self, targets: Targets) -> None:
         self.targets = targets
-        self._used_ms.clear()
         self._replan()
 
     def jittered(self, peak_ms: float) -> None:

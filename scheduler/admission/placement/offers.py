@@ -20,8 +20,6 @@ class Ask(NamedTuple):
     now_ms: float
     ms_price: float
     """What a millisecond of device time costs, in deadlines missed."""
-    tightness: float
-    """The share by which its gap target is shorter than that of the loosest class in use."""
 
 
 class Offer(NamedTuple):
@@ -46,7 +44,7 @@ class Offer(NamedTuple):
 
 def offer(ask: Ask, replica: Replica, cached_tokens: int, holds: Sequence[Offer]) -> Offer:
     """`holds` are those of the waiters before this one, on this replica."""
-    waiter, now_ms, ms_price, tightness = ask
+    waiter, now_ms, ms_price = ask
     ticket, tuning = waiter.ticket, replica.tuning
     forecast = replica.forecast_for(ticket, now_ms)
     blocks, work_ms = replica.needs(ticket, cached_tokens)
@@ -69,7 +67,7 @@ def offer(ask: Ask, replica: Replica, cached_tokens: int, holds: Sequence[Offer]
 
     left_ms = waiter.due_ms - now_ms
     misses = tuning.crowding_risk * min(fullness, 1) ** tuning.risk_power
-    device_ms = takes_ms + tuning.stream_ms * forecast.requests
+    device_ms = takes_ms
     if late := done_in_ms > left_ms:
         # It goes where there is least work, so that a batch of late requests ends evenly.
         device_ms += forecast.work_ms / forecast.share + room_in_ms + held_ms
@@ -78,9 +76,6 @@ def offer(ask: Ask, replica: Replica, cached_tokens: int, holds: Sequence[Offer]
         misses += (done_in_ms / left_ms) ** tuning.risk_power + harm
     if ticket.adapter and replica.load_ms_for(ticket.adapter):
         misses += tuning.stall_risk * (1 + forecast.requests)
-    if tightness:
-        alike = replica.requests_as_tight_as(replica.target_for(ticket.service_class))
-        misses += tuning.tightening_risk * tightness * 0.5 ** (alike / tuning.gathered_streams)
 
     has_time = waiter.insists or (
         not held_ms

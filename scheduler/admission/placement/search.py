@@ -18,8 +18,7 @@ def cheapest(waiter: Waiter, fleet: Fleet, pool: Pool, holds: Holds, now_ms: flo
     ticket, tuning, replicas = waiter.ticket, fleet.tuning, pool.replicas
     if ticket.prompt_tokens >= pool.least_kv_tokens:
         replicas = [replica for replica in replicas if ticket.prompt_tokens < replica.kv_tokens]
-    tightness = 0.0 if ticket.best_effort else fleet.tightness(ticket.service_class, pool, now_ms)
-    ask = Ask(waiter, now_ms, tuning.gap_price / pool.usual_gap_ms, tightness)
+    ask = Ask(waiter, now_ms, tuning.gap_price / pool.usual_gap_ms)
     matches = fleet.prefixes.matches(ticket.prefix_keys)
     if len(replicas) > tuning.weigh_all_up_to:
         replicas = _shortlist(ask, replicas, matches, tuning.weighed_of_a_kind)
@@ -38,9 +37,6 @@ def _shortlist(ask: Ask, replicas: list[Replica], matches: list[Match], few: int
     chosen, rest = by_load[:few], by_load[few:]
     if matches:
         chosen += islice((r for r in rest if r.bit & matches[0].holders), few)
-    if ask.tightness:
-        alike = (r for r in rest if r.requests_as_tight_as(r.target_for(ticket.service_class)))
-        chosen += islice(alike, few)
     if ticket.adapter:
         chosen += islice((r for r in rest if ticket.adapter in r.adapters_in_use), few)
         chosen += islice((r for r in rest if len(r.adapters_in_use) < r.adapter_slots), few)
