@@ -125,6 +125,9 @@ class Tuning:
     gap_price: float = 0.03
     """The price of one default gap (50 ms) of device time. More favours cached prefixes and fast
     devices over deadlines."""
+    stream_ms: float = 0.5
+    """The time that a request is charged for each that is on its replica already, since they
+    lengthen each other's steps. It adds no capacity, and keeps a burst evenly spread."""
     risk_power: int = 4
     """A prompt that will use the share u of its remaining time has a risk of u to this power:
     almost none while it has slack, and one whole miss at its deadline."""

@@ -42,16 +42,6 @@ def test_a_grant_follows_the_tightest_class_on_the_replica_and_a_change_of_targe
     assert admission.decide(0)[0].grant.step_ms == 30
 
 
-@pytest.mark.parametrize("loose_replicas", [3, 30])
-def test_a_tight_stream_joins_others_like_it_although_loose_replicas_are_lighter(loose_replicas):
-    loose = {f"loose-{n}": holding("agent", 2) for n in range(loose_replicas)}
-    admission = admission_over(TARGETS, tight=holding("default", 40), **loose)
-    admission.submit(ticket("agent", 4000, service_class="agent"), 0)
-    assert placed(admission.decide(0))["agent"] != "tight"
-    admission.submit(ticket("chat", 200), 0)
-    assert placed(admission.decide(0)) == {"chat": "tight"}
-
-
 def test_best_effort_work_waits_for_ever_in_its_own_queue_and_adds_no_replicas():
     admission = admission_over(limits=QueueLimits(queued_requests=50), a=no_room())
     wanted = admission.replicas_wanted(0)

@@ -67,7 +67,7 @@ def offer(ask: Ask, replica: Replica, cached_tokens: int, holds: Sequence[Offer]
 
     left_ms = waiter.due_ms - now_ms
     misses = tuning.crowding_risk * min(fullness, 1) ** tuning.risk_power
-    device_ms = takes_ms
+    device_ms = takes_ms + tuning.stream_ms * forecast.requests
     if late := done_in_ms > left_ms:
         # It goes where there is least work, so that a batch of late requests ends evenly.
         device_ms += forecast.work_ms / forecast.share + room_in_ms + held_ms
