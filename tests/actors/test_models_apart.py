@@ -58,8 +58,9 @@ def test_a_worker_that_no_gateway_can_use_says_why_in_its_log_the_status_and_the
 
 def test_the_status_view_names_each_replica_s_model_if_there_are_several():
     models = [joined(name, report()).model for name in ("chat", "embed")]
+    from_a_gateway = status.describe(models, Targets(), {}, 0) | {"refused_keys": []}
     with (console := Console(width=120)).capture() as captured:
-        console.print(render(status.describe(models, Targets(), {}, 0)))
+        console.print(render(from_a_gateway))
     assert [line.split()[1] for line in captured.get().splitlines()[2:]] == [
         "model",
         "chat",
