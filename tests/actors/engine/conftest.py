@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import os
+from unittest import mock
 
 import pytest
 
@@ -23,6 +24,15 @@ def _read_the_environment_afresh():
     from vllm import envs
 
     envs.disable_envs_cache()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _restore_vllm_s_media_connector():
+    """A gateway replaces it for the whole process, with one that works only within a request."""
+    from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY
+
+    with mock.patch.dict(MEDIA_CONNECTOR_REGISTRY.name2class):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

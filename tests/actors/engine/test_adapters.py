@@ -240,7 +240,7 @@ def test_check_names_each_bad_adapter_and_a_model_that_is_not_served(base, tmp_p
     tokens = {"model": base, "vllm_args": ["--runner=pooling", "--pooler-config.task=token_embed"]}
     high, missing, unserved = faults_of({"version": 1, "models": {"chat": chat, "tokens": tokens}})
     assert "high cannot be loaded: its rank" in high and "missing cannot be loaded" in missing
-    assert base in unserved and "not served" in unserved
+    assert f"{base} cannot be served: it gives a result for each token" in unserved
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from benchmarks.harness.client import connect
 from benchmarks.harness.modelled_tokens import answer
 from benchmarks.harness.servers import BIN, http_get, wait_for
 from tests.cluster.modelled.setup import KEYS
+from tests.manual.pages import Page
 from tests.streams import assert_whole, fresh, start, until
 
 pytestmark = pytest.mark.engine
@@ -83,7 +84,8 @@ def test_a_key_s_tokens_a_minute_hold_across_gateways(server):
         assert "paceline_requests_total" in page
         return set(re.findall(r'tenant="(.*?)"', page))
 
-    assert tenants_shown_to(KEYS["alice"]) == {"key-alice", "key-BOB_KEY", "carol"}
+    everyone = {"key-alice", "key-BOB_KEY", "carol", "search", "ads", "key-OPS_KEY"}
+    assert tenants_shown_to(KEYS["alice"]) == everyone
     assert (tenants_shown_to(KEYS["carol"]), tenants_shown_to("")) == ({"carol"}, set())
 
 
@@ -102,7 +104,9 @@ def test_the_log_has_each_response_s_id_and_usage_and_none_of_its_text(server, r
     response = post(server, route, body, **{"X-Service-Class": "agent"}).json()
     line, usage = logged(server, response["id"]), response["usage"]
     assert (line["class"], line["tenant"], line["model"]) == ("agent", "key-alice", model)
-    assert line["prompt_tokens"] == usage.get("prompt_tokens", usage.get("input_tokens"))
+    # Anthropic's format counts the cached part of a prompt apart.
+    parts = "prompt_tokens", "input_tokens", "cache_read_input_tokens"
+    assert line["prompt_tokens"] == sum(usage.get(part, 0) for part in parts)
     assert line["completion_tokens"] == usage.get("completion_tokens", usage.get("output_tokens"))
     assert line["replica"] in [replica["id"] for replica in server.cluster()["replicas"]]
     assert "secret" not in server.request_log.read_text()
@@ -133,3 +137,7 @@ def test_time_in_the_queue_is_in_vllm_s_own_figures(server):
     assert theirs >= ours > 0
     assert response["metrics"]["queue_time_ms"] == pytest.approx(line["queue_ms"], abs=1)
     assert line["queue_ms"] > line["first_token_ms"] / 4
+
+
+def test_the_manual_s_page_shares_a_fleet_between_teams(server, tmp_path):
+    Page("share").follow(tmp_path, url=server.url, needs=["curl", "jq"])

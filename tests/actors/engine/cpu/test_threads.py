@@ -1,5 +1,6 @@
 """How many threads a rank has, and when they sleep."""
 
+import ctypes
 import os
 from pathlib import Path
 
@@ -37,5 +38,6 @@ def test_the_idle_team_outnumbers_the_cpus_in_the_openmp_that_torch_uses():
     threads.sleep_between_operations.__wrapped__()
     assert len(thread_ids() - before) > os.cpu_count()
     assert torch.get_num_threads() == team
-    libraries = {part.path for part in psutil.Process().memory_maps() if "/libgomp.so" in part.path}
-    assert libraries == {str(Path(torch.__file__).resolve().parent / "lib/libgomp.so.1")}
+    # Other packages may load copies of their own. The bare name must still mean torch's.
+    of_torch = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libgomp.so.1"))
+    assert ctypes.CDLL("libgomp.so.1")._handle == of_torch._handle

@@ -10,7 +10,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from actors.api.memory import MemoryBudget
 from actors.common.messages import ModelTerms
-from actors.config.settings import GatewaySettings, Limits, ModelSettings
+from actors.config.settings import GatewaySettings, GroupSettings, Limits, ModelSettings
 from actors.gateway import loading
 from actors.gateway.model import ServedModel
 from cluster.config import DEFAULT_MODEL
@@ -35,7 +35,8 @@ def test_a_late_model_is_prepared_off_the_loop_and_copies_no_live_gateway(tmp_pa
     monkeypatch.setattr(loading, "ServedModel", Unconnected)
     monkeypatch.setattr(loading, "RETRY_S", 0.01)
     sources = {"late": str(tmp_path), "sound": DEFAULT_MODEL}
-    own = [ModelSettings(ModelTerms(n, labelled=True), s, [], []) for n, s in sources.items()]
+    groups = [GroupSettings("", None, False)]
+    own = [ModelSettings(ModelTerms(n, labelled=True), s, [], groups) for n, s in sources.items()]
     settings = GatewaySettings(own, "127.0.0.1", None, [], Limits(), Targets(), None)
     models = loading.Models(settings, MemoryBudget(None), dict.fromkeys(sources, ()))
     monkeypatch.delattr("os.fork")
