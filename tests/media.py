@@ -25,13 +25,14 @@ class ServedQwen:
         self.reference = qwen.Reference(checkpoint)
         self.kinds = qwen.MODELS[name]
 
-    def ask(self, messages, max_tokens=8, client=None, **fields):
+    def ask(self, messages, max_tokens=8, client=None, stream=False, **fields):
         return (client or self.client).chat.completions.create(
             model="qwen",
             messages=messages,
             max_tokens=max_tokens,
             temperature=0,
             logprobs=True,
+            stream=stream,
             extra_body={"ignore_eos": True, "return_token_ids": True} | fields,
         )
 

@@ -181,6 +181,6 @@ class Answers:
             draft.unlink(missing_ok=True)
         if self._dropped:
             self._say(
-                f"Removed {self._dropped:,} lines from {self._path}: damaged answers, or errors "
-                "of lines that the input no longer has."
+                f"Removed {self._dropped:,} of the lines in {self._path}: damaged answers, or "
+                "errors of lines that the input no longer has."
             )

@@ -242,7 +242,7 @@ def test_mended_lines_lose_their_errors_and_moved_lines_keep_their_answers(
     gateway.scripts["wrong"] = iter([REFUSAL])
     batch(line("split").replace(" ", "\n", 1) + job(["a", "wrong", "a", "b"]))
     said = batch(job(["b", "split", "a"]) + line("wrong", n=1)).output
-    assert "Removed 4 lines" in said and "4 lines, 0 with an error" in said
+    assert "Removed 4 of the lines" in said and "4 lines, 0 with an error" in said
     assert batch.names() == ["a", "b", "split", "wrong"]
     assert gateway.asked == {"split": 1, "wrong": 1}
     assert batch.output.is_symlink() and target.stat().st_mode & 0o777 == 0o640

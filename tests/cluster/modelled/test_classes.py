@@ -105,7 +105,8 @@ def test_the_log_has_each_response_s_id_and_usage_and_none_of_its_text(server, r
     line, usage = logged(server, response["id"]), response["usage"]
     assert (line["class"], line["tenant"], line["model"]) == ("agent", "key-alice", model)
     # Anthropic's format counts the cached part of a prompt apart.
-    parts = "prompt_tokens", "input_tokens", "cache_read_input_tokens"
+    cached = "cache_read_input_tokens", "cache_creation_input_tokens"
+    parts = "prompt_tokens", "input_tokens", *cached
     assert line["prompt_tokens"] == sum(usage.get(part, 0) for part in parts)
     assert line["completion_tokens"] == usage.get("completion_tokens", usage.get("output_tokens"))
     assert line["replica"] in [replica["id"] for replica in server.cluster()["replicas"]]
