@@ -108,7 +108,7 @@ def test_another_application_is_left_alone_even_when_it_replaces_ours(launch, ap
 
 
 def test_the_death_of_a_joined_ray_ends_the_command(head, launch):
-    server = launch()
+    server = launch("--name", "last")  # Serve may still be deleting the first test's.
     assert "Loading" in settled(server)
     for process in psutil.Process(head.process.pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
