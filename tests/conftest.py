@@ -1,6 +1,5 @@
 import importlib
 import os
-from pathlib import Path
 
 import huggingface_hub.constants
 import pytest
@@ -16,22 +15,29 @@ with pytest.MonkeyPatch.context() as patch:
     patch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
     importlib.import_module("ray")
 
-ENGINE_TESTS = Path(__file__).parent / "actors" / "engine"
+# Slow tests that serve on no cluster. They come last in their process, and in this order, because
+# an engine changes the process for good, and the last folder lowers its priority.
+BESIDE_THE_CLUSTERS = (
+    "tests/deploy/test_image.py",
+    "tests/cluster/test_cli.py",
+    "tests/benchmarks/",
+    "tests/actors/engine/",
+)
 
 
-def starts_a_cluster(item):
-    return bool(item.get_closest_marker("engine")) and not item.path.is_relative_to(ENGINE_TESTS)
+def turn_of(item):
+    turns = enumerate(BESIDE_THE_CLUSTERS, 1)
+    return next((turn for turn, path in turns if item.nodeid.startswith(path)), 0)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Under `make test`, one process runs the tests that start a cluster, and another the rest."""
     if hasattr(config, "workerinput"):
-        # Last, because the process stays at a low priority once it has reached them.
-        items.sort(key=lambda item: item.path.is_relative_to(ENGINE_TESTS))
+        items.sort(key=turn_of)
         for item in items:
-            group = "clusters" if starts_a_cluster(item) else "rest"
-            item.add_marker(pytest.mark.xdist_group(group))
+            starts_a_cluster = item.get_closest_marker("engine") and not turn_of(item)
+            item.add_marker(pytest.mark.xdist_group("clusters" if starts_a_cluster else "rest"))
 
 
 @pytest.fixture(scope="session", autouse=True)
