@@ -1,7 +1,9 @@
-"""Decides when a gateway scans its whole heap for garbage, and gives freed memory back.
+"""Decides when a gateway scans for garbage, and gives freed memory back.
 
-A full scan stops every stream, for about 0.2 ms for each open request. Python would start one each
-time the heap grew by a quarter, which under overload means pauses of seconds that find nothing.
+A scan stops every stream. A full one takes about 0.2 ms for each open request. Python would start
+one each time the heap grew by a quarter, which under overload means pauses of seconds that find
+nothing. It times its scans of young objects by their number, where a prompt is one list of up to a
+million tokens, so they too would grow long enough to break a gap.
 """
 
 import asyncio
@@ -12,6 +14,8 @@ import psutil
 
 from actors.api.memory import MemoryBudget
 
+# Young objects are scanned this often, so that each scan meets only a few prompts.
+YOUNG_SCANS_PER_S = 10
 # While requests hold this much, as about 200 do, Python starts no full scan of its own.
 BUSY_BYTES = 16 << 20
 # A scan is made all the same once the process has grown by this much more than its requests did.
@@ -36,7 +40,9 @@ class Collector:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(1)
+            for _ in range(YOUNG_SCANS_PER_S):
+                await asyncio.sleep(1 / YOUNG_SCANS_PER_S)
+                gc.collect(1)
             await self.check()
 
     async def check(self) -> None:

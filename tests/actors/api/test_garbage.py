@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import sys
 import weakref
@@ -74,4 +75,21 @@ async def test_garbage_is_freed_when_a_peak_has_passed(resident):
     budget.add(100 * MB)
     budget.add(-100 * MB)
     await collector.check()
+    assert cycle() is None
+
+
+@in_a_loop
+async def test_young_objects_are_scanned_by_the_clock_however_few_they_are(resident):
+    gc.collect()
+    cycle = weakref.ref(Cycle())
+    gc.disable()
+    running = asyncio.create_task(garbage.Collector(MemoryBudget(1 << 30)).run())
+    try:
+        for _ in range(600):
+            await asyncio.sleep(0.05)
+            if cycle() is None:
+                break
+    finally:
+        running.cancel()
+        gc.enable()
     assert cycle() is None
