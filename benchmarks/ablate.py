@@ -1,13 +1,6 @@
 """Simulated: what each of admission's rules and cost terms gains, by turning it off.
 
-A case is a rule. Its figures are those of the workload on which it gains most, each the mean of
-three seeds: the capacity on the `goodput` workloads, `two-paces` and `adapters`, the job's speed on
-`batch-fill`, and good requests a second on `overload`. That is `blend` at twice its limit, with
-three priorities. A rule stays only if it gains 2%, or a promise in docs/scheduling.md needs it.
-
-The whole takes hours. This runs a part:
-
-    python -m benchmarks.ablate --rules slack crowding --workloads mixed --seeds 1
+benchmarks/README.md has the method. `python -m benchmarks.ablate --help` shows how to run a part.
 """
 
 import argparse
