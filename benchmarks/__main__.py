@@ -25,6 +25,9 @@ NAMES = (
     "neighbours",
     "soak",
     "head-to-head",
+    "agents",
+    "agent-turn",
+    "head-to-head-agents",
 )
 
 

@@ -13,7 +13,7 @@ from actors import autoscaling
 from actors.admission.actor import AdmissionActor
 from actors.common import ray_compat
 from actors.common.messages import ModelTerms
-from actors.config import settings, vllm_flags
+from actors.config import host_cache, settings, vllm_flags
 from actors.config.deployments import worker_deployment
 from actors.gateway.actor import GatewayActor
 from actors.worker.actor import WorkerActor
@@ -167,6 +167,7 @@ def _worker(
         chunk_size=group.chunk_size or config.chunk_size,
         steady_decode=config.steady_decode,
         token_major_mrope=config.token_major_mrope,
+        host_cache_bytes=host_cache.bytes_of(group.host_cache or config.host_cache),
     )
     placement: dict[str, Any] = {
         "num_cpus": group.cpus or 0,

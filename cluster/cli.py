@@ -114,6 +114,14 @@ def serve(
         str | None,
         _number("The most prompt tokens prefilled in one step. Default: set by device memory."),
     ] = None,
+    host_cache: Annotated[
+        str | None,
+        _option(
+            "Host memory for each replica's idle contexts, such as 200GiB, or off. Default: auto, "
+            "which on GPUs is up to half of the replica's share of its node's.",
+            metavar="SIZE",
+        ),
+    ] = None,
     api_key: Annotated[
         list[str] | None,
         _option(
@@ -163,6 +171,7 @@ def serve(
         "gap_ms": gap_ms,
         "ttft_ms": ttft_ms,
         "chunk_size": chunk_size,
+        "host_cache": host_cache,
         "request_log": request_log and str(request_log),
         "steady_decode": steady_decode,
         "token_major_mrope": token_major_mrope,

@@ -17,6 +17,7 @@ from pydantic import (
 
 from actors.config import vllm_flags
 from actors.config.deployments import worker_deployment
+from actors.config.host_cache import HostCacheSize
 from actors.config.settings import (
     DEFAULT_GROUP,
     ApiKey,
@@ -104,6 +105,8 @@ class WorkerGroup(Section):
     """CPU cores reserved for each replica. By default, CPU replicas share a node equally."""
     chunk_size: PositiveInt | None = None
     """Overrides the top-level `chunk_size`."""
+    host_cache: HostCacheSize | None = None
+    """Overrides its model's `host_cache`."""
     vllm_args: Flags = Field(default=[])
     """vLLM flags for this group's engines, after the top-level ones."""
 
@@ -132,6 +135,8 @@ class Model(Section):
     """Overrides the top-level `gap_ms`, for this model."""
     ttft_ms: PositiveFloat | None = None
     """Overrides the top-level `ttft_ms`, for this model."""
+    host_cache: HostCacheSize | None = None
+    """Overrides the top-level `host_cache`, for this model."""
 
     _no_keys = field_validator("vllm_args")(_no_keys)
     _one_count = model_validator(mode="after")(_one_count)
@@ -160,6 +165,8 @@ class Config(TargetSettings):
     """The gateways' port: 8000 under `paceline serve`. If unset, clients use Ray Serve's proxy."""
     chunk_size: PositiveInt | None = None
     """The most prompt tokens prefilled in one step. The default depends on the device's memory."""
+    host_cache: HostCacheSize = "auto"
+    """Host memory for each replica's idle contexts: `auto` (GPUs only), `off`, or as `200GiB`."""
     steady_decode: bool = True
     """Schedules steps that only decode on a fast path, which skips most of vLLM's scheduler."""
     token_major_mrope: bool | None = None
@@ -252,6 +259,7 @@ class Config(TargetSettings):
                 "vllm_args": [*self.vllm_args, *own, flag.name, *dict.fromkeys([name, *aliases])],
                 "adapters": model.adapters,
                 "groups": groups,
+                "host_cache": model.host_cache or self.host_cache,
                 "replicas": self.replicas or 1,
             }
         )

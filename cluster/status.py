@@ -4,7 +4,8 @@ import json
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from rich.console import Console, Group, RenderableType
@@ -115,7 +116,27 @@ def render(cluster: dict[str, Any]) -> RenderableType:
         + (f", and {best_effort:,} best-effort\n" if best_effort else "\n")
     )
     body = table if table.rows else Text("No replica is ready.", "yellow")
-    return Group(Text(heading), body, *(Text(warning, "yellow") for warning in warnings))
+    caches = map(Text, _about_caches(cluster))
+    return Group(Text(heading), body, *caches, *(Text(warning, "yellow") for warning in warnings))
+
+
+def _about_caches(cluster: dict[str, Any]) -> Iterator[str]:
+    """Each line is left out until there is something to tell."""
+    replicas, queue = cluster["replicas"], cluster["admission"]
+    if size := sum(replica["host_cache_bytes"] for replica in replicas):
+        tokens = sum(replica["host_cache_tokens"] for replica in replicas)
+        yield f"Host caches: {gigabytes(size)} ({tokens:,} tokens)"
+    found = sum((Counter(replica["prompt_tokens"]) for replica in replicas), Counter[str]())
+    if found["on_device"] or found["loaded"]:
+        device, host = (found[tier] / found.total() for tier in ("on_device", "loaded"))
+        yield f"Prompt tokens cached: {device:.0%} on devices, {host:.0%} in host caches"
+    if queue["turns"] or queue["working_set_sessions"]:
+        full = queue["working_set_tokens"] / (queue["working_set_limit_tokens"] or 1)
+        yield (
+            f"Working set: {queue['working_set_sessions']:,} sessions ({full:.0%} full), "
+            f"{queue['waiting_sessions']:,} waiting   "
+            f"Turns moved: {queue['moved_turns']:,} of {queue['turns']:,}"
+        )
 
 
 def gigabytes(size_bytes: int) -> str:

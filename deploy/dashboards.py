@@ -179,10 +179,47 @@ def overview() -> dashboard.Dashboard:
             {"{{state}}": total("paceline_replicas", "state")},
         ),
     ]
-    rows = {"Now": headline, "Latency": latency, "Traffic": traffic}
+    rows = {"Now": headline, "Latency": latency, "Traffic": traffic, "Sessions": _sessions()}
     rows |= {"Classes and tenants": _classes_and_tenants(), "Models and adapters": _models()}
     rows |= {"Faults": faults}
     return _dashboard("paceline-overview", "Paceline: cluster", rows)
+
+
+def _sessions() -> list[Panel]:
+    hits, loaded = counter("prefix_hit_tokens", "job"), counter("host_hit_tokens", "job")
+    prompts = f"({hits} + {counter('prefill_tokens', 'job')})"
+    return [
+        graph(
+            "Hits by tier",
+            "percentunit",
+            "The share of prompt tokens that were not computed.",
+            {"device": f"({hits} - {loaded}) / {prompts}", "host": f"{loaded} / {prompts}"},
+        ),
+        graph(
+            "Working set",
+            "short",
+            "Tokens of the long sessions that are kept cached. At the limit, others wait.",
+            {
+                "contexts": total("paceline_working_set_tokens"),
+                "limit": total("paceline_working_set_limit_tokens"),
+            },
+        ),
+        graph(
+            "Sessions",
+            "short",
+            "Those that wait take turns with those in the working set.",
+            {
+                "in the working set": total("paceline_working_set_sessions"),
+                "waiting": total("paceline_waiting_sessions"),
+            },
+        ),
+        graph(
+            "Moved turns",
+            "percentunit",
+            "Turns that went to another replica than their session's last.",
+            {"moved": f"{counter('moved_turns', 'job')} / {counter('turns', 'job')}"},
+        ),
+    ]
 
 
 def _classes_and_tenants() -> list[Panel]:
@@ -323,6 +360,7 @@ def scheduler() -> dashboard.Dashboard:
     ]
     devices = [
         replicas("Memory", "decbytes", "As each worker probed it.", gauge("memory_bytes")),
+        replicas("Host cache", "decbytes", "As each worker sized it.", gauge("host_cache_bytes")),
         replicas("Chunk size", "none", "The largest chunk.", gauge("chunk_size_tokens")),
         replicas("Missing the gap", "none", "1 if decodes alone overrun it.", gauge("missing_gap")),
     ]

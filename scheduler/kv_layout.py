@@ -85,10 +85,12 @@ class KVLayout:
         tokens = output_tokens + self.step_tokens
         return sum([group.growth(length, tokens) for group in self.groups])
 
-    def blocks_to_place(self, prompt_tokens: int, cached_tokens: int, output_tokens: float) -> int:
-        """What a new request will claim, if its cached prefix is in use by another."""
+    def blocks_to_place(
+        self, prompt_tokens: int, cached_tokens: int, in_use_tokens: int, output_tokens: float
+    ) -> int:
+        """What a new request will claim, if other requests hold `in_use_tokens` of its prefix."""
         shared = sum(
-            group.count * (cached_tokens // group.block_size)
+            group.count * (in_use_tokens // group.block_size)
             for group in self.groups
             if group.kept_tokens == UNLIMITED
         )

@@ -60,6 +60,13 @@ class Ticket:
     cached_tokens: int = 0
     """Prompt tokens that no replica has to prefill. The simulator takes them from a usage log."""
 
+    # Read by the working set: whether its session has a seat.
+
+    session: int = 0
+    """A hash of the name that its client gave the session, or 0."""
+    patient: bool = False
+    """It is a stream, whose connection can be kept alive for as long as a seat takes."""
+
     # Read by the order: when its turn comes.
 
     resumed: bool = False
@@ -100,6 +107,21 @@ class Grant:
     """Admission missed a report, and asks for the replica's prefix keys afresh."""
 
 
+class SessionHint(NamedTuple):
+    """What admission knows of a request's session, for its host cache and the request log."""
+
+    session: int = 0
+    pause_ms: float = TUNING.first_pause_ms
+    """How soon after this turn the next is expected."""
+    shared_tokens: int = 0
+    """How much of the prompt equals the session's prompt before."""
+    system_tokens: int = 0
+    """How much of it another session has too."""
+
+
+NO_SESSION = SessionHint()
+
+
 @dataclass(frozen=True, slots=True)
 class Placement:
     ticket_id: str
@@ -116,6 +138,14 @@ class Placement:
     """Its class's gap target on this replica, by which the gateway judges the stream."""
     quota_left: int | None = None
     """The tokens that its key has left, if the key has a quota."""
+    hint: SessionHint = NO_SESSION
+
+
+class Deferral(NamedTuple):
+    """A stream waits for a seat in the working set, so its gateway must keep its client waiting."""
+
+    ticket_id: str
+    gateway: str
 
 
 class Reason(enum.Enum):
@@ -150,6 +180,17 @@ class BestEffortLoad(NamedTuple):
     backlog_ms: float
 
 
+class PromptTokens(NamedTuple):
+    """Where a replica has found its prompts' tokens since it started."""
+
+    computed: int = 0
+    on_device: int = 0
+    loaded: int = 0
+
+
+NO_PROMPT_TOKENS = PromptTokens()
+
+
 class AdapterLoad(NamedTuple):
     """The LoRA adapters on a replica."""
 
@@ -174,6 +215,10 @@ class Shape:
     caches_prefixes: bool = True
     context_length: int | None = None
     """The most tokens that the engine allows a request, whatever its cache could hold."""
+    host_tokens: int = 0
+    """What its host cache can hold."""
+    load_token_ms: float = 0.0
+    """The time to load a token from there."""
 
 
 class PrefixChanges(NamedTuple):
@@ -183,6 +228,9 @@ class PrefixChanges(NamedTuple):
     evicted: Sequence[int] = ()
     whole: bool = False
     """`added` is all that the replica holds, not a change."""
+
+
+NO_CHANGES = PrefixChanges()
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,9 +274,15 @@ class Report:
 
     # Read by the fleet and the autoscaler.
 
-    prefixes: PrefixChanges = PrefixChanges()  # noqa: RUF009 - It cannot be changed.
+    prefixes: PrefixChanges = NO_CHANGES
+    """The keys that are on the device, or in the host cache."""
+    on_device: PrefixChanges = NO_CHANGES
+    """Those on the device. Only a replica with a host cache reports them apart."""
+    in_use: PrefixChanges = NO_CHANGES
+    """Those of the prompts that it holds. Sharing one of these takes no free blocks."""
     draining: bool = False
     missing_gap: bool = False
+    prompt_tokens: PromptTokens = NO_PROMPT_TOKENS
 
     @property
     def all_running(self) -> int:

@@ -120,12 +120,12 @@ class StepTime:
             else:
                 return min(tokens, 2 * at - other_tokens)
 
-    def unloaded_prefill_ms(self, tokens: int) -> float:
-        """A whole uncached prompt, alone on the device, in the largest steps that it has run."""
-        bends = self.prefill_bends_ms
-        if not bends or tokens <= (largest := 1 << len(bends) - 1):
-            return self.base_ms + self.chunk_ms(0, tokens) + _bend_ms(bends, tokens)
-        return self.chunk_ms(0, tokens) + (self.base_ms + bends[-1]) * tokens / largest
+    def unloaded_prefill_ms(self, tokens: int, cached: int = 0) -> float:
+        """A prompt alone on the device, in the largest steps that it has run."""
+        bends, new = self.prefill_bends_ms, tokens - cached
+        if not bends or new <= (largest := 1 << len(bends) - 1):
+            return self.base_ms + self.chunk_ms(cached, new) + _bend_ms(bends, new)
+        return self.chunk_ms(cached, new) + (self.base_ms + bends[-1]) * new / largest
 
     def scaled(self, factor: float) -> "StepTime":
         """The same device, this many times slower."""

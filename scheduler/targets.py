@@ -32,8 +32,8 @@ class DeviceSpeed(Protocol):
     def quiet_ms(self) -> float:
         """The time of a step that decodes one short stream and does nothing else."""
 
-    def unloaded_prefill_ms(self, tokens: int) -> float:
-        """The time to prefill a whole uncached prompt on an idle device."""
+    def unloaded_prefill_ms(self, tokens: int, cached: int = 0) -> float:
+        """The time to prefill a prompt on an idle device that has its first `cached` tokens."""
 
 
 def yardstick_ms(device: DeviceSpeed) -> float:
@@ -89,9 +89,10 @@ class Targets:
             return self.gap_ms
         return max(DEFAULT_GAP_MS, QUIET_STEPS_PER_GAP * device.quiet_ms)
 
-    def first_token_ms(self, device: DeviceSpeed, prompt_tokens: int) -> float:
+    def first_token_ms(self, device: DeviceSpeed, prompt_tokens: int, cached: int = 0) -> float:
         """How long after its arrival a prompt's first token is due."""
-        return self.ttft_ms + PREFILL_TIMES_PER_DEADLINE * device.unloaded_prefill_ms(prompt_tokens)
+        prefill_ms = device.unloaded_prefill_ms(prompt_tokens, cached)
+        return self.ttft_ms + PREFILL_TIMES_PER_DEADLINE * prefill_ms
 
 
 def is_stall(gap_ms: float, target_ms: float) -> bool:

@@ -128,6 +128,10 @@ class Tuning:
     stream_ms: float = 0.5
     """The time that a request is charged for each that is on its replica already, since they
     lengthen each other's steps. It adds no capacity, and keeps a burst evenly spread."""
+    redone_weight: float = 4.0
+    """Prefill that another replica has cached is charged this many times more, for each request
+    that it holds up. It also evicts contexts, so with less, moves set off further moves. Chosen on
+    `agents`."""
     risk_power: int = 4
     """A prompt that will use the share u of its remaining time has a risk of u to this power:
     almost none while it has slack, and one whole miss at its deadline."""
@@ -154,6 +158,33 @@ class Tuning:
     weighed_of_a_kind: int = 3
     """In a larger fleet, only this many of the lightest replicas are weighed, as many of the best
     cached, and one in rotation. That keeps a placement's cost flat, and may miss the very best."""
+
+    # Sessions and the host cache. Benchmark: `agents`.
+
+    saved_share: float = 0.1
+    """This share of a device's cache is kept free and safe to reuse, by copying idle contexts to
+    the host. More is held in both tiers; with less, a load waits for a copy to end."""
+    first_pause_ms: float = 30_000.0
+    latest_pause_weight: float = 0.3
+    """A session is expected back after a running geometric mean of its pauses, which starts at the
+    first figure and gives its latest pause this weight."""
+    working_set_share: float = 0.75
+    """The seated sessions may fill this share of the fleet's caches. The rest is for contexts that
+    have just lost their seats, and for replicas that have more than their part."""
+    idle_seat_refills: float = 3.0
+    """An idle session keeps its seat for as long as its replica takes to fill its part of the seats
+    this many times. Sooner would give most of them away in their pauses, to be computed again."""
+    strained_share: float = 0.1
+    strain_half_life_ms: float = 10_000.0
+    """While over this share of the recent seated turns start late, a session that is not cached
+    waits though the caches have room. Computing it would slow them further."""
+    short_context_gaps: int = 10
+    """A context that is prefilled within this long (0.5 s) needs no seat."""
+    seat_wait_ms: float = 480_000.0
+    """The longest wait for a seat, which leaves two of a client's ten minutes for the rest. Each
+    session that is let in must be computed again, so a shorter wait costs throughput."""
+    seat_review_ms: float = 250.0
+    """How often idle seats are freed, and the line moves."""
 
     # Grants and reports. Benchmarks: `goodput`, `admission`, `steady-decode`.
 

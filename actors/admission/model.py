@@ -7,6 +7,7 @@ from actors.common.clock import now_ms
 from actors.common.messages import (
     Cancel,
     CutOff,
+    Deferred,
     GatewayJoined,
     Granted,
     Jittered,
@@ -80,8 +81,9 @@ class ModelAdmission:
                 self.names[address] = names
                 return True
             case Submit(ticket):
-                if refusal := self.core.submit(ticket, now_ms()):
-                    self.links[address].send(Refused(refusal))
+                if answer := self.core.submit(ticket, now_ms()):
+                    reply = Refused(answer) if isinstance(answer, Refusal) else Deferred(ticket.id)
+                    self.links[address].send(reply)
             case Cancel(ticket_id):
                 self.core.cancel(ticket_id)
             case Used(usages):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
 from actors.admission.model import ModelAdmission
@@ -22,6 +22,14 @@ QUEUE_GAUGES = {
         "queued_best_effort_requests",
         "Best-effort requests in a queue of their own.",
     ),
+    "working_set_sessions": ("working_set_sessions", "Long sessions that are kept cached."),
+    "working_set_tokens": ("working_set_tokens", "The tokens of their contexts."),
+    "working_set_limit_tokens": ("working_set_limit_tokens", "The most that those may come to."),
+    "waiting_sessions": ("waiting_sessions", "Sessions with a turn that waits to join them."),
+}
+QUEUE_COUNTERS = {
+    "turns": ("turns", "Requests that continued a session."),
+    "moved_turns": ("moved_turns", "Those that went to another replica than the turn before."),
 }
 # Metric name: (field of a replica's status, the factor to the metric's unit, help).
 REPLICA_GAUGES = {
@@ -32,6 +40,8 @@ REPLICA_GAUGES = {
     "best_effort_requests": ("best_effort", 1, "Those of them that are best-effort."),
     "backlog_tokens": ("backlog_tokens", 1, "Prompt tokens that it has yet to compute."),
     "blocks": ("total_blocks", 1, "KV blocks in all."),
+    "host_cache_bytes": ("host_cache_bytes", 1, "The size of its host cache."),
+    "host_cache_tokens": ("host_cache_tokens", 1, "What its host cache can hold."),
     "free_blocks": ("free_blocks", 1, "KV blocks unused or evictable."),
     "reserved_blocks": ("reserved_blocks", 1, "Free KV blocks kept for running streams."),
     "step_error_ratio": ("step_error", 1, "Relative error of the step-time model."),
@@ -45,7 +55,10 @@ def describe(
     models: Sequence[ModelAdmission], targets: Targets, starting: Mapping[str, int], pid: int
 ) -> dict[str, Any]:
     queues = {model.terms.name: _queue(model.core) for model in models}
-    totals = {field: sum(queue[field] for queue in queues.values()) for field in QUEUE_GAUGES}
+    totals = {
+        field: sum(queue[field] for queue in queues.values())
+        for field in QUEUE_GAUGES | QUEUE_COUNTERS
+    }
     gateways = {address: g for model in models for address, g in model.gateways.items()}
     return {
         "admission": {
@@ -75,6 +88,7 @@ def _queue(core: Admission) -> dict[str, Any]:
         "queued": core.queued_requests,
         "queued_tokens": core.queued_tokens,
         "queued_best_effort": core.queued_best_effort,
+        **core.sessions()._asdict(),
         "gap_ms": core.targets.gap_ms,
         "ttft_ms": core.targets.ttft_ms,
     }
@@ -105,6 +119,9 @@ def _replica(view: ReplicaView, worker: WorkerJoined, problem: str | None) -> di
         "backlog_tokens": view.backlog_tokens,
         "block_size": report.shape.block_size,
         "total_blocks": report.shape.total_blocks,
+        "host_cache_bytes": worker.engine.host_cache_bytes,
+        "host_cache_tokens": report.shape.host_tokens,
+        "prompt_tokens": report.prompt_tokens._asdict(),
         "free_blocks": report.free_blocks,
         "reserved_blocks": report.reserved_blocks,
         "max_sequences": report.shape.max_sequences,
@@ -122,11 +139,12 @@ def gauges(cluster: Mapping[str, Any], labelled: bool) -> Iterator[Metric]:
     """With `labelled`, each series has its model's name."""
     replicas, label = cluster["replicas"], ["model"] * labelled
     queues = cluster["models"] if labelled else {"": cluster["admission"]}
-    for field, (name, description) in QUEUE_GAUGES.items():
-        gauge = GaugeMetricFamily(f"paceline_{name}", description, labels=label)
+    for field, (name, description) in (QUEUE_GAUGES | QUEUE_COUNTERS).items():
+        kind = GaugeMetricFamily if field in QUEUE_GAUGES else CounterMetricFamily
+        family = kind(f"paceline_{name}", description, labels=label)
         for model, queue in queues.items():
-            gauge.add_metric([model], queue[field])
-        yield gauge
+            family.add_metric([model], queue[field])
+        yield family
     states = GaugeMetricFamily("paceline_replicas", "Replicas, by state.", labels=["state", *label])
     for model in queues:
         own = [replica["state"] for replica in replicas if model in ("", replica["model"])]

@@ -8,7 +8,7 @@ from typing import Literal
 from actors.api.errors import ApiError
 from actors.api.memory import MemoryAccount
 from scheduler.gateway.streams import Siblings
-from scheduler.messages import Quota
+from scheduler.messages import NO_SESSION, Quota, SessionHint
 from scheduler.targets import DEFAULT_CLASS, Pace
 
 # From best to worst. A request has the worst outcome of its streams.
@@ -28,6 +28,9 @@ class StreamAccount:
     worker: str | None = None
     failovers: int = 0
     outcome: Outcome | None = None
+    hint: SessionHint = NO_SESSION
+    system_prompt: int = 0
+    """The prefix key at the end of the hint's `system_tokens`."""
 
 
 @dataclass(slots=True)
@@ -68,6 +71,10 @@ class Caller:
     """Whose caches its requests use. Empty where all callers share them."""
     cache_salt: str | None = None
     """The client's own, which narrows that scope."""
+    session: int = 0
+    """A hash of the name that the client gave its session, or 0."""
+    keep_alive: Callable[[], None] | None = None
+    """Set for a stream. It keeps the connection in use until the request is admitted."""
     quota_left: int | None = None
     service_class: str = DEFAULT_CLASS
     best_effort: bool = False

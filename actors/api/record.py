@@ -22,6 +22,10 @@ class Record(msgspec.Struct, kw_only=True, rename={"service_class": "class"}):
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    session: str | None = None
+    shared_tokens: int = 0
+    system_prompt: str | None = None
+    system_tokens: int = 0
     queue_ms: float
     first_token_ms: float | None
     worst_gap_ms: float | None

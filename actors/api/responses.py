@@ -1,5 +1,6 @@
 """Turns an `ApiError` into an HTTP status where it can, and into an error event where it cannot."""
 
+import asyncio
 import math
 
 from starlette.responses import JSONResponse, Response
@@ -8,13 +9,17 @@ from starlette.types import Message, Receive, Scope, Send
 from actors.api.caller import Caller
 from actors.api.errors import ApiError
 
+# Well within the minute after which many proxies cut a silent connection.
+KEEP_ALIVE_S = 10.0
+KEEP_ALIVE = b": waiting for room in the caches\n\n"
+
 
 class HeldResponse:
     """Holds back vLLM's response until the request has been admitted or refused.
 
     vLLM sends a stream's 200 before it submits the request. If the request is then refused, the
-    client gets the refusal's status in its place. Under --sse-keep-alive-interval, the first
-    keep-alive comment ends the hold, since a proxy would otherwise cut the connection.
+    client gets the refusal's status in its place. The first keep-alive comment, ours or vLLM's,
+    ends the hold, since a proxy would otherwise cut the connection.
     """
 
     def __init__(self, caller: Caller, scope: Scope, receive: Receive, send: Send) -> None:
@@ -26,6 +31,23 @@ class HeldResponse:
         self._held: list[Message] = []
         self._released = False
         self._ended = False
+        self._keeping: asyncio.Task[None] | None = None
+
+    def keep_alive(self) -> None:
+        self._keeping = self._keeping or asyncio.create_task(self._keep_alive())
+
+    async def _keep_alive(self) -> None:
+        while not (self._ended or self._caller.admitted):
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if (self._held or self._released) and not (self._caller.admitted or self._caller.error):
+                await self.send(
+                    {"type": "http.response.body", "body": KEEP_ALIVE, "more_body": True}
+                )
+
+    def close(self) -> None:
+        self._caller.keep_alive = None  # The cycle would keep the request until a full scan.
+        if self._keeping:
+            self._keeping.cancel()
 
     async def send(self, message: Message) -> None:
         if self._ended:

@@ -29,10 +29,12 @@ class EngineReady(_Message):
     dtype: str = "bfloat16"
     media_tokens: int = 0
     """The most tokens of one media item that its encoder takes."""
+    host_cache_bytes: int = 0
 
 
 class EngineFailed(_Message):
     reason: str
+    had_host_cache: bool = False
 
 
 class WorkerJoined(_Message):
@@ -132,6 +134,12 @@ class Placed(_Message):
 
 class Refused(_Message):
     refusal: Refusal
+
+
+class Deferred(_Message):
+    """Admission to gateway: this stream waits for a seat in the working set, maybe minutes."""
+
+    ticket_id: str
 
 
 class Reported(_Message):
@@ -242,6 +250,7 @@ Message = (
     | CutOff
     | Placed
     | Refused
+    | Deferred
     | Reported
     | Granted
     | Run

@@ -35,6 +35,10 @@ class StartupError(Exception):
     """Paceline cannot start, or cannot keep running. The message alone tells the user why."""
 
 
+class HostCacheError(Exception):
+    """An engine with a host cache did not start, and one without might."""
+
+
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
@@ -238,6 +242,10 @@ class EngineSettings:
     chunk_size: int | None
     steady_decode: bool
     token_major_mrope: bool | None
+    host_cache_bytes: int | None = None
+    """None sizes it from the node's memory, on a GPU. 0 turns it off."""
+    host_cache_fault: str | None = None
+    """Why it was turned off, if an engine has failed to start with one."""
 
 
 @dataclass(frozen=True)

@@ -146,6 +146,8 @@ def _parser() -> _Parser:
     # vLLM's default seed is 0, with which all replicas would sample the same "random" answers. The
     # ranks of one replica still agree, because they get this seed through the engine's config.
     parser.set_defaults(seed=secrets.randbits(32))
+    # Agents' clients show and budget by the cached tokens in `usage`.
+    parser.set_defaults(enable_prompt_tokens_details=True)
     return parser
 
 

@@ -16,6 +16,8 @@ from actors.api.caller import Caller, Outcome
 from actors.api.record import Record, Sink
 from actors.common.clock import now_ms
 from actors.common.ray_compat import name_of
+from actors.gateway.sessions import in_hex
+from scheduler.messages import NO_SESSION
 
 # Tenants that only an X-Tenant header names get a label each up to this number, and then share one.
 MOST_UNLISTED_TENANTS = 100
@@ -93,6 +95,8 @@ class Accounts:
         # The client's own figure leaves out the beams that lost, and tokens after a stop string.
         if caller.error is None and (usage := metadata and metadata.final_usage_info):
             prompt_tokens, output_tokens = usage.prompt_tokens, usage.completion_tokens or 0
+        hint, system_prompt = next(((s.hint, s.system_prompt) for s in streams), (NO_SESSION, 0))
+        session = caller.session or hint.session
         return Record(
             timestamp=datetime.fromtimestamp(time.time() - (ended_ms - arrived_ms) / 1000, UTC),
             id=metadata.request_id if metadata else _pooling_id(caller),
@@ -104,6 +108,10 @@ class Accounts:
             prompt_tokens=prompt_tokens,
             cached_tokens=sum([min(s.cached_tokens, s.prompt_tokens) for s in prompts]),
             completion_tokens=output_tokens,
+            session=in_hex(session) if session else None,
+            shared_tokens=hint.shared_tokens,
+            system_prompt=in_hex(system_prompt) if system_prompt else None,
+            system_tokens=hint.system_tokens,
             queue_ms=round(max(waits_ms, default=0.0), 1),
             first_token_ms=round(max(firsts_ms), 1) if firsts_ms else None,
             worst_gap_ms=round(max(gaps_ms), 1) if gaps_ms else None,

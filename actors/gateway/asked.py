@@ -35,6 +35,7 @@ class Asked(NamedTuple):
     cache_salt: str | None = None
     needs_store: str | None = None
     """The field by which it asks for a response to be stored, or for a stored one."""
+    streamed: bool = False
 
 
 class _Fields(msgspec.Struct):
@@ -95,7 +96,8 @@ def check_body(body: Body) -> Asked:
     heavy = loop_s > HEAVY_S or body.text_bytes > HEAVY_TEXT_BYTES
     flex = _value(fields.service_tier) == FLEX_CLASS
     model, salt = _text(fields.model), _text(fields.cache_salt)
-    return Asked(streams, flex, loop_s, heavy, model, salt, _needs_store(fields))
+    streamed = _value(fields.stream) is True
+    return Asked(streams, flex, loop_s, heavy, model, salt, _needs_store(fields), streamed)
 
 
 def _check_form(form: Form) -> Asked:

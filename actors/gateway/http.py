@@ -25,6 +25,7 @@ from actors.gateway.asked import Asked
 from actors.gateway.bodies import Body, Form
 from actors.gateway.catalog import FORM_ROUTES, MODEL_ROUTES, WORK_ROUTES, Catalog, Destination
 from actors.gateway.outcomes import Outcomes
+from actors.gateway.sessions import session_of
 from actors.gateway.uploads import read_body
 
 VLLM_ROUTES = dict.fromkeys(MODEL_ROUTES, "POST")
@@ -127,7 +128,8 @@ class HttpApp:
             caller.model, model = asked.model, self._catalog.find(path, asked.model)
             if path == "/v1/responses" and asked.needs_store:
                 raise _not_stored(asked.needs_store)
-            caller.cache_salt = asked.cache_salt
+            caller.cache_salt, caller.session = asked.cache_salt, session_of(headers, caller.tenant)
+            caller.keep_alive = response.keep_alive if asked.streamed else None
             choose_class(caller, headers.get("x-service-class"), asked.flex, model.targets())
             reserved += self._reserve(asked.streams - 1, caller.best_effort)
             memory.share = BEST_EFFORT_SHARE if caller.best_effort else 1.0
@@ -148,6 +150,7 @@ class HttpApp:
             self._count(error)
             await response.refuse(error)
         finally:
+            response.close()
             self._open_streams -= reserved
             memory.close()
             if model and path in WORK_ROUTES:

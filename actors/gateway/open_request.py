@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from actors.api.caller import Caller, StreamAccount
 from actors.api.errors import ApiError
 from actors.api.generations import Generation
-from actors.common.messages import Run
+from actors.common.messages import SPAN_TOKENS, Run
 from actors.gateway.outcomes import Latencies
 from actors.gateway.payments import Payer
 from scheduler.gateway.streams import Failure, Siblings, StartRun
@@ -53,6 +53,8 @@ def ticket_for(generation: Generation, caller: Caller, gateway: str, model: str)
         quota=caller.quota,
         quota_tokens=caller.siblings.prompt_tokens,
         adapter=generation.adapter,
+        session=caller.session,
+        patient=caller.keep_alive is not None,
     )
 
 
@@ -66,6 +68,9 @@ def note_start(start: StartRun[OpenRequest], now_ms: float) -> None:
         pace.gap_ms = placement.gap_ms
         if pace.due_ms is None:
             pace.due_ms = now_ms + placement.due_in_ms + placement.margin_ms
+            request.account.hint = placement.hint
+            if spans := placement.hint.system_tokens // SPAN_TOKENS:
+                request.account.system_prompt = start.stream.ticket.prefix_keys[:spans][-1]
     if request.latencies is not None and not start.stream.moved:
         request.latencies.queue_wait.observe((now_ms - pace.arrived_ms) / 1000)
     request.caller.admitted = True

@@ -19,6 +19,7 @@ from actors.common.messages import (
     Cancel,
     Cleared,
     CutOff,
+    Deferred,
     EngineReady,
     GatewayJoined,
     Jittered,
@@ -192,6 +193,9 @@ class Streams:
                 failover.placed(placement, now)
             case Refused(refusal):
                 failover.refused(refusal)
+            case Deferred(run_id):
+                if (stream := failover.running(run_id)) and stream.request.caller.keep_alive:
+                    stream.request.caller.keep_alive()
             case Leaving(crashed):
                 self._worker_lost(link, Loss.CRASHED if crashed else Loss.STOPPED)
             case Roster(lengths=lengths):

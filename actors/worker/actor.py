@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import logging
 import os
-import signal
 from collections import deque
 
 from ray.serve.handle import DeploymentHandle
@@ -20,8 +19,6 @@ from actors.common.messages import (
     Cleared,
     Disconnect,
     Drain,
-    EngineFailed,
-    EngineReady,
     Granted,
     Leaving,
     Message,
@@ -36,11 +33,11 @@ from actors.common.messages import (
 )
 from actors.common.ray_compat import name_of, prepare_replica
 from actors.common.replica import node_address, own_address
-from actors.config.settings import EngineSettings, StartupError, Timeouts
+from actors.config.settings import EngineSettings, Timeouts
 from actors.links.admission_link import AdmissionLink
 from actors.links.link import Endpoint, Link
 from actors.worker.compilers import CompilerMeter
-from actors.worker.engine_process import EngineProcess
+from actors.worker.engine_process import describe_exit, start_engine
 from actors.worker.readiness import open_ready_port
 from actors.worker.watchdog import QUIET_S, Watchdog
 from scheduler.worker.quarantine import Quarantine
@@ -64,8 +61,7 @@ class WorkerActor:
         model: ModelTerms = ModelTerms(),  # noqa: B008
     ) -> None:
         prepare_replica()
-        self._engine = await EngineProcess.start(settings)
-        ready = await self._await_engine()
+        self._engine, ready = await start_engine(settings)
         self._ready_port = await open_ready_port()
         self._timeouts = timeouts
         self._client_numbers = itertools.count(1)
@@ -141,15 +137,6 @@ class WorkerActor:
         self._engine.send(Ask(0, topic))
         return metrics.pack(metrics.unpack(await scrape), **self._labels)
 
-    async def _await_engine(self) -> EngineReady:
-        match await self._engine.receive():
-            case [EngineReady() as ready]:
-                return ready
-            case [EngineFailed(reason)]:
-                await self._engine.stop()
-                raise StartupError(reason)
-        raise StartupError(_describe_exit(await self._engine.stop()))
-
     def _close_ready_port(self) -> None:
         if self._ready_port is not None:
             self._ready_port.close()
@@ -175,7 +162,7 @@ class WorkerActor:
                         self._watchdog.feed()
                         self._busy = report.all_running > 0
                         self._admission.send(message)
-        await self._stop(_describe_exit(await self._engine.stop()), crashed=True)
+        await self._stop(describe_exit(await self._engine.stop()), crashed=True)
 
     async def _watch(self) -> None:
         compilers = await asyncio.to_thread(CompilerMeter, self._joined.engine.pid)
@@ -198,9 +185,3 @@ class WorkerActor:
             link.send(Leaving(crashed))
         await asyncio.gather(self._endpoint.close(), self._engine.stop())
         self._background.stop()
-
-
-def _describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "The engine was killed, as happens when the machine runs out of memory."
-    return f"The engine exited with status {status}. The log has its last output."

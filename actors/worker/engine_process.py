@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import math
 import os
+import signal
 import socket
 import sys
 import sysconfig
+from dataclasses import replace
 
 import msgspec
 
-from actors.common.messages import Message, decode
+from actors.common.messages import EngineFailed, EngineReady, Message, decode
 from actors.common.ray_compat import operators_thread_count
 from actors.common.resources import cpu_cores
-from actors.config.settings import EngineSettings
+from actors.config.settings import EngineSettings, StartupError
 from actors.config.vllm_flags import gpus_per_replica
 from actors.engine.cpu import NO_GPUS
 from actors.links.frames import frame, read_frame
@@ -67,6 +69,31 @@ class EngineProcess:
             self._process.kill()
         self._writer.close()
         return await self._process.wait()
+
+
+async def start_engine(settings: EngineSettings) -> tuple[EngineProcess, EngineReady]:
+    """An engine that fails to start with a host cache is started again without one."""
+    engine = await EngineProcess.start(settings)
+    match await engine.receive():
+        case [EngineReady() as ready]:
+            return engine, ready
+        case [EngineFailed(reason, had_host_cache)]:
+            await engine.stop()
+        case _:
+            # The kernel kills a process that pins more than its cgroup or /dev/shm can give.
+            reason = describe_exit(await engine.stop())
+            asked = settings.host_cache_bytes
+            had_host_cache = bool(settings.gpus if asked is None else asked)
+    if not had_host_cache:
+        raise StartupError(reason)
+    fault = f"the engine did not start with one ({reason.rstrip('.')})"
+    return await start_engine(replace(settings, host_cache_bytes=0, host_cache_fault=fault))
+
+
+def describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "The engine was killed, as happens when the machine runs out of memory."
+    return f"The engine exited with status {status}. The log has its last output."
 
 
 def _environment(settings: EngineSettings) -> dict[str, str]:

@@ -24,8 +24,8 @@ from scheduler.targets import Targets
 
 
 @functools.cache
-def _config(flags: tuple[str, ...], chunk_size: int) -> VllmConfig:
-    return startup.configure(arguments.parse(DEFAULT_MODEL, flags), chunk_size)
+def _config(flags: tuple[str, ...], chunk_size: int, host_bytes: int) -> VllmConfig:
+    return startup.configure(arguments.parse(DEFAULT_MODEL, flags), chunk_size, None, host_bytes)
 
 
 class ModelledEngine:
@@ -45,6 +45,7 @@ class ModelledEngine:
         kv_tokens: int | None = None,
         chunk_size: int | None = None,
         gap_ms: float | None = None,
+        host_cache_bytes: int = 0,
         **options: Any,
     ) -> None:
         kv_tokens, chunk_size = kv_tokens or profile.kv_tokens, chunk_size or profile.chunk_size
@@ -57,7 +58,7 @@ class ModelledEngine:
         if options.get("layout", "full") != "full":
             # The other groups take blocks too, so the pool may not hold a request of `longest`.
             modelled += ["--max-model-len", "auto"]
-        config = _config((*modelled, *flags), chunk_size)
+        config = _config((*modelled, *flags), chunk_size, host_cache_bytes)
         ours = AsyncPacedScheduler if asynchronous else PacedScheduler
         config.scheduler_config.scheduler_cls = ours if paced else None
 

@@ -193,7 +193,7 @@ def paceline(
 
 @contextlib.contextmanager
 def vllm_serve(
-    count: int, *flags: str, model: str = DEFAULT_MODEL, gpus_each: int = 0
+    count: int, *flags: str, model: str = DEFAULT_MODEL, gpus_each: int = 0, program: Sequence[str] = (str(BIN / "vllm"),)
 ) -> Iterator[list[Server]]:
     """Stock replicas, which share the machine out as Paceline's would."""
     with contextlib.ExitStack() as stack:
@@ -208,7 +208,7 @@ def vllm_serve(
                 gpus = range(index * gpus_each, (index + 1) * gpus_each)
                 variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus))}
             port = free_port()
-            command = [str(BIN / "vllm"), "serve", model, "--host", LOOPBACK, "--port", str(port)]
+            command = [*program, "serve", model, "--host", LOOPBACK, "--port", str(port)]
             command += ["--disable-uvicorn-access-log", *flags]
             replicas.append(stack.enter_context(spawn(command, port, **variables)))
         yield [replica.await_ready() for replica in replicas]

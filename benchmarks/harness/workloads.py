@@ -66,14 +66,17 @@ def scaled_blend(requests: int, shrink_prompts: int, shrink_outputs: int, longes
     return Workload(list(itertools.islice(fitting, requests)), span_tokens)
 
 
-def _read(file_name: str, first: int | None = None) -> Workload:
-    folder = os.environ.get("PACELINE_TRACES")
-    if not folder:
+def trace_path(file_name: str) -> Path:
+    if not (folder := os.environ.get("PACELINE_TRACES")):
         raise SystemExit(
-            f"Set PACELINE_TRACES to a folder with {AZURE} and {MOONCAKE}. "
-            "docs/simulate.md says where to download them."
+            f"Set PACELINE_TRACES to a folder with {file_name}. "
+            "docs/simulate.md says where to download it."
         )
+    return Path(folder) / file_name
+
+
+def _read(file_name: str, first: int | None = None) -> Workload:
     try:
-        return read_trace(Path(folder) / file_name, first=first).workload
+        return read_trace(trace_path(file_name), first=first).workload
     except TraceError as error:
         raise SystemExit(str(error)) from None

@@ -45,10 +45,12 @@ class Screen(contextlib.AbstractContextManager["Screen"]):
         )
         for replica in cluster["replicas"]:
             memory = status.gigabytes(replica["memory_bytes"])
+            host = replica["host_cache_bytes"]
             model = f" of {replica['model']}" if config.models else ""
             say(
                 f"  replica {replica['id']}{model}: {replica['device']}, {memory}, "
                 f"chunks up to {replica['chunk_size']} tokens, gap {replica['gap_ms']:.0f} ms"
+                + (f", host cache {status.gigabytes(host)}" if host else "")
             )
             for warning in replica["warnings"]:
                 say(f"    {warning}", style="yellow")

@@ -13,7 +13,7 @@ from cluster.planning.flags import flag_name, parse_flags
 # Settings that the planner applies, and those that change nothing that it reports. It names any
 # other that a configuration sets, so a new setting is named until it is added here.
 APPLIED = {"model", "models", "vllm_args", "replicas", "groups", "chunk_size"}
-APPLIED |= {"gap_ms", "ttft_ms", "classes"}
+APPLIED |= {"gap_ms", "ttft_ms", "classes", "host_cache"}
 NO_EFFECT = {"version", "host", "port", "gateways", "request_log", "timeouts"}
 NO_EFFECT |= {"steady_decode", "token_major_mrope"}
 QUEUE_LIMITS = "open_requests", "queued_requests", "queued_tokens", "tenants", "wait_s"
@@ -34,6 +34,8 @@ class Deployment:
     """The names by which requests ask for the file's other models."""
     notes: list[str]
     """Each setting of the file that an option replaces."""
+    host_cache: str | None = None
+    """The command line's, which replaces those of the model and its groups."""
 
     @property
     def not_modelled(self) -> Iterator[str]:
@@ -67,6 +69,7 @@ def read_deployment(
     model: str | None,
     targets: Mapping[str, float | None],
     flags: Mapping[str, object],
+    host_cache: str | None = None,
 ) -> Deployment:
     """The arguments after `path` are the command line's. None stands for an option not given."""
     values = read_config(path) if path else {}
@@ -98,6 +101,7 @@ def read_deployment(
         options=parse_flags(words)[0],
         other_models=frozenset(name for other in others.values() for name in _names(other)),
         notes=notes,
+        host_cache=host_cache and validate({"host_cache": host_cache}).host_cache,
     )
 
 

@@ -9,6 +9,7 @@ import functools
 import importlib.metadata
 import re
 from dataclasses import replace
+from typing import Any
 
 from cluster.planning.checkpoint import Checkpoint, EstimatorError, cause_of, nearest
 from cluster.planning.flags import FIT_CONTEXT, EngineFlags
@@ -130,14 +131,16 @@ class Estimator:
             block_size=flags.block_size,
             max_sequences=self.max_sequences,
             max_model_len=context,
+            token_bytes=self.token_bytes(),
             source=source + (", with --enable-expert-parallel" if whole_experts else ""),
         )
 
-    def kv_tokens(self) -> int:
+    @functools.cached_property
+    def _memory(self) -> dict[str, Any]:
         from aiconfigurator_core.sdk.memory import KVCacheEstimator
 
         try:
-            memory = KVCacheEstimator.from_request(
+            memory: dict[str, Any] = KVCacheEstimator.from_request(
                 self._checkpoint.name,
                 self._system,
                 "vllm",
@@ -151,6 +154,15 @@ class Estimator:
             ).breakdown
         except Exception as error:
             raise self._unsupported(error) from None
+        return memory
+
+    def token_bytes(self) -> float:
+        """On all the replica's GPUs, from how many tokens a large cache holds."""
+        tokens = self._memory["tokens_from_kv_bytes"](100 * GB * self._checkpoint.cache_scale)
+        return float(self._flags.tensor_parallel_size * 100 * GB / tokens)
+
+    def kv_tokens(self) -> int:
+        memory = self._memory
         cache_bytes = self._flags.kv_cache_memory_bytes or (
             self._usable_bytes(memory["activations_bytes"]) - memory["non_kv_bytes"]
         )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from actors.config.host_cache import bytes_of
 from actors.config.vllm_flags import gpus_per_replica
 from cluster.config import WorkerGroup
 from cluster.planning import estimator
@@ -12,8 +13,10 @@ from cluster.planning.deployment import Deployment
 from cluster.planning.flags import FIT_CONTEXT, EngineFlags, flag_name, parse_flags
 from cluster.planning.profiles import BUILT_IN, fleet_groups, is_profile_file, load_profile
 from scheduler.simulation.workload import Profile
+from scheduler.worker.sizing import GB, LOAD_BYTES_PER_MS
 
 DEFAULT_REPLICAS, DEFAULT_GPU = 8, "h100"
+ASSUMED_HOST_BYTES = 125 * GB
 # A profile brings its own step times and cache, so only these flags can apply to it.
 PROFILE_FLAGS = "max_model_len", "enable_prefix_caching"
 
@@ -38,6 +41,16 @@ class Fleet:
     """The flags, settings and parts of the model that could change the answer."""
 
     @property
+    def model(self) -> str:
+        return " and ".join(dict.fromkeys(device.model for device in self.devices.values()))
+
+    @property
+    def tensor_parallel_size(self) -> int | None:
+        """None if the replicas differ in it, or are profiles."""
+        sizes = {d.gpus and d.flags.tensor_parallel_size for d in self.devices.values()}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    @property
     def context_tokens(self) -> int | None:
         """The longest request that some replica takes, or None if a profile does not say."""
         lengths = [device.profile.max_model_len or 0 for device in self.devices.values()]
@@ -53,7 +66,9 @@ class Fleet:
         return sum(counts) if all(counts) else None
 
 
-def build_fleet(deployment: Deployment, text: str | None, partial: bool) -> Fleet:
+def build_fleet(
+    deployment: Deployment, text: str | None, partial: bool, for_sessions: bool = False
+) -> Fleet:
     """`text` is --fleet. A `partial` fleet goes on without the GPUs that cannot run the model."""
     fleet = Fleet(notes=[*deployment.notes], not_modelled=[*deployment.not_modelled])
     failures = []
@@ -64,6 +79,8 @@ def build_fleet(deployment: Deployment, text: str | None, partial: bool) -> Flee
         except EstimatorError as error:
             failures.append(str(error))
             continue
+        size = deployment.host_cache or group.host_cache or deployment.config.host_cache
+        device = _with_host_cache(device, bytes_of(size), for_sessions, fleet)
         fleet.devices[device.profile.name] = device
         fleet.replicas += [device.profile] * count
 
@@ -78,6 +95,29 @@ def build_fleet(deployment: Deployment, text: str | None, partial: bool) -> Flee
         raise EstimatorError("\n".join(dict.fromkeys([*failures, *fleet.notes, *missed])))
     fleet.notes = list(dict.fromkeys([*fleet.notes, *failures]))
     return fleet
+
+
+def _with_host_cache(device: Device, size: int | None, for_sessions: bool, fleet: Fleet) -> Device:
+    """`auto` depends on the node. A profile has what its replica had, and sessions need a guess."""
+    profile, gpus = device.profile, device.gpus or 1
+    if size is None and for_sessions and profile.token_bytes and not profile.host_tokens:
+        size = ASSUMED_HOST_BYTES * gpus
+        fleet.notes.append(
+            f"The host cache is taken to be {ASSUMED_HOST_BYTES // GB} GB a GPU, as on a node of "
+            "2 TB with eight. --host-cache sets it."
+        )
+    if size and not profile.token_bytes:
+        raise ValueError(
+            f"The profile {profile.name} does not say what a token takes in a host cache. Export "
+            "it from a replica that has one, or give --model."
+        )
+    token_bytes = profile.token_bytes or 0
+    tokens = profile.host_tokens if size is None else int(size and size / token_bytes)
+    load_token_ms = token_bytes / (LOAD_BYTES_PER_MS * gpus)
+    tokens *= device.flags.enable_prefix_caching
+    return device._replace(
+        profile=replace(profile, host_tokens=tokens, load_token_ms=load_token_ms)
+    )
 
 
 def _counts(deployment: Deployment, text: str | None, fleet: Fleet) -> list[tuple[int, str]]:

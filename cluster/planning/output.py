@@ -14,9 +14,11 @@ from rich.table import Table
 
 from cluster.planning.fleet import Fleet
 from cluster.planning.planner import Outcome
-from scheduler.simulation.judging.capacity import SUSTAINED_S, Trial
+from scheduler.simulation.judging.capacity import SUSTAINED_S
 
 WIDTH = 80
+
+Show = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -30,58 +32,60 @@ class PlanAnswer:
     notes: Sequence[str]
 
     @property
-    def model(self) -> str:
-        return " and ".join(dict.fromkeys(device.model for device in self.fleet.devices.values()))
-
-    @property
-    def tensor_parallel_size(self) -> int | None:
-        """None if the replicas differ in it, or are profiles."""
-        sizes = {d.gpus and d.flags.tensor_parallel_size for d in self.fleet.devices.values()}
-        return sizes.pop() if len(sizes) == 1 else None
-
-    @property
     def title(self) -> str:
-        title = f"Simulated: {self.model}" + ("" if self.sized else f" on {self.outcomes[0].fleet}")
-        gpus = {name: device.gpus or 1 for name, device in self.fleet.devices.items()}
-        if len(set(gpus.values())) > 1:
-            return title + "".join(
-                f", {n} GPUs in each {name}" for name, n in gpus.items() if n > 1
-            )
-        most = max(gpus.values())
-        return title + (f", {most} GPUs a replica" if most > 1 else "")
+        return title(self.fleet, None if self.sized else self.outcomes[0].fleet)
+
+
+def title(fleet: Fleet, replicas: str | None) -> str:
+    text = f"Simulated: {fleet.model}" + (f" on {replicas}" if replicas else "")
+    gpus = {name: device.gpus or 1 for name, device in fleet.devices.items()}
+    if len(set(gpus.values())) > 1:
+        return text + "".join(f", {n} GPUs in each {name}" for name, n in gpus.items() if n > 1)
+    most = max(gpus.values())
+    return text + (f", {most} GPUs a replica" if most > 1 else "")
+
+
+def about(fleet: Fleet, mean_gap: bool) -> dict[str, Any]:
+    """The JSON fields that every kind of answer has."""
+    profiles = {name: device.profile for name, device in fleet.devices.items()}
+    return {
+        "kind": "simulated",
+        "model": fleet.model,
+        "tensor_parallel_size": fleet.tensor_parallel_size,
+        "step_times": {name: profile.source for name, profile in profiles.items()},
+        "kv_tokens": {name: profile.kv_tokens for name, profile in profiles.items()},
+        "host_cache_tokens": {name: profile.host_tokens for name, profile in profiles.items()},
+        "max_model_len": {name: profile.max_model_len for name, profile in profiles.items()},
+        "not_modelled": fleet.not_modelled,
+        "gap_rule": "mean" if mean_gap else "each",
+    }
+
+
+def not_modelled(fleet: Fleet) -> list[str]:
+    missed = fleet.not_modelled
+    return [f"Not modelled, and may change the answer: {'; '.join(missed)}."] if missed else []
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[Trial], None]]:
-    """Gives a function to call with each run, which a terminal shows on a live line of stderr."""
+def progress() -> Iterator[Show]:
+    """Gives a function to call with each run's load, which a terminal shows on a live line."""
     console, runs = Console(stderr=True), itertools.count(1)
     if not console.is_terminal:
         console.print("Simulating")
     with console.status("Simulating") as status:
-        yield lambda trial: status.update(
-            f"Simulating run {next(runs)}, at {trial.rate_rps:,.3g} requests/s"
-        )
+        yield lambda load: status.update(f"Simulating run {next(runs)}, at {load}")
 
 
 def print_json(answer: PlanAnswer) -> None:
     """The first result's fields are also at the top level."""
     results = [_figures(answer, outcome) for outcome in answer.outcomes]
     scenario = answer.outcomes[0].scenario
-    profiles = {name: device.profile for name, device in answer.fleet.devices.items()}
-    about = {
-        "kind": "simulated",
-        "model": answer.model,
-        "tensor_parallel_size": answer.tensor_parallel_size,
-        "step_times": {name: profile.source for name, profile in profiles.items()},
-        "kv_tokens": {name: profile.kv_tokens for name, profile in profiles.items()},
-        "max_model_len": {name: profile.max_model_len for name, profile in profiles.items()},
-        "not_modelled": answer.fleet.not_modelled,
+    whole = about(answer.fleet, scenario.mean_gap) | {
         "requests": len(scenario.workload.requests),
         "limit_rps": scenario.limit_rps,
-        "gap_rule": "mean" if scenario.mean_gap else "each",
         "notes": _notes(answer),
     }
-    print(json.dumps({**about, **results[0], "results": results}))
+    print(json.dumps({**whole, **results[0], "results": results}))
 
 
 def print_table(answer: PlanAnswer) -> None:
@@ -106,14 +110,14 @@ def print_table(answer: PlanAnswer) -> None:
         )
     peers = (o for o in answer.outcomes if o.name != "paceline")
     settings = [f"{o.name} ran as {o.policy}" for o in peers]
-    _print_wrapped([answer.title])
+    print_wrapped([answer.title])
     print()
     Console(width=WIDTH, highlight=False, markup=False, emoji=False).print(table)
     print()
-    _print_wrapped([*_notes(answer), *settings])
+    print_wrapped([*_notes(answer), *settings])
 
 
-def _print_wrapped(paragraphs: Sequence[str]) -> None:
+def print_wrapped(paragraphs: Sequence[str]) -> None:
     for text in paragraphs:
         print(textwrap.fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False))
 
@@ -145,9 +149,7 @@ def _figures(answer: PlanAnswer, outcome: Outcome) -> dict[str, Any]:
 def _notes(answer: PlanAnswer) -> list[str]:
     first = answer.outcomes[0]
     scenario, summary = first.scenario, first.summary
-    missed = answer.fleet.not_modelled
-    notes = [f"Not modelled, and may change the answer: {'; '.join(missed)}."] if missed else []
-    notes += answer.notes
+    notes = [*not_modelled(answer.fleet), *answer.notes]
     notes += [f"Step times of {n}: {d.profile.source}." for n, d in answer.fleet.devices.items()]
     gap = "mean gap" if scenario.mean_gap else "gap"
     for each in {outcome.fleet: outcome for outcome in answer.outcomes}.values():

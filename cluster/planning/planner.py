@@ -18,7 +18,7 @@ from scheduler.simulation.peers.search import (
 from scheduler.simulation.workload import Profile
 
 DEFAULT_POLICIES = "paceline", *ALL_ROUTERS
-POLICIES = *DEFAULT_POLICIES, "best-peer"
+POLICIES = *DEFAULT_POLICIES, "sticky", "best-peer"
 # With no capacity at all, a run at this share of the steady-state limit shows what goes wrong.
 LIGHT_LOAD = 4 * LEAST_OF_LIMIT
 # A plot samples these shares of a policy's capacity, and then these of the limit.

@@ -43,6 +43,8 @@ class SimulationPool:
         self._cores = cores or usable_cores()
         self._on_run = on_run
         self._searches: set[int] = set()
+        # Each core has a process, so threads within one would only spin against the others.
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
         # Forking this process would be unsafe, since it has threads.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])
@@ -71,6 +73,10 @@ class SimulationPool:
         finally:
             # After an error, the other searches end when the pool refuses their next run.
             threads.shutdown(wait=False)
+
+    def map(self, run: Callable[[Item], Found], items: Iterable[Item]) -> list[Found]:
+        """Calls `run` on each item, in the pool's processes."""
+        return list(self._processes.map(functools.partial(_collected, run), items))
 
     def run(self, scenario: Scenario, trials: Iterable[Trial]) -> Summaries:
         pickled = pickle.dumps(replace(scenario, runner=one_by_one))
@@ -111,7 +117,11 @@ def _unpickled(pickled: bytes) -> Scenario:
 
 
 def _summary(pickled: bytes, trial: Trial) -> RunSummary:
+    return _collected(_unpickled(pickled).summary, trial)
+
+
+def _collected(run: Callable[[Item], Found], item: Item) -> Found:
     try:
-        return _unpickled(pickled).summary(trial)
+        return run(item)
     finally:
         gc.collect()

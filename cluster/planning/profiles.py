@@ -7,7 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 
 from scheduler.simulation.workload import MAX_REPLICAS, Profile
 from scheduler.step_time import StepShape, StepTime
@@ -16,14 +24,23 @@ from scheduler.worker.sizing import GB, chunk_size_for
 # An 8B model. The H100's base and per-token costs agree with public profiles (BLIS and Vidur); the
 # rest is derived from FLOPs and bandwidth. Export a profile to plan with measured figures.
 _FORMULA = "a built-in formula, not measured on a GPU. Give --model for your own model's"
+_TOKEN_BYTES = 131_072
 H100_STEP_TIME = StepTime(6.9, 0.020, 0.025, 5e-5, 1.2e-6)
-H100 = Profile("h100", H100_STEP_TIME, 420_000 // 16, chunk_size_for(80 * GB), source=_FORMULA)
+H100 = Profile(
+    "h100",
+    H100_STEP_TIME,
+    420_000 // 16,
+    chunk_size_for(80 * GB),
+    source=_FORMULA,
+    token_bytes=_TOKEN_BYTES,
+)
 A100_40 = Profile(
     "a100-40",
     StepTime(14.0, 0.060, 0.025, 1.1e-4, 3.5e-6),
     150_000 // 16,
     chunk_size_for(40 * GB),
     source=_FORMULA,
+    token_bytes=_TOKEN_BYTES,
 )
 BUILT_IN = {profile.name: profile for profile in (H100, A100_40)}
 
@@ -68,6 +85,8 @@ class _ProfileFile(BaseModel):
     max_sequences: PositiveInt
     max_model_len: PositiveInt | None = None
     step_time: _StepTimeFields
+    host_cache_bytes: NonNegativeInt = 0
+    host_cache_tokens: NonNegativeInt = 0
 
 
 def export_profile(replica: dict[str, Any]) -> dict[str, Any]:
@@ -85,6 +104,8 @@ def profile_from_json(name: str, content: Any) -> Profile:
         block_size=fields.block_size,
         max_sequences=fields.max_sequences,
         max_model_len=fields.max_model_len,
+        host_tokens=fields.host_cache_tokens,
+        token_bytes=fields.host_cache_bytes / (fields.host_cache_tokens or 1) or None,
         source=f"what a live replica learned on its device, {fields.device}",
     )
 

@@ -37,7 +37,8 @@ class Question:
             raise ValueError("--plot draws one fleet. Give it the --fleet that --size finds.")
         if self.plot_path is not None:
             plot.check_path(self.plot_path)
-        planner.policy_names(self.policies)
+        if "sticky" in planner.policy_names(self.policies):
+            raise ValueError("The policy sticky needs a trace of sessions.")
 
     def answer(self, fleet: Fleet, traces: LoadedTraces, as_json: bool) -> None:
         """Simulates, prints the table or the JSON, and draws the plot."""
@@ -48,7 +49,10 @@ class Question:
             notes.append("Prefix caching is off, so every prompt is prefilled whole.")
         notes += self._about_caches(workload, fleet)
         notes += self._about_classes(workload)
-        with output.progress() as show, SimulationPool(on_run=show) as pool:
+        with (
+            output.progress() as show,
+            SimulationPool(on_run=lambda trial: show(f"{trial.rate_rps:,.3g} requests/s")) as pool,
+        ):
             scenario = Scenario(
                 workload, fleet.replicas, self.targets, self.seed, self.mean_gap, pool.run
             )

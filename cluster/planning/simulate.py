@@ -21,7 +21,8 @@ def simulate(
         Argument(
             metavar="TRACE...",
             help="A usage log, a load generator's report, or a table of times and token counts. "
-            "Several are stretched to one span and merged.",
+            "Several are stretched to one span and merged. Or sessions: a request log, a table of "
+            "turns, or a folder of WEKA's files.",
         ),
     ],
     model: Annotated[
@@ -61,9 +62,9 @@ def simulate(
     policy: Annotated[
         list[str] | None,
         Option(
-            help="paceline, lmetric, token-load, cache-aware, two-choices or best-peer. "
+            help="paceline, lmetric, token-load, cache-aware, two-choices, sticky or best-peer. "
             "Repeat it to compare. Default: all but best-peer, which takes minutes; "
-            "with --size, paceline."
+            "with --size or sessions, paceline."
         ),
     ] = None,
     rate: Annotated[
@@ -71,8 +72,31 @@ def simulate(
         Option(help="Requests a second. Default: the trace's own.", callback=_positive),
     ] = None,
     capacity: Annotated[
-        bool, Option("--capacity", help="Find the highest rate that each policy can keep up.")
+        bool,
+        Option(
+            "--capacity",
+            help="Find the highest rate, or the most sessions, that each policy can keep up.",
+        ),
     ] = False,
+    sessions: Annotated[
+        int | None,
+        Option(
+            help="Replay this many sessions at a time. Each turn waits for the answer before.",
+            min=1,
+            max=20_000,
+        ),
+    ] = None,
+    host_cache: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Each replica's host cache, such as 200GiB, or off."),
+    ] = None,
+    max_pause_s: Annotated[
+        float, Option(help="A session's longer pauses are cut to this.", callback=_positive)
+    ] = 300,
+    minutes: Annotated[
+        float,
+        Option(help="How long sessions are judged, after a warm-up.", callback=_positive, max=1440),
+    ] = 20,
     size: Annotated[
         bool,
         Option(
@@ -119,6 +143,8 @@ def simulate(
     from cluster.planning.deployment import read_deployment
     from cluster.planning.fleet import build_fleet
     from cluster.planning.question import Question
+    from cluster.planning.session_question import SessionQuestion
+    from cluster.planning.traces import sessions as session_traces
     from cluster.planning.traces.collector import Served
     from cluster.planning.traces.loading import load_traces
 
@@ -129,7 +155,26 @@ def simulate(
             "kv_cache_dtype": kv_cache_dtype,
             "max_model_len": max_model_len,
         }
-        deployment = read_deployment(config, model, {"gap_ms": gap_ms, "ttft_ms": ttft_ms}, flags)
+        targets = {"gap_ms": gap_ms, "ttft_ms": ttft_ms}
+        deployment = read_deployment(config, model, targets, flags, host_cache)
+        at_a_rate = {"--rate": rate, "--size": size, "--plot": plot}
+        if (
+            sessions
+            or any(map(session_traces.only_has_sessions, traces))
+            or (capacity and not plot and all(map(session_traces.mostly_has_sessions, traces)))
+        ):
+            if bool(sessions) == capacity or any(at_a_rate.values()):
+                raise ValueError(
+                    "Sessions have no rate. Give either --sessions or --capacity, "
+                    f"and none of {', '.join(at_a_rate)}."
+                )
+            replicas = build_fleet(deployment, fleet, partial=False, for_sessions=True)
+            held = max(profile.kv_tokens for profile in replicas.replicas)
+            served = Served(min(replicas.context_tokens or held, held), deployment.other_models)
+            turns = session_traces.load_sessions(traces, served, 1000 * max_pause_s, first)
+            asked = policy or (), sessions, deployment.config.targets, mean_gap, seed
+            SessionQuestion(*asked, 60_000 * minutes).answer(replicas, turns, as_json)
+            return
         question = Question(
             policies=policy or (),
             rate_rps=rate,

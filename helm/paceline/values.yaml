@@ -7,6 +7,9 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 # GPUs as the product of the tensor, pipeline and prefill-context parallel sizes.
 vllm_args: []
 device: gpu
+# Host memory for each replica's idle contexts, also in a model or a group. With `auto` it is up to
+# half of the pod's memory. A size, such as 200Gi, is added to the pod's default memory.
+# host_cache: auto
 # LoRA adapters by name, which need --enable-lora. They change in place.
 # adapters: {support: acme/support-lora}
 
@@ -99,7 +102,8 @@ gateway:
   affinity: {}
 
 worker:
-  # By default, 4 cores and 24Gi for each of the pod's GPUs. What you give is for the whole pod.
+  # By default, 4 cores and 24Gi for each of the pod's GPUs, and 24Gi more for its host cache.
+  # What you give is for the whole pod.
   resources: {}
   gpuResource: nvidia.com/gpu
   # Above 0, an update starts this share of new replicas before it stops old ones, on spare GPUs.

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from scheduler.admission import demand
 from scheduler.admission.fleet.lag import Lag
@@ -11,7 +12,7 @@ from scheduler.admission.placement.backfill import Backfill
 from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.admission.queue.quotas import Quotas
 from scheduler.admission.queue.waiting import Waiting
-from scheduler.messages import Grant, Placement, Refusal, Report, Ticket, Usage
+from scheduler.messages import Deferral, Grant, Placement, Refusal, Report, Ticket, Usage
 from scheduler.targets import Targets
 from scheduler.tuning import TUNING, Tuning
 
@@ -29,6 +30,15 @@ class ReplicaView:
     requests: int
     """Those with a latency target."""
     has_best_effort: bool
+
+
+class SessionsView(NamedTuple):
+    working_set_sessions: int
+    working_set_tokens: int
+    working_set_limit_tokens: int
+    waiting_sessions: int
+    turns: int
+    moved_turns: int
 
 
 class Admission:
@@ -90,6 +100,11 @@ class Admission:
             for r in self._fleet
         ]
 
+    def sessions(self) -> SessionsView:
+        seats, placed = self._waiting.working_set, self._backfill
+        sizes = len(seats), seats.tokens, int(seats.most_tokens), len(seats.line)
+        return SessionsView(*sizes, placed.turns, placed.moved_turns)
+
     def serving(self) -> list[str]:
         """The replicas that take new requests."""
         return [replica.id for replica in self._fleet.serving()]
@@ -100,7 +115,7 @@ class Admission:
 
     def replicas_wanted(self, now_ms: float) -> dict[str, float]:
         """Each serving replica's share of the number of replicas that the load needs."""
-        return demand.replicas_wanted(self._fleet.serving(), *self._waiting.servable(), now_ms)
+        return demand.replicas_wanted(self._fleet.serving(), self._waiting, now_ms)
 
     def retarget(self, targets: Targets) -> None:
         """Requests that are already queued keep their deadlines."""
@@ -119,15 +134,13 @@ class Admission:
 
     # From gateways
 
-    def submit(self, ticket: Ticket, now_ms: float) -> Refusal | None:
-        """Queues a ticket, unless it is refused at once. A repeat of a queued one is ignored."""
+    def submit(self, ticket: Ticket, now_ms: float) -> Refusal | Deferral | None:
+        """Queues a ticket, unless it is refused or must wait for a seat. A repeat is ignored."""
         return self._waiting.submit(ticket, now_ms)
 
     def cancel(self, ticket_id: str) -> None:
         self.quotas.cancel(ticket_id)
-        if waiter := self._queue.get(ticket_id):
-            self._waiting.withdraw(waiter)
-        else:
+        if not self._waiting.cancel(ticket_id):
             self._fleet.refund(ticket_id)
 
     def used(self, usages: Iterable[Usage], now_ms: float) -> None:

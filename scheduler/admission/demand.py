@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.queue.waiting import Waiting
 
 # Longer than Serve's window for metrics, so that it misses no short request.
 IDLE_AFTER_MS = 5000
@@ -11,13 +12,17 @@ KEPT_USE = 1e-5
 
 
 def replicas_wanted(
-    replicas: Sequence[Replica], queued_requests: int, queued_tokens: int, now_ms: float
+    replicas: Sequence[Replica], waiting: Waiting, now_ms: float
 ) -> dict[str, float]:
-    """Each replica's own load plus an even part of the queue's, where 1 is one such replica."""
-    parts = max(len(replicas), 1)
+    """Each replica's own load plus an even part of the queue's, where 1 is one such replica.
+
+    The working set, with the sessions that wait to join it, is a load on every replica's caches.
+    """
+    requests, tokens = (total / max(len(replicas), 1) for total in waiting.servable())
+    seats = waiting.working_set
+    caches = (seats.tokens + seats.line_tokens) / (seats.most_tokens or 1)
     return {
-        replica.id: _use(replica, queued_requests / parts, queued_tokens / parts, now_ms)
-        / replica.tuning.target_use
+        replica.id: max(_use(replica, requests, tokens, now_ms), caches) / replica.tuning.target_use
         for replica in replicas
     }
 

@@ -66,7 +66,7 @@ class Granter:
                 due.append((replica.id, grant))
         if not due:
             return []
-        wanted = demand.replicas_wanted(self._fleet.serving(), *self._waiting.servable(), now_ms)
+        wanted = demand.replicas_wanted(self._fleet.serving(), self._waiting, now_ms)
         return [Renewal(id, grant, wanted.get(id, 0.0)) for id, grant in due]
 
     def prefill_budgets(self) -> dict[str, int]:

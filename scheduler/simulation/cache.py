@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
 
@@ -43,12 +43,28 @@ class Cache:
         self._copies: dict[int, list[BlockRun]] = {}
         self.changed_keys: set[int] = set()
         """Added or evicted since somebody last cleared this."""
+        self.on_evict: Callable[[int, int], None] = lambda key, blocks: None
 
     def __contains__(self, key: int) -> bool:
         return key in self._copies
 
     def blocks(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
+
+    def blocks_of(self, key: int) -> int:
+        return self._copies[key][0].blocks
+
+    def further(
+        self, keys: Sequence[int], spans: int, tokens: int, elsewhere: Container[int]
+    ) -> tuple[list[int], int]:
+        """The keys after the first `spans` that another tier has, and the tokens to their end."""
+        found, most_spans = [], min(len(keys), (tokens - 1) // self.span_tokens)
+        while spans < most_spans and (key := keys[spans]) in elsewhere:
+            if (end := bisect_left(keys, True, spans, key=key.__ne__)) > most_spans:
+                break
+            found.append(key)
+            spans = end
+        return found, self._full_blocks(spans) * self.block_size
 
     def cached_spans(self, keys: Sequence[int]) -> int:
         """How many spans at the start of a prompt are in the cache."""
@@ -104,6 +120,7 @@ class Cache:
                 if not self._copies[run.key]:
                     del self._copies[run.key]
                     self.changed_keys.add(run.key)
+                    self.on_evict(run.key, run.blocks)
                 run.key = None
             if run.blocks > -self._blank_blocks:
                 run.blocks += self._blank_blocks

@@ -3,6 +3,7 @@
 Nothing fails here, so a gateway has nothing to decide. `tests/scheduler/faults/` adds both.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,8 +14,9 @@ from scheduler.messages import Refusal, Report, Ticket, Usage
 from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.events import Events
 from scheduler.simulation.job import Job
-from scheduler.simulation.judging.scoring import Score
+from scheduler.simulation.judging.scoring import Judge
 from scheduler.simulation.paced import PacedEngine
+from scheduler.simulation.sessions import SessionWorkload
 from scheduler.simulation.worker import SimulatedWorker
 from scheduler.simulation.workload import MAX_TOKENS, REPORT_DELAY_MS, Profile, Workload
 from scheduler.targets import Targets
@@ -32,10 +34,10 @@ class Paceline:
 
     def run(
         self,
-        workload: Workload,
+        workload: Workload | SessionWorkload,
         fleet: Sequence[Profile],
         targets: Targets,
-        score: Score,
+        score: Judge,
         seed: int,
     ) -> None:
         SimulatedCluster(workload, fleet, targets, score, seed, self.tuning).run()
@@ -55,22 +57,24 @@ def ticket_for(job: Job, gateway: str) -> Ticket:
         service_class=job.service_class,
         best_effort=job.best_effort,
         adapter=request.adapter,
+        session=request.session,
+        patient=True,
     )
 
 
 class SimulatedCluster:
     def __init__(
         self,
-        workload: Workload,
+        workload: Workload | SessionWorkload,
         fleet: Sequence[Profile],
         targets: Targets,
-        score: Score,
+        score: Judge,
         seed: int,
         tuning: Tuning = TUNING,
     ) -> None:
         self._score = score
         score.on_finish = self._finished
-        self._events = events = Events(workload.requests[0].arrival_ms - 2 * REPORT_DELAY_MS)
+        self._events = events = Events(score.next_arrival_ms - 2 * REPORT_DELAY_MS)
         # Requests and tokens travel in no time here, under every policy, so there is no lag.
         self._admission = Admission(
             targets, QueueLimits(), 1, workload.span_tokens, Lag(0, 0), tuning=tuning
@@ -80,7 +84,8 @@ class SimulatedCluster:
             engine = PacedEngine(profile, workload.span_tokens, score, number, targets)
             worker = SimulatedWorker(f"replica-{number}", engine, events, self._send_report)
             self._workers[worker.id] = worker
-        events.at(score.jobs[0].request.arrival_ms, self._arrive, 0)
+        self._awaited: set[float] = set()
+        self._await_arrival()
         events.after(0, self._tick)
         self._queued: dict[str, Job] = {}
         if endless := score.endless:
@@ -92,26 +97,37 @@ class SimulatedCluster:
         while not self._score.decided:
             self._events.step()
 
-    def _arrive(self, index: int) -> None:
-        jobs = self._score.jobs
-        if index + 1 < len(jobs):
-            self._events.at(jobs[index + 1].request.arrival_ms, self._arrive, index + 1)
-        self._submit(jobs[index])
+    def _await_arrival(self) -> None:
+        if (when_ms := self._score.next_arrival_ms) < math.inf and when_ms not in self._awaited:
+            self._awaited.add(when_ms)
+            self._events.at(when_ms, self._arrive)
+
+    def _arrive(self) -> None:
+        self._awaited.remove(now_ms := self._events.now_ms)
+        job = self._score.arrive(now_ms)
+        self._await_arrival()
+        self._submit(job)
 
     def _send_endless(self, endless: EndlessRun) -> None:
         self._submit(endless.next_request(self._events.now_ms))
 
     def _submit(self, job: Job) -> None:
-        if self._admission.submit(ticket_for(job, "gateway"), self._events.now_ms):
-            self._score.refuse(job)
+        answer = self._admission.submit(ticket_for(job, "gateway"), self._events.now_ms)
+        if isinstance(answer, Refusal):
+            self._refuse(job, answer)
         else:
             self._queued[job.id] = job
         self._decide()
+
+    def _refuse(self, job: Job, refusal: Refusal) -> None:
+        wait_s = refusal.retry_after_s
+        self._score.refuse(job, None if wait_s is None else self._events.now_ms + 1000 * wait_s)
 
     def _finished(self, job: Job) -> None:
         """A gateway reports output as it comes. Here that happens once, at the end."""
         usage = Usage(job.request.tenant, 1.0, job.best_effort, None, job.generated)
         self._admission.used([usage], self._events.now_ms)
+        self._await_arrival()
 
     def _send_report(self, replica_id: str, report: Report) -> None:
         self._events.after(REPORT_DELAY_MS, self._on_report, replica_id, report)
@@ -131,7 +147,7 @@ class SimulatedCluster:
         for decision in self._admission.decide(self._events.now_ms):
             job = self._queued.pop(decision.ticket_id)
             if isinstance(decision, Refusal):
-                self._score.refuse(job)
+                self._refuse(job, decision)
                 continue
             worker = self._workers[decision.replica_id]
             if job.tokens + job.request.output_tokens > worker.engine.profile.kv_tokens:

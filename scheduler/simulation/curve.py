@@ -78,9 +78,9 @@ class TabulatedCurve:
     def quiet_ms(self) -> float:
         return self.decode.at(1, 1)
 
-    def unloaded_prefill_ms(self, tokens: int) -> float:
+    def unloaded_prefill_ms(self, tokens: int, cached: int = 0) -> float:
         total_ms = 0.0
-        for start in range(0, tokens, self.chunk_size):
+        for start in range(cached, tokens, self.chunk_size):
             chunk = min(self.chunk_size, tokens - start)
             total_ms += self.step_ms(StepShape(chunk, pairs=attention_pairs(start, chunk)))
         return total_ms

@@ -6,17 +6,21 @@ Decodes are kept as totals, so a step costs the same to simulate however many st
 import abc
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.simulation.cache import Cache
+from scheduler.simulation.cache import BlockRun, Cache
+from scheduler.simulation.host_caches import HostTier
 from scheduler.simulation.job import Job
-from scheduler.simulation.judging.scoring import GAP_BINS_PER_MS, Score
+from scheduler.simulation.judging.scoring import GAP_BINS_PER_MS, Judge
 from scheduler.simulation.workload import Profile
 from scheduler.step_time import StepShape, attention_pairs
 from scheduler.targets import is_stall
+
+# With nothing to compute, an engine looks this often at the copies that it waits for.
+POLL_MS = 5.0
 
 
 class Joined(NamedTuple):
@@ -34,12 +38,15 @@ def _noise(deviation: float, seed: int) -> Iterator[float]:
 
 
 class SimulatedEngine(abc.ABC):
-    """Holds one replica's jobs, each of which is waiting, prefilling or decoding, and its cache."""
+    """Holds one replica's jobs, each waiting, loading, prefilling or decoding, and its caches."""
 
-    def __init__(self, profile: Profile, span_tokens: int, score: Score, seed: int) -> None:
+    def __init__(self, profile: Profile, span_tokens: int, score: Judge, seed: int) -> None:
         self.profile = profile
         self.cache = Cache(profile.total_blocks, profile.block_size, span_tokens)
+        self.host: HostTier | None = None
         self.waiting: deque[Job] = deque()
+        self.loading: dict[Job, float] = {}
+        """Each has the blocks for its prefix, and the time when they are filled."""
         self.prefilling: list[Job] = []
         self.decoding: dict[Job, Joined] = {}
         self.context_tokens = 0
@@ -53,7 +60,7 @@ class SimulatedEngine(abc.ABC):
         self._slow_steps = dict.fromkeys([*score.gap_targets_ms, math.inf], 0)
         self._stalls = self._slow_steps.copy()
         self._best_effort_decodes = 0
-        self._step_ms = self._last_step_ended_ms = 0.0
+        self._step_ms = self._last_step_ended_ms = self._now_ms = 0.0
         self._shape = StepShape()
         self._finishing: defaultdict[int, list[Job]] = defaultdict(list)
         # How many decodes need a new block at each step, modulo the block size.
@@ -65,7 +72,7 @@ class SimulatedEngine(abc.ABC):
 
     @property
     def requests(self) -> int:
-        return len(self.waiting) + len(self.prefilling) + len(self.decoding)
+        return len(self.waiting) + len(self.loading) + len(self.prefilling) + len(self.decoding)
 
     @property
     def stepping(self) -> bool:
@@ -85,11 +92,18 @@ class SimulatedEngine(abc.ABC):
             self.prefilling.remove(job)
             self.chunks = [chunk for chunk in self.chunks if chunk[0] is not job]
             self._release(job)
+        elif job in self.loading:
+            del self.loading[job]
+            self._release(job)
         else:
             self.waiting.remove(job)
 
     def begin_step(self, now_ms: float) -> None:
-        self.chunks = []
+        self.chunks, self._now_ms = [], now_ms
+        if self.loading:
+            for job in [job for job, ends_ms in self.loading.items() if ends_ms <= now_ms]:
+                del self.loading[job]
+                self.prefilling.append(job)
         self._schedule(now_ms)
         prefill_tokens, pairs = 0, 0.0
         decodes, context_tokens = len(self.decoding), self.context_tokens
@@ -101,7 +115,7 @@ class SimulatedEngine(abc.ABC):
                 prefill_tokens += tokens
                 pairs += attention_pairs(job.computed - tokens, tokens)
         self._shape = StepShape(prefill_tokens, decodes, context_tokens, pairs)
-        self._step_ms = self._noisy_ms(self._shape)
+        self._step_ms = self._noisy_ms(self._shape) if prefill_tokens or decodes else POLL_MS
         self.step_ends_ms = now_ms + self._step_ms
         # The decodes have their blocks, so from here on they count as one token further.
         self._steps += 1
@@ -109,7 +123,7 @@ class SimulatedEngine(abc.ABC):
 
     def end_step(self) -> None:
         score = self._score
-        now_ms = self._last_step_ended_ms = self.step_ends_ms
+        now_ms = self._now_ms = self._last_step_ended_ms = self.step_ends_ms
         self.step_ends_ms = math.inf
         judged = len(self.decoding) - self._best_effort_decodes
         score.gaps[int(self._step_ms * GAP_BINS_PER_MS)] += judged
@@ -137,7 +151,7 @@ class SimulatedEngine(abc.ABC):
         The outcome is that of `end_step` and `begin_step`, at a third of the cost. It stops at any
         step that needs more: one that is slow, finishes a job or leaves too few blocks.
         """
-        if self.chunks or self.waiting or self.prefilling or self._best_effort_decodes:
+        if self.chunks or self.requests > len(self.decoding) or self._best_effort_decodes:
             return
         curve_ms, noise = self.profile.step_time.step_ms, self._noise
         gaps, gap_ms = self._score.gaps, self._score.gap_ms
@@ -166,26 +180,48 @@ class SimulatedEngine(abc.ABC):
         """The new blocks that the decodes need for the next step."""
         return self._crossings[self._steps % self.cache.block_size]
 
-    def _start(self, job: Job) -> None:
-        """Moves a waiting job in, on top of whatever it finds cached."""
-        runs, found = self.cache.find(job.request.prefix_keys, job.tokens, job.holding)
-        self.cache.adopt(runs, job.holding)
+    def find(self, job: Job) -> tuple[list[BlockRun], Sequence[int], int]:
+        """The runs that a waiting job would reuse, the keys that it would load, and the tokens."""
+        keys = job.request.prefix_keys
+        runs, found = self.cache.find(keys, job.tokens, job.holding)
+        if self.host is None or (runs and runs[-1].key is None):
+            return runs, (), found
+        spans = runs[-1].end_span if runs else 0
+        return runs, *self.cache.further(keys, spans, job.tokens, self.host.held)
+
+    def _start(self, job: Job) -> bool:
+        """Moves a waiting job in, on top of what it finds cached. False if it must first load."""
+        cache, (runs, to_load, found) = self.cache, self.find(job)
+        on_device = sum([run.blocks for run in runs])
+        cache.adopt(runs, job.holding)
         job.computed = max(found, job.request.cached_tokens)
-        job.holding.owed_blocks = self.cache.blocks(job.computed) - self.cache.blocks(found)
+        job.holding.owed_blocks = cache.blocks(job.computed) - on_device
+        if not job.generated:
+            job.found_tokens = job.computed
+            job.loaded_tokens = found - on_device * cache.block_size
         self.waiting.remove(job)
-        self.prefilling.append(job)
+        if self.host:
+            self.host.began(job, to_load)
+        if to_load:
+            load_ms = job.holding.owed_blocks * cache.block_size * self.profile.load_token_ms
+            self.loading[job] = max([self._now_ms, *self.loading.values()]) + load_ms
+        else:
+            self.prefilling.append(job)
+        return not to_load
 
     def _blocks_to_compute(self, job: Job, tokens: int) -> int:
         held_blocks = self.cache.blocks(job.computed) - job.holding.owed_blocks
         return self.cache.blocks(job.computed + tokens) - held_blocks
 
     def _compute(self, job: Job, tokens: int) -> None:
+        """With no `tokens`, it takes the blocks for a load."""
         self.cache.take(self._blocks_to_compute(job, tokens))
         job.holding.owed_blocks = 0
         job.computed += tokens
         if job.request.prefix_keys:
             self.cache.publish(job.request.prefix_keys, job.computed, job.holding)
-        self.chunks.append((job, tokens))
+        if tokens:
+            self.chunks.append((job, tokens))
 
     def _preempt(self, job: Job) -> None:
         self._take_out(job)
@@ -222,7 +258,10 @@ class SimulatedEngine(abc.ABC):
         job.last_token_ms = self._last_step_ended_ms
 
     def _release(self, job: Job) -> None:
+        runs, free_blocks = job.holding.spans, self.cache.free_blocks
         self.cache.release(job.computed, job.holding)
+        if self.host:
+            self.host.released(job, runs, self.cache.free_blocks - free_blocks, self._now_ms)
 
     def _finish(self, job: Job) -> None:
         self._release(job)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from scheduler.messages import NO_SESSION, SessionHint
 from scheduler.simulation.cache import Holding
 from scheduler.simulation.workload import Request
 from scheduler.targets import DEFAULT_CLASS
@@ -22,6 +23,11 @@ class Job:
     service_class: str = DEFAULT_CLASS
     """Its request's class, or the default if that is not defined."""
     due_ms: float = 0.0
+    hint: SessionHint = NO_SESSION
+    found_tokens: int = 0
+    """The prompt tokens that it found cached."""
+    loaded_tokens: int = 0
+    """Those of them that were in a host cache."""
     generated: int = 0
     computed: int = 0
     """Tokens in the cache. While it waits, those that it is expected to find there."""

@@ -6,8 +6,9 @@ from itertools import chain
 
 from scheduler.messages import Report
 from scheduler.simulation.engine import SimulatedEngine
+from scheduler.simulation.host_caches import PacedHostTier
 from scheduler.simulation.job import Job
-from scheduler.simulation.judging.scoring import Score
+from scheduler.simulation.judging.scoring import Judge
 from scheduler.simulation.workload import MAX_TOKENS, Profile
 from scheduler.step_time import StepShape
 from scheduler.targets import Targets
@@ -27,11 +28,18 @@ class PacedEngine(SimulatedEngine):
     """Its pacer never sees the device's curve. It learns from noisy step times that come late."""
 
     def __init__(
-        self, profile: Profile, span_tokens: int, score: Score, seed: int, targets: Targets
+        self, profile: Profile, span_tokens: int, score: Judge, seed: int, targets: Targets
     ) -> None:
         super().__init__(profile, span_tokens, score, seed)
         self.pacer = Pacer(targets, profile.chunk_size, profile.block_size, span_tokens=span_tokens)
-        self.reporter = Reporter(self.pacer, "", profile.total_blocks, profile.max_sequences)
+        sizes = profile.total_blocks, profile.max_sequences
+        self.reporter = Reporter(
+            self.pacer, "", *sizes, None, profile.host_tokens, profile.load_token_ms
+        )
+        self._host = None
+        if profile.host_tokens:
+            self.host = self._host = PacedHostTier(profile, self.cache, self.reporter.keys)
+        self._wanted_blocks = 0
         self.total_blocks = profile.total_blocks
         self.best_effort_requests = 0
         self._best_effort_streams: dict[Job, None] = {}
@@ -53,6 +61,9 @@ class PacedEngine(SimulatedEngine):
 
     def add(self, job: Job) -> None:
         super().add(job)
+        self.reporter.keys.arrived(job.request.prefix_keys)
+        if self._host:
+            self._host.arrived(job, self._now_ms)
         if job.best_effort:
             self.best_effort_requests += 1
         else:
@@ -69,7 +80,8 @@ class PacedEngine(SimulatedEngine):
         self.step_ends_ms += self._loading_ms
 
     def end_step(self) -> None:
-        self._time(self._shape, self._step_ms - self._loading_ms)
+        if any(self._shape):
+            self._time(self._shape, self._step_ms - self._loading_ms)
         super().end_step()
 
     def skip_decode_steps(self, until_ms: float) -> None:
@@ -78,11 +90,11 @@ class PacedEngine(SimulatedEngine):
     def report(self, now_ms: float, snapshot: bool = False) -> Report:
         cache = self.cache
         if cache.changed_keys:
-            self.reporter.cached([key for key in cache.changed_keys if key in cache])
-            self.reporter.evicted([key for key in cache.changed_keys if key not in cache])
+            self.reporter.keys.computed([key for key in cache.changed_keys if key in cache])
+            self.reporter.keys.evicted([key for key in cache.changed_keys if key not in cache])
             cache.changed_keys.clear()
-        timely, others = self._work()
-        jobs = chain(self.decoding, self.prefilling, self.waiting)
+        timely, others = self._work([*self.prefilling, *self.loading, *self.waiting])
+        jobs = chain(self.decoding, self.prefilling, self.loading, self.waiting)
         in_use = (job.request.adapter for job in jobs if not job.best_effort)
         return self.reporter.report(
             *timely,
@@ -106,6 +118,9 @@ class PacedEngine(SimulatedEngine):
 
     def _schedule(self, now_ms: float) -> None:
         self.pacer.tick()
+        if self._host:
+            self._host.save(self._wanted_blocks, now_ms)
+            self._wanted_blocks = 0
         self._preempt_until_decodes_fit()
         if not (self.waiting or self.prefilling or self.best_effort_requests):
             self.cache.take(self._decode_blocks)
@@ -119,10 +134,14 @@ class PacedEngine(SimulatedEngine):
                 self._load(jobs[chunk.id].request.adapter)
         self.cache.take(self._decode_blocks)
         for chunk in chunks:
-            self._compute(jobs[chunk.id], chunk.tokens)
+            job = jobs[chunk.id]
+            tokens = min(chunk.tokens, job.tokens - job.computed)
+            self._compute(job, 0 if job in self.loading else tokens)
 
     def _plan(self, now_ms: float) -> list[Chunk]:
-        chunks, streams, _ = plan_step(self.pacer, self, now_ms)
+        chunks, streams, _ = plan = plan_step(self.pacer, self, now_ms)
+        if self._host:
+            self._wanted_blocks = plan.wanted_blocks(self.pacer)
         if streams != self._best_effort_decodes:
             for index, job in enumerate(self._best_effort_streams):
                 if (index < streams) != (job in self.decoding):
@@ -132,7 +151,7 @@ class PacedEngine(SimulatedEngine):
 
     def survey(self) -> Survey:
         preemptible = bool(self.best_effort_requests and self._newest_best_effort())
-        return Survey(*self._work(), self._room(), preemptible)
+        return Survey(*self._work([*self.prefilling, *self.waiting]), self._room(), preemptible)
 
     def preempt_best_effort(self) -> bool:
         if victim := self._newest_best_effort():
@@ -140,16 +159,21 @@ class PacedEngine(SimulatedEngine):
         return victim is not None
 
     def _room(self) -> Room:
-        running = len(self.decoding) + len(self.prefilling) + self.paused
+        running = len(self.decoding) + len(self.prefilling) + len(self.loading) + self.paused
         # vLLM's token budget holds a chunk beside every decode.
         budget_tokens = self.profile.chunk_size + self.profile.max_sequences - len(self.decoding)
         room = Room(self.cache.free_blocks, self.profile.max_sequences - running, budget_tokens)
+        if self._host:
+            claimed = sum(map(self.pacer.reservations.to_finish, self._prefills([*self.loading])))
+            room = room._replace(
+                free_blocks=room.free_blocks - claimed, unsaved_blocks=self._host.unsaved_blocks
+            )
         if self._adapters is None:
             return room
         return room._replace(adapters=self._running_adapters(), adapter_slots=self._adapters.slots)
 
     def _running_adapters(self) -> frozenset[int]:
-        jobs = chain(self.decoding, self.prefilling, self._best_effort_streams)
+        jobs = chain(self.decoding, self.prefilling, self.loading, self._best_effort_streams)
         return frozenset([job.request.adapter for job in jobs]) - {0}
 
     def _load(self, adapter: int) -> None:
@@ -168,10 +192,10 @@ class PacedEngine(SimulatedEngine):
         prompts = [job for job in self.prefilling if job.best_effort]
         return next(reversed(prompts or self._best_effort_streams), None)
 
-    def _work(self) -> tuple[Work, Work | None]:
+    def _work(self, jobs: Sequence[Job]) -> tuple[Work, Work | None]:
         """The requests with a latency target, and the best-effort ones if there are any."""
         decodes, context_tokens = len(self.decoding), self.context_tokens
-        jobs, others = [*self.prefilling, *self.waiting], None
+        others = None
         if self.best_effort_requests:
             streams = []
             for job in self._best_effort_streams:
@@ -191,10 +215,10 @@ class PacedEngine(SimulatedEngine):
     def _prefills(self, jobs: Sequence[Job]) -> list[Prefill]:
         cache, prefills = self.cache, []
         for job in jobs:
-            if started := job in self.prefilling:
+            if started := job in self.prefilling or job in self.loading:
                 held_blocks = cache.blocks(job.computed)
             else:
-                runs, found = cache.find(job.request.prefix_keys, job.tokens, job.holding)
+                runs, _, found = self.find(job)
                 job.computed = max(found, job.request.cached_tokens)
                 held_blocks = cache.blocks_in_use(runs)
             prefills.append(_prefill(job, held_blocks, started))
@@ -227,6 +251,7 @@ class PacedEngine(SimulatedEngine):
         super()._finish(job)
 
     def _forget(self, job: Job) -> None:
+        self.reporter.keys.left(job.request.prefix_keys)
         if job.best_effort:
             self.best_effort_requests -= 1
         else:

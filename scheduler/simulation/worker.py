@@ -29,6 +29,7 @@ class SimulatedWorker:
             job.due_ms = engine.pacer.due_ms(job.tokens, now_ms, job.service_class)
         else:
             job.due_ms = now_ms + placement.due_in_ms
+            job.hint = placement.hint
             self.accept(placement.grant)
         engine.reporter.received(job.id)
         engine.add(job)

@@ -35,6 +35,8 @@ class Request(NamedTuple):
     """Prompt tokens that a log recorded as cached, fewer than `prompt_tokens`. No replica prefills
     them. The log does not say who shares them, so they take KV blocks of their own."""
     adapter: int = 0
+    session: int = 0
+    """The name that its client gives the session, if any."""
 
 
 class EndlessJob(NamedTuple):
@@ -122,6 +124,11 @@ class Profile:
     """The model's context, if it is known. The planner leaves longer requests out of a trace."""
     step_noise: float = 0.03
     """The standard deviation of a step's time, as a share of what the curve gives."""
+    token_bytes: float | None = None
+    """What a token takes in the KV cache, on all the replica's GPUs, if that is known."""
+    host_tokens: int = 0
+    """What its host cache holds."""
+    load_token_ms: float = 0.0
 
     @property
     def kv_tokens(self) -> int:

@@ -21,6 +21,8 @@ class Room(NamedTuple):
     adapters: frozenset[int] = frozenset()
     """The LoRA adapters of the requests that have started."""
     adapter_slots: int = 0
+    unsaved_blocks: int = 0
+    """The free blocks that have yet to be copied to the host cache. No prompt starts on them."""
 
 
 class Reservations:
@@ -89,7 +91,7 @@ class StepSpace:
         claims = [reservations.to_finish(prompt) for prompt in prefills if prompt.started]
         self._reservations = reservations
         self._free_blocks = room.free_blocks - reservations.for_decodes(decodes)
-        self._unclaimed_blocks = self._free_blocks - sum(claims)
+        self._unclaimed_blocks = self._free_blocks - sum(claims) - room.unsaved_blocks
         self._free_sequences = room.free_sequences
         self._adapters, self._adapter_slots = room.adapters, room.adapter_slots
         self.empty = not claims and not decodes.requests

@@ -41,6 +41,16 @@ class Plan(NamedTuple):
     """How many of them decode, counting from the oldest. The rest sit the step out."""
     survey: Survey
 
+    def wanted_blocks(self, pacer: Pacer) -> int:
+        """The free blocks that it would take for every prompt to start, if any is left waiting."""
+        planned = {chunk.id for chunk in self.chunks}
+        both = [work for work in (self.survey.timely, self.survey.best_effort) if work]
+        prompts = [prompt for work in both for prompt in work.prefills]
+        if all(prompt.started or prompt.id in planned for prompt in prompts):
+            return 0
+        reserved = sum([pacer.reserved_blocks(work.decodes) for work in both])
+        return reserved + sum(map(pacer.reservations.to_finish, prompts))
+
 
 def plan_step(pacer: Pacer, batch: Batch, now_ms: float) -> Plan:
     timely, others, room, preemptible = survey = batch.survey()

@@ -1,12 +1,13 @@
 """What a worker tells admission, and when."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from scheduler.messages import AdapterLoad, Grant, PrefixChanges, Report, Shape
+from scheduler.messages import NO_PROMPT_TOKENS, AdapterLoad, Grant, PromptTokens, Report, Shape
 from scheduler.tuning import TUNING
 from scheduler.worker.best_effort import Work, load_of
 from scheduler.worker.chunks import Decodes, Prefill
+from scheduler.worker.held_keys import HeldKeys
 from scheduler.worker.pacer import Pacer
 from scheduler.worker.sharing import without_shared_work
 
@@ -21,6 +22,8 @@ class Reporter:
         total_blocks: int,
         max_sequences: int,
         context_length: int | None = None,
+        host_tokens: int = 0,
+        load_token_ms: float = 0.0,
     ) -> None:
         self._pacer = pacer
         self._model = model
@@ -32,12 +35,12 @@ class Reporter:
             kv_layout=pacer.reservations.layout,
             caches_prefixes=pacer.span_tokens > 0,
             context_length=context_length,
+            host_tokens=host_tokens,
+            load_token_ms=load_token_ms,
         )
+        self.keys = HeldKeys(has_host_cache=host_tokens > 0)
         self._sequence = 0
         self._received: list[str] = []
-        self._held: set[int] = set()
-        self._added: set[int] = set()
-        self._evicted: set[int] = set()
         self._answered: Grant | None = None
         self._reported_ms = -math.inf
         self._has_news = False
@@ -58,19 +61,6 @@ class Reporter:
     def received(self, ticket_id: str) -> None:
         self._received.append(ticket_id)
 
-    def cached(self, keys: Iterable[int]) -> None:
-        """These prefix keys are now in the cache. Repeats are harmless."""
-        new = set(keys) - self._held
-        self._held |= new
-        self._added |= new - self._evicted
-        self._evicted -= new
-
-    def evicted(self, keys: Iterable[int]) -> None:
-        gone = self._held.intersection(keys)
-        self._held -= gone
-        self._evicted |= gone - self._added
-        self._added -= gone
-
     def report(
         self,
         decodes: Decodes,
@@ -80,6 +70,7 @@ class Reporter:
         *,
         best_effort: Work | None = None,
         adapters: AdapterLoad | None = None,
+        prompt_tokens: PromptTokens = NO_PROMPT_TOKENS,
         draining: bool = False,
         snapshot: bool = False,
     ) -> Report:
@@ -112,14 +103,13 @@ class Reporter:
             missing_gap=pacer.missing_gap(decodes),
             draining=draining,
             received=self._received,
-            prefixes=PrefixChanges(list(self._held), whole=True)
-            if snapshot
-            else PrefixChanges(list(self._added), list(self._evicted)),
+            prefixes=self.keys.cached.take(snapshot),
+            on_device=self.keys.on_device.take(snapshot),
+            in_use=self.keys.in_use.take(snapshot),
             classes=dict(pacer.classes),
             best_effort=load_of(pacer, best_effort) if best_effort else None,
             adapters=adapters,
+            prompt_tokens=prompt_tokens,
         )
         self._received = []
-        self._added.clear()
-        self._evicted.clear()
         return report

@@ -1,9 +1,9 @@
 """Finds the prompts on a worker that begin alike, so that their common part is computed once."""
 
-from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from scheduler.prefix_keys import common_spans
 from scheduler.worker.chunks import Prefill
 
 
@@ -13,13 +13,9 @@ def shared_tokens(prompt: Prefill, leaders: Iterable[Prefill], span_tokens: int)
     if prompt.started or not span_tokens:
         return 0
     keys, cached = prompt.prefix_keys, prompt.computed_tokens // span_tokens
-    spans = 0
-    for leader in leaders:
-        theirs = leader.prefix_keys
-        both = min(len(keys), len(theirs))
-        if cached < both and keys[cached] == theirs[cached]:
-            common = bisect_left(range(both), True, cached, key=lambda n: keys[n] != theirs[n])
-            spans = max(spans, common)
+    spans = max([common_spans(keys, leader.prefix_keys, cached) for leader in leaders], default=0)
+    if spans <= cached:
+        return 0
     return min(spans * span_tokens, prompt.tokens - 1)
 
 

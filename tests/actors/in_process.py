@@ -29,6 +29,7 @@ from actors.gateway.outcomes import Outcomes
 from actors.links import transports
 from actors.links.link import Endpoint
 from actors.worker import actor as worker_actor
+from actors.worker.engine_process import EngineProcess
 from scheduler.admission.queue.bounds import QueueLimits
 from tests.scheduler.support import report
 
@@ -140,7 +141,7 @@ class InProcessCluster:
             monkeypatch.setattr(module, "own_address", lambda: self._address)
         for module in worker_actor, streams:
             monkeypatch.setattr(module, "node_address", lambda: "127.0.0.1")
-        monkeypatch.setattr(worker_actor.EngineProcess, "start", self._start_engine)
+        monkeypatch.setattr(EngineProcess, "start", self._start_engine)
         monkeypatch.setattr(transports, "by_ray", self._no_such_actor)
         monkeypatch.setattr(Endpoint, "deliver", self._unless_blocked(Endpoint.deliver))
 

@@ -1,6 +1,7 @@
 """Devices, messages and seeded workloads for the scheduler's tests."""
 
 import random
+import zlib
 from dataclasses import fields, replace
 
 from cluster.planning.profiles import A100_40, H100
@@ -89,3 +90,13 @@ def conversations(seed, requests, rate_rps=10.0, longest=4000, output=100, span=
         keys += [rng.getrandbits(63) for _ in range(tokens // span - len(keys))]
         made.append(Request(now_ms, tokens, rng.randint(1, output), keys))
     return Workload(made, span)
+
+
+def keys_of(name, tokens):
+    """The prefix keys of a text. A longer one of the same name begins with it."""
+    first = zlib.crc32(str(name).encode()) << 24
+    return list(range(first, first + tokens // SPAN))
+
+
+def turn(name, keys, **more):
+    return ticket(name, len(keys) * SPAN + 1, prefix_keys=keys, **more)

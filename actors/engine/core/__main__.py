@@ -11,7 +11,7 @@ import msgspec
 
 from actors.common.heap import lasting_objects
 from actors.common.messages import EngineFailed
-from actors.config.settings import EngineSettings
+from actors.config.settings import EngineSettings, HostCacheError
 from actors.engine.core import fatal
 from actors.links.frames import frame
 
@@ -32,7 +32,8 @@ def main() -> None:
 
         loop = EngineLoop(start_engine(settings), worker)
     except Exception as error:
-        worker.sendall(frame([EngineFailed(str(error) or type(error).__name__)]))
+        failed = EngineFailed(str(error) or type(error).__name__, isinstance(error, HostCacheError))
+        worker.sendall(frame([failed]))
         raise
     loop.run()
 

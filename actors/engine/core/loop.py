@@ -28,6 +28,7 @@ from actors.common.messages import (
     decode,
 )
 from actors.engine import wire
+from actors.engine.core.block_hashes import BlockHashes
 from actors.engine.core.fatal import exit_engine
 from actors.engine.core.startup import StartedEngine
 from actors.engine.core.stats import EngineStats
@@ -61,6 +62,7 @@ class EngineLoop:
         self._worker = worker
         self._sending = threading.Lock()
         self._stats = EngineStats(engine.scheduler, engine.scheduler.tally)
+        self._hashes = BlockHashes(engine.core)
         self._inbox: queue.Queue[Message | _Arrival] = queue.Queue(INBOX_MESSAGES)
         self._outbox: list[Message] = []
         self._draining = False
@@ -194,6 +196,7 @@ class EngineLoop:
             if run.delivered:
                 # The client already got the prompt's logprobs, with its first token.
                 incoming.sampling_params.prompt_logprobs = None
+            self._hashes.add_to(incoming, run.placement.hint.session if run.placement else 0)
             request, _ = self._core.preprocess_add_request(incoming)
         except Exception as error:
             logger.warning("Could not take a request (%s)", type(error).__name__)

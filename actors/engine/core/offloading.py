@@ -1,4 +1,4 @@
-"""Reads the state of vLLM's `OffloadingConnector`, which `--kv-offloading-size` turns on.
+"""Reads the state of vLLM's `OffloadingConnector`, under a host cache or `--kv-offloading-size`.
 
 The connector's public lookup is meant for the step that starts a request: it takes a lock until
 that step is built, and spends the step's budget for loads. So this relies on private names of
@@ -9,6 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_offload.base import StoreTrigger
 from vllm.v1.request import Request
+
+from actors.engine.core.host_cache.connector import HostCacheConnector
 
 
 class Offloader:
@@ -49,6 +51,6 @@ class Offloader:
 
 
 def offloader_of(scheduler: Scheduler) -> Offloader | None:
-    if type(scheduler.connector) is not OffloadingConnector:
+    if type(scheduler.connector) not in (OffloadingConnector, HostCacheConnector):
         return None
     return Offloader(scheduler.connector, scheduler.block_size)

@@ -11,6 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
 from actors.engine.core.adapters import Adapters, adapter_of
+from actors.engine.core.host_cache.keeper import HostKeeper
 from actors.engine.core.prompts import (
     Alike,
     decodes_of,
@@ -20,7 +21,7 @@ from actors.engine.core.prompts import (
     started_prompts,
 )
 from actors.engine.core.waiting import waiting_requests
-from scheduler.messages import AdapterLoad
+from scheduler.messages import NO_SESSION, AdapterLoad, SessionHint
 from scheduler.targets import DEFAULT_CLASS
 from scheduler.worker.best_effort import Work
 from scheduler.worker.chunks import Chunk, Decodes, Prefill
@@ -37,6 +38,7 @@ class Terms:
     due_ms: float = math.inf
     service_class: str = DEFAULT_CLASS
     best_effort: bool = False
+    hint: SessionHint = NO_SESSION
 
 
 class StepPlan(NamedTuple):
@@ -50,8 +52,11 @@ class StepPlan(NamedTuple):
 class StepPlanner:
     """Holds the terms of every request that its scheduler has."""
 
-    def __init__(self, scheduler: Scheduler, pacer: Pacer, adapters: Adapters | None) -> None:
+    def __init__(
+        self, scheduler: Scheduler, pacer: Pacer, adapters: Adapters | None, host: HostKeeper | None
+    ) -> None:
         self._adapters = adapters
+        self._host = host
         self.terms: dict[str, Terms] = {}
         self.best_effort: set[str] = set()
         self.passed_over: set[str] = set()
@@ -91,6 +96,10 @@ class StepPlanner:
         else:
             self._pacer.left(terms.service_class)
 
+    def prefix_keys_of(self, request_id: str) -> Sequence[int]:
+        """Empty for a request that has ended."""
+        return terms.prefix_keys if (terms := self.terms.get(request_id)) else ()
+
     def all_work(self) -> tuple[Work, Work | None]:
         """The requests with a latency target, and the best-effort ones if there are any."""
         alike: Alike = {}
@@ -100,7 +109,9 @@ class StepPlanner:
         """This may preempt best-effort requests."""
         for request in started_prompts(self._scheduler):
             release_passed_blocks(self._scheduler, request)
-        chunks, streams, (timely, others, room, _) = plan_step(self._pacer, self, now_ms)
+        chunks, streams, (timely, others, room, _) = plan = plan_step(self._pacer, self, now_ms)
+        if self._host:
+            self._host.wanted_blocks = plan.wanted_blocks(self._pacer)
         sitting_out = []
         if others:
             sitting_out = self._best_effort_running()[streams : others.decodes.requests]
@@ -149,7 +160,8 @@ class StepPlanner:
         timely, others = self._divide(prefills)
         free_sequences = scheduler.max_num_active_reqs - len(scheduler.running)
         budget_tokens = scheduler.max_num_scheduled_tokens - timely.decodes.tokens
-        room = Room(free_blocks, free_sequences, budget_tokens)
+        unsaved_blocks = self._host.unsaved_blocks if self._host else 0
+        room = Room(free_blocks, free_sequences, budget_tokens, unsaved_blocks=unsaved_blocks)
         if self._adapters is not None:
             running = frozenset(map(adapter_of, scheduler.running)) - {0}
             room = room._replace(adapters=running, adapter_slots=self._adapters.cache.slots)

@@ -11,7 +11,7 @@ from vllm.v1.request import Request
 
 from actors.common.messages import SPAN_TOKENS
 from actors.engine.core.layout import releases_blocks
-from scheduler.worker.reports import Reporter
+from scheduler.worker.held_keys import HeldKeys
 
 
 class _Hit(NamedTuple):
@@ -31,9 +31,9 @@ class HeldPrefixes:
     every group has what it needs to resume. Any prompt that has the key gets at least that hit.
     """
 
-    def __init__(self, cache: KVCacheManager, reporter: Reporter) -> None:
+    def __init__(self, cache: KVCacheManager, reported: HeldKeys) -> None:
         self._pool = cache.block_pool
-        self._reporter = reporter
+        self._reported = reported
         self._alignment: int = cache.coordinator.scheduler_block_size
         managers = cache.coordinator.single_type_managers
         self._managers = [m for m in managers if m.prefix_cacheable(m.manager_config)]
@@ -59,7 +59,7 @@ class HeldPrefixes:
             if block_hashes := self._cached_blocks(request, length):
                 self._add(_Hit(keys[span], block_hashes))
                 held.append(keys[span])
-        self._reporter.cached(held)
+        self._reported.computed(held)
 
     def _hit_length(self, span: int) -> int:
         """The length of the hit that the key of this span, counted from 0, stands for."""
@@ -102,7 +102,7 @@ class HeldPrefixes:
         self._holders[hit.key] -= 1
         if not self._holders[hit.key]:
             del self._holders[hit.key]
-            self._reporter.evicted([hit.key])
+            self._reported.evicted([hit.key])
 
     def _is_cached(self, block_hash: bytes) -> bool:
         return self._pool.cached_block_hash_to_block.get_one_block(block_hash) is not None

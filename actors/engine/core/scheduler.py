@@ -22,6 +22,7 @@ from vllm.v1.request import Request, RequestStatus
 from actors.common.messages import SPAN_TOKENS, Run
 from actors.engine.core.adapters import Adapters
 from actors.engine.core.drafts import DraftLimit
+from actors.engine.core.host_cache.keeper import HostKeeper
 from actors.engine.core.layout import layout_of
 from actors.engine.core.planning import StepPlan, StepPlanner, Terms
 from actors.engine.core.prefixes import HeldPrefixes
@@ -54,16 +55,20 @@ class PacedScheduler(Scheduler):
         """Completes the scheduler, whose constructor's arguments are vLLM's to choose."""
         span_tokens = SPAN_TOKENS if self.cache_config.enable_prefix_caching else 0
         self.pacer = Pacer(targets, chunk_size, self.block_size, layout_of(self), span_tokens)
-        self._planner = planner = StepPlanner(self, self.pacer, adapters)
+        self.host_cache = host = HostKeeper.of(self)
+        self._planner = planner = StepPlanner(self, self.pacer, adapters, host)
         self.adapters = adapters
         # An input to a pooling model may fill the context, since it has no output.
         longest = self.max_model_len + (self.vllm_config.model_config.runner_type == "pooling")
         sizes = planner.total_blocks, self.max_num_active_reqs, longest
-        self.reporter = Reporter(self.pacer, model, *sizes)
+        loads = (host.tokens, host.load_token_ms) if host else (0, 0.0)
+        self.reporter = Reporter(self.pacer, model, *sizes, *loads)
+        if host:
+            host.reported, host.prefix_keys_of = self.reporter.keys, planner.prefix_keys_of
         self.tally = Tally()
         self._steady = SteadyDecode(self, steady_decode)
         self._clock = StepClock(self.pacer.observe, bool(self.scheduler_config.async_scheduling))
-        self._prefixes = HeldPrefixes(self.kv_cache_manager, self.reporter)
+        self._prefixes = HeldPrefixes(self.kv_cache_manager, self.reporter.keys)
         self._drafts = DraftLimit.of(self, self.pacer)
         self._allowance: dict[str, int] = {}
 
@@ -83,6 +88,9 @@ class PacedScheduler(Scheduler):
         self._planner.terms[run.id] = terms
         if run.placement is not None:
             terms.due_ms = arrived_ms + run.placement.due_in_ms
+            terms.hint = run.placement.hint
+            if self.host_cache:
+                self.host_cache.arrived(terms.hint, arrived_ms)
             self.pacer.accept(run.placement.grant, arrived_ms)
         self.reporter.received(run.id)
 
@@ -94,12 +102,14 @@ class PacedScheduler(Scheduler):
             self.now_ms(),
             best_effort=others,
             adapters=self._planner.adapter_load(),
+            prompt_tokens=self.tally.prompt_tokens,
             draining=draining,
             snapshot=snapshot,
         )
 
     def add_request(self, request: Request) -> None:
         self._planner.add(request, self.now_ms())
+        self.reporter.keys.arrived(self._planner.prefix_keys_of(request.request_id))
         super().add_request(request)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
@@ -187,9 +197,11 @@ class PacedScheduler(Scheduler):
                 encoder_tokens=sum(map(request.get_num_encoder_embeds, encoded)),
             )
             chunks.append(chunk)
-            self.tally.count(chunk, first)
-            keys = self._planner.terms[planned.id].prefix_keys
-            self._prefixes.computed(request, keys, 0 if first else chunk.start, end)
+            self.tally.count(chunk, request if first else None)
+            terms = self._planner.terms[planned.id]
+            self._prefixes.computed(request, terms.prefix_keys, 0 if first else chunk.start, end)
+            if first and self.host_cache:
+                self.host_cache.began(request, terms.hint, chunk.start)
         if chunks:
             self._planner.passed_over.clear()
         else:
@@ -259,15 +271,23 @@ class PacedScheduler(Scheduler):
         else:
             self.pacer.preempted()
             self.tally.preemptions += 1
-        self._steady.forget(request)
+        self._release(request)
         super()._preempt_request(request, *args, **kwargs)
 
     # Every request ends here, however it ends.
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self._release(request)
+        self.reporter.keys.left(self._planner.prefix_keys_of(request.request_id))
         self._planner.remove(request)
-        self._steady.forget(request)
         self.reporter.news()
         return super()._free_request(request, *args, **kwargs)
+
+    def _release(self, request: Request) -> None:
+        """Its blocks are about to be freed."""
+        self._steady.forget(request)
+        if self.host_cache:
+            hint = self._planner.terms[request.request_id].hint
+            self.host_cache.ending(request, hint, self.now_ms())
 
 
 class AsyncPacedScheduler(PacedScheduler, AsyncScheduler):

@@ -16,11 +16,12 @@ from vllm.v1.executor import Executor
 from vllm.v1.request import Request
 
 from actors.common.messages import EngineReady
-from actors.config.settings import EngineSettings, StartupError
+from actors.config.settings import EngineSettings, HostCacheError, StartupError
 from actors.engine import arguments as vllm_arguments
 from actors.engine import mrope
 from actors.engine.core import connectors, device, fatal, grammar_caches, numa
 from actors.engine.core.adapters import Adapters
+from actors.engine.core.host_cache import setup as host_cache
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
 from actors.engine.refusals import scheduler_faults
@@ -43,15 +44,15 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
     device.require_stated_share(arguments, settings.gpus)
     chunk_size = settings.chunk_size or chunk_size_for(probed.memory_bytes)
     config = configure(arguments, chunk_size)
-    mrope.configure(config, settings.token_major_mrope)
-    numa.bind(config)
-    with connectors.starting_apart(config):
-        core = EngineCore(
-            config,
-            Executor.get_class(config),
-            collect_stats=True,
-            executor_fail_callback=fatal.exit_on_rank_death,
-        )
+    host = host_cache.size_for(settings, config)
+    try:
+        if host.bytes:
+            config = configure(arguments, chunk_size, host_cache_bytes=host.bytes)
+        core = _build(config, settings)
+    except Exception as error:
+        if host.bytes and not isinstance(error, StartupError):
+            raise HostCacheError(str(error) or type(error).__name__) from error
+        raise
 
     require_tasks(config.model_config, core.get_supported_tasks())
     grammar_caches.keep_apart(core.structured_output_manager)
@@ -61,6 +62,8 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
     warnings = [probed.warning] if probed.warning and not settings.chunk_size else []
     if chunk_size < (settings.chunk_size or 0):
         warnings.append(f"--max-num-batched-tokens lowers the chunk size to {chunk_size}.")
+    if host.why_not:
+        warnings.append(f"It has no host cache: {host.why_not}.")
     if current_platform.is_cuda():
         warnings += device.missing_kernels()
     steady_decode = settings.steady_decode and config.model_config.runner_type == "generate"
@@ -79,8 +82,21 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
             core.scheduler.max_num_encoder_input_tokens,
             core.scheduler.encoder_cache_manager.cache_size,
         ),
+        host_cache_bytes=core.scheduler.host_cache.bytes if host.bytes else 0,
     )
     return StartedEngine(core, core.scheduler, ready)
+
+
+def _build(config: VllmConfig, settings: EngineSettings) -> EngineCore:
+    mrope.configure(config, settings.token_major_mrope)
+    numa.bind(config)
+    with connectors.starting_apart(config):
+        return EngineCore(
+            config,
+            Executor.get_class(config),
+            collect_stats=True,
+            executor_fail_callback=fatal.exit_on_rank_death,
+        )
 
 
 class _PacedEngineArgs(AsyncEngineArgs):
@@ -126,11 +142,15 @@ class _PacedEngineArgs(AsyncEngineArgs):
         self.max_num_batched_tokens = prefill + self.max_num_seqs * (1 + self._drafts)
 
 
-def configure(arguments: Namespace, chunk_size: int, chunked: bool | None = None) -> VllmConfig:
+def configure(
+    arguments: Namespace, chunk_size: int, chunked: bool | None = None, host_cache_bytes: int = 0
+) -> VllmConfig:
     """With `chunked` unset, vLLM chunks all prompts but those of encoders, and mean pooling."""
     engine_args = _PacedEngineArgs.from_cli_args(copy.deepcopy(arguments))
     engine_args.chunk_size, engine_args.repository = chunk_size, arguments.model
     engine_args.enable_chunked_prefill = chunked
+    if host_cache_bytes:
+        engine_args.kv_transfer_config = host_cache.connector_for(host_cache_bytes)
     # Paceline orders the queue itself, by priority among other things.
     engine_args.scheduling_policy = "fcfs"
     # Each request carries its processed media in full, so the engine needs no cache of them.
@@ -148,7 +168,7 @@ def configure(arguments: Namespace, chunk_size: int, chunked: bool | None = None
         raise StartupError(*faults)
     if engine_args.enable_chunked_prefill and not scheduler.enable_chunked_prefill:
         # The model turned chunking off after the step was sized, and a whole prompt must fit in it.
-        return configure(arguments, chunk_size, chunked=False)
+        return configure(arguments, chunk_size, False, host_cache_bytes)
     if config.model_config.is_multimodal_model:
         # vLLM derives these from the step's budget, and a small chunk must not refuse large media.
         encoder_tokens = max(scheduler.max_num_batched_tokens, engine_args.stock_step_tokens)

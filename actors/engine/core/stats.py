@@ -9,11 +9,12 @@ from prometheus_client.metrics_core import Metric
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
-from vllm.v1.request import RequestStatus
+from vllm.v1.request import Request, RequestStatus
 
 from actors.common import metrics
 from actors.engine.core.steady import Fallback
 from actors.engine.stats import engine_metrics
+from scheduler.messages import PromptTokens
 from scheduler.worker.chunks import Chunk, ChunkKind
 
 
@@ -25,18 +26,27 @@ class Tally:
     prefill_tokens: int = 0
     granted_tokens: int = 0
     prefix_hit_tokens: int = 0
+    host_hit_tokens: int = 0
     encoder_tokens: int = 0
     preemptions: int = 0
     best_effort_preemptions: int = 0
     fallbacks: Counter[Fallback] = field(default_factory=Counter)
     chunks: Counter[ChunkKind] = field(default_factory=Counter)
 
-    def count(self, chunk: Chunk, starts_prompt: bool) -> None:
+    @property
+    def prompt_tokens(self) -> PromptTokens:
+        on_device = self.prefix_hit_tokens - self.host_hit_tokens
+        return PromptTokens(self.prefill_tokens, on_device, self.host_hit_tokens)
+
+    def count(self, chunk: Chunk, starting: Request | None) -> None:
+        """`starting` is the chunk's request, if this is its first."""
         self.chunks[chunk.kind] += 1
         self.prefill_tokens += chunk.tokens
         self.encoder_tokens += chunk.encoder_tokens
-        if starts_prompt:
+        if starting:
             self.prefix_hit_tokens += chunk.start
+            if stats := starting.prefill_stats:
+                self.host_hit_tokens += min(stats.num_external_cached_tokens, chunk.start)
 
     def clear(self) -> None:
         for count in fields(self):
@@ -47,7 +57,8 @@ class Tally:
             "steady_decode_hits": "Steps built by the steady-decode path.",
             "prefill_tokens": "Prompt tokens computed.",
             "granted_tokens": "Prompt tokens that grants allowed, in steps that had a chunk.",
-            "prefix_hit_tokens": "Prompt tokens found in the prefix cache.",
+            "prefix_hit_tokens": "Prompt tokens found cached, in either tier.",
+            "host_hit_tokens": "Those of them that were loaded from a host cache.",
             "encoder_tokens": "Media tokens encoded.",
             "preemptions": "Requests that lost their KV blocks to others.",
             "best_effort_preemptions": "Best-effort requests that did. The above leaves them out.",

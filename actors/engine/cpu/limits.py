@@ -17,12 +17,13 @@ def refuse_unsupported(config: VllmConfig) -> None:
     if faults := cpu_faults(config.parallel_config):
         raise ValueError(" ".join(faults))
     model = config.model_config
+    connector = config.kv_transfer_config and config.kv_transfer_config.kv_connector
     unsupported = {
         f"{model.quantization} quantization": model.quantization is not None,
         "state-space or linear-attention layers": model.is_hybrid or model.is_attention_free,
         "latent attention (MLA)": model.use_mla,
         "an encoder-decoder model": model.is_encoder_decoder,
-        "a KV connector": config.kv_transfer_config is not None,
+        "a KV connector": connector not in (None, "HostCacheConnector"),
     }
     if found := [feature for feature, used in unsupported.items() if used]:
         raise ValueError(

@@ -36,6 +36,7 @@ from actors.engine.frontend.listening import listen
 from actors.engine.frontend.media import restrict_fetching
 from actors.engine.frontend.model_routes import Cards, add_model_routes
 from actors.engine.frontend.remote_core import RemoteCore
+from actors.engine.frontend.token_cache import reuse_tokens
 from actors.engine.frontend.tracing import send_span
 from actors.engine.logs import hide_client_text, without_message
 from actors.engine.stats import gateway_metrics, vllm_collectors
@@ -43,9 +44,9 @@ from actors.engine.tasks import tasks_of
 
 logger = logging.getLogger("ray.serve")
 
-# Beside its memory budget, a gateway and its helper each cache preprocessed media of up to this
-# share of it.
-MEDIA_CACHE_SHARE = 0.25
+# Beside its memory budget, a gateway and its helper each cache preprocessed media, and the ids
+# of messages, of up to these shares of it.
+MEDIA_CACHE_SHARE, TOKEN_CACHE_SHARE = 0.25, 0.125
 
 
 class ApiServer:
@@ -58,6 +59,7 @@ class ApiServer:
             raise StartupError(faults[0])
         self._config = gateway_config(self._arguments)
         self._limits = limits
+        self._token_cache_bytes = int(TOKEN_CACHE_SHARE * memory_bytes)
         media = self._config.model_config.multimodal_config
         if media and media.mm_processor_cache_gb == MultiModalConfig().mm_processor_cache_gb:
             # vLLM's default of 4 GiB takes no account of a container's limit.
@@ -88,6 +90,7 @@ class ApiServer:
         self._metrics = vllm_collectors()
         await init_app_state(self._engine, app.state, self._arguments, self._vllm_tasks)
         keep_callers_apart(self._engine)
+        reuse_tokens(self._engine.renderer, self._token_cache_bytes)
         # vLLM's error handler sets `should_exit` on this when its engine has died.
         app.state.server = SimpleNamespace(should_exit=False)
         self._state = app.state

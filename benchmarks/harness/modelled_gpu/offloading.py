@@ -3,9 +3,9 @@
 from typing import Any
 
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import get_offloading_group_ids
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import CanonicalKVCaches, OffloadingWorker, TransferResult
@@ -36,7 +36,7 @@ class _Copier(OffloadingWorker):
 
 class ModelledOffloading:
     def __init__(self, config: VllmConfig, cache: KVCacheConfig) -> None:
-        self._connector = OffloadingConnector(config, KVConnectorRole.WORKER, cache)
+        self._connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
         # This takes the place of `register_kv_caches`, as there are no tensors to register.
         worker = self._connector.connector_worker
         worker.worker = _Copier()

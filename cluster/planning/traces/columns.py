@@ -40,6 +40,16 @@ _NAMES = {
     "class": ["serviceclass", "class", "servicetier"],
 }
 REQUIRED = "time", "input length", "output length"
+# A table of sessions has `pause` in place of a time, and a request log has `total`.
+_SESSION_NAMES = {
+    "session": "session",
+    "sessionid": "session",
+    "pausems": "pause",
+    "totalms": "total",
+    "sharedtokens": "shared tokens",
+    "systemprompt": "system prompt",
+    "systemtokens": "system tokens",
+}
 # Logs also use these names for the text itself.
 _MAY_BE_TEXT = re.compile(f"{_INPUT}|{_OUTPUT}")
 
@@ -68,7 +78,14 @@ class Columns:
 def is_header(names: Sequence[str]) -> bool:
     # No header has names this long, and a line of prose would fill the cache of `_match`.
     names = [name for name in names if len(name) < 200]
-    return all(any(_match(role, name) for name in names) for role in REQUIRED)
+    roles = REQUIRED[1:] if "pause" in session_columns(names) else REQUIRED
+    return all(any(_match(role, name) for name in names) for role in roles)
+
+
+def session_columns(names: Sequence[str]) -> dict[str, int]:
+    """By role."""
+    roles = (_SESSION_NAMES.get(_letters(name)) for name in names)
+    return {role: n for n, role in enumerate(roles) if role}
 
 
 def find_columns(row: Row) -> Columns:

@@ -52,7 +52,7 @@ def read_trace(
     notes: list[str] = []
     collected = Collector(str(path.resolve()), served)
     try:
-        for row in itertools.islice(_rows(path, notes), first):
+        for row in itertools.islice(rows_of(path, notes), first):
             collected.add(row)
             if collected.unusable == collected.rows == GIVE_UP_AFTER_ROWS:
                 break
@@ -72,7 +72,7 @@ def read_trace(
     return Trace(workload, time_unit, collected.rows - len(workload.requests), notes)
 
 
-def _rows(path: Path, notes: list[str]) -> Iterator[Row]:
+def rows_of(path: Path, notes: list[str]) -> Iterator[Row]:
     pieces = read_pieces(path)
     head = "".join(itertools.islice(pieces, 2))
     pieces = itertools.chain([head], pieces)

@@ -54,7 +54,8 @@ def _find_header(head: Sequence[str]) -> tuple[str, int, list[str]]:
         raise TraceError("it is empty")
     raise TraceError(
         "no header names a time, an input length and an output length, as in "
-        f"'time,input_tokens,output_tokens'; it begins {first_line!r}"
+        "'time,input_tokens,output_tokens', or for sessions 'pause_ms' in place of the time; "
+        f"it begins {first_line!r}"
     )
 
 

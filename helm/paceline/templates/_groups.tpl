@@ -34,7 +34,9 @@ name that its pods have in KubeRay.
     {{- $devices := include "paceline.devices" (dict "root" $ "words" $words) | atoi -}}
     {{- $_ := set $group "gpus" (eq $values.device "gpu" | ternary $devices 0) -}}
     {{- if not (hasKey $group "resources") -}}
-      {{- $sized := dict "given" ($values.worker.resources | default dict) "devices" $devices -}}
+      {{- $cache := dig "host_cache" (dig "host_cache" "auto" (pick $values "host_cache")) $group -}}
+      {{- $cacheGi := include "paceline.hostCacheGi" (dict "size" $cache "gpus" $group.gpus) | atoi -}}
+      {{- $sized := dict "given" ($values.worker.resources | default dict) "devices" $devices "cacheGi" $cacheGi -}}
       {{- $_ := set $group "resources" (include "paceline.workerResources" $sized | fromJson) -}}
     {{- end -}}
 
@@ -123,14 +125,27 @@ name that its pods have in KubeRay.
 {{- $devices -}}
 {{- end }}
 
+{{/* The whole GiB that a pod needs for a host cache of this `size`. With `auto`, 24 for each GPU. */}}
+{{- define "paceline.hostCacheGi" -}}
+{{- $size := toString .size | lower -}}
+{{- if has $size (list "off" "false" "0") -}}
+  0
+{{- else if has $size (list "auto" "<nil>") -}}
+  {{- mul 24 .gpus -}}
+{{- else -}}
+  {{- $units := dict "m" 1e6 "g" 1e9 "t" 1e12 "mi" 1048576 "gi" 1073741824 "ti" 1099511627776 -}}
+  {{- divf (mulf (regexFind "^[0-9.]+" $size) (regexFind "[mgt]i?" $size | get $units)) $units.gi | ceil | int -}}
+{{- end -}}
+{{- end }}
+
 {{/*
-`worker.resources`, over 4 cores and 24 GiB for each device. Where it names a resource, that one is
-not multiplied, so that a default request cannot grow past a given limit.
+`worker.resources`, over 4 cores and 24 GiB for each device, and the host cache. Where it names a
+resource, that one is not multiplied, so that a default request cannot grow past a given limit.
 */}}
 {{- define "paceline.workerResources" -}}
 {{- $named := concat (keys (.given.requests | default dict)) (keys (.given.limits | default dict)) -}}
 {{- $cpu := has "cpu" $named | ternary 1 .devices | mul 4 -}}
-{{- $memory := has "memory" $named | ternary 1 .devices | mul 24 | printf "%dGi" -}}
+{{- $memory := has "memory" $named | ternary 24 (mul .devices 24 | add .cacheGi) | printf "%dGi" -}}
 {{- $resources := dict "requests" (dict "cpu" $cpu "memory" $memory) "limits" (dict "memory" $memory) -}}
 {{- range $kind, $amounts := .given -}}
   {{- if and (hasKey $resources $kind) (kindIs "map" $amounts) -}}

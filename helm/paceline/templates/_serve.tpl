@@ -15,7 +15,7 @@ building the application again.
   {{- /* A gateway must know if it may have to wake the group. */ -}}
   {{- if not $group.scale.min_replicas }}{{ $_ := set $own "autoscaling" (dict "min_replicas" 0 "max_replicas" 1) }}{{ end -}}
   {{- $model := get $models $group.served | default $args -}}
-  {{- $_ := set $model "groups" (set ($model.groups | default dict) $group.name (merge $own (pick $group "chunk_size" "vllm_args"))) -}}
+  {{- $_ := set $model "groups" (set ($model.groups | default dict) $group.name (merge $own (pick $group "chunk_size" "host_cache" "vllm_args"))) -}}
 {{- end -}}
 {{- if include "paceline.asksForKeys" . }}{{ $_ := set $args "api_keys_file" "/keys/list/keys.json" }}{{ end -}}
 {{- /* KubeRay gives every pod this variable, and Prometheus has the token for Ray's own metrics. */ -}}

@@ -9,6 +9,10 @@
 {{- if and (eq .role "worker") $values.compileCache -}}
   {{- $volumes = append $volumes (dict "name" "compiled" "path" "/compiled" "source" $values.compileCache) -}}
 {{- end -}}
+{{- if and (eq .role "worker") .pod.gpus -}}
+  {{- /* vLLM keeps the host cache here. It counts against the pod's memory, which bounds it. */ -}}
+  {{- $volumes = append $volumes (dict "name" "shared-mem" "path" "/dev/shm" "source" (dict "emptyDir" (dict "medium" "Memory"))) -}}
+{{- end -}}
 {{- if eq .role "gateway" -}}
   {{- $list := dict "configMap" (dict "name" (printf "%s-key-list" (include "paceline.name" .root))) -}}
   {{- $volumes = append $volumes (dict "name" "key-list" "path" "/keys/list" "source" $list) -}}

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 from scheduler.admission.fleet.forecast import Charge, ReplicaForecast
 from scheduler.admission.fleet.lag import usable_ms
@@ -11,6 +12,16 @@ from scheduler.reservation import blocks_for, reserved_tokens
 from scheduler.step_budget import best_effort_step_ms
 from scheduler.targets import Targets
 from scheduler.tuning import Tuning
+
+
+class Reuse(NamedTuple):
+    """What a replica has of a prompt."""
+
+    cached_tokens: int = 0
+    in_use_tokens: int = 0
+    """Those of them that other requests hold. The rest are idle, and take free blocks."""
+    host_tokens: int = 0
+    """Those of them that it must load from its host cache."""
 
 
 class Replica:
@@ -45,6 +56,16 @@ class Replica:
         if shape.kv_layout:
             tokens = shape.kv_layout.longest_request(shape.total_blocks)
         return min(tokens, shape.context_length or tokens)
+
+    @property
+    def cache_tokens(self) -> int:
+        """About how much of the sessions' contexts it can keep, in both tiers."""
+        shape = self.report.shape
+        device_tokens = shape.total_blocks * shape.block_size * shape.caches_prefixes
+        if shape.kv_layout and shape.kv_layout.has_checkpoints:
+            # Its host cache holds a copy of all that is on the device.
+            return max(device_tokens, shape.host_tokens)
+        return device_tokens + shape.host_tokens
 
     @property
     def adapters_in_use(self) -> list[int]:
@@ -113,15 +134,15 @@ class Replica:
         if self.charges.pop(ticket_id, None) or self.best_effort_charges.pop(ticket_id, None):
             self._changed()
 
-    def needs(self, ticket: Ticket, cached_tokens: int) -> tuple[int, float]:
+    def needs(self, ticket: Ticket, reuse: Reuse) -> tuple[int, float]:
         """The KV blocks and the prefill time that a request would take here."""
-        report, new_tokens = self.report, ticket.prompt_tokens - cached_tokens
-        # A cached prefix is taken to cost no blocks. Where it does, the worker makes it wait.
+        report, (cached_tokens, in_use, _), tokens = self.report, reuse, ticket.prompt_tokens
+        new_tokens = tokens - cached_tokens
         output_tokens = reserved_tokens(report.reserve_ratio, ticket.max_tokens)
         if layout := report.shape.kv_layout:
-            blocks = layout.blocks_to_place(ticket.prompt_tokens, cached_tokens, output_tokens)
+            blocks = layout.blocks_to_place(tokens, cached_tokens, in_use, output_tokens)
         else:
-            blocks = blocks_for(new_tokens + output_tokens, report.shape.block_size)
+            blocks = blocks_for(tokens - in_use + output_tokens, report.shape.block_size)
         work_ms = report.step_time.chunk_ms(cached_tokens, new_tokens)
         if ticket.adapter:
             work_ms += self.load_ms_for(ticket.adapter)

@@ -2,20 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
+from scheduler.admission.fleet.caches import Caches
 from scheduler.admission.fleet.forecast import Charge
-from scheduler.admission.fleet.in_flight import InFlight
 from scheduler.admission.fleet.lag import Lag
 from scheduler.admission.fleet.ledger import Replica
-from scheduler.admission.fleet.prefix_index import Match, PrefixIndex
+from scheduler.admission.fleet.sessions import Sessions
 from scheduler.messages import Report, Ticket
 from scheduler.step_time import StepTime
 from scheduler.targets import Targets, yardstick_ms
 from scheduler.tuning import Tuning
-
-ANY_REPLICA = -1
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +36,7 @@ class Pool:
 
 
 class Fleet:
-    """Holds every replica that has reported, its cached prefixes, and the latency targets."""
+    """Holds the replicas that have reported, their caches, the sessions and the targets."""
 
     def __init__(
         self, targets: Targets, lag: Lag, prefix_keys: int, span_tokens: int, tuning: Tuning
@@ -46,12 +44,11 @@ class Fleet:
         self.targets = targets
         self.tuning = tuning
         self.lag = lag
-        self.prefixes = PrefixIndex(prefix_keys)
-        self._in_flight = InFlight(self.prefixes, span_tokens)
+        self.caches = Caches(prefix_keys, span_tokens)
+        self.sessions = Sessions(span_tokens, tuning)
         self.pools: dict[str, Pool] = {}
         self.serving_since_ms = -math.inf
         """When a replica last came that holds longer prompts than any other, or was the first."""
-        self._span_tokens = span_tokens
         self._replicas: dict[str, Replica] = {}
         self._cut_off: dict[str, frozenset[str]] = {}
 
@@ -94,24 +91,14 @@ class Fleet:
             if ticket.prompt_tokens >= replica.kv_tokens or replica.id in cut_off
         )
 
-    def cached_tokens(
-        self, ticket: Ticket, matches: Sequence[Match], bits: int = ANY_REPLICA
-    ) -> int:
-        """The most of a prompt that one of the replicas in `bits` has cached."""
-        for spans, holders in matches:
-            if holders & bits:
-                # The last token is always computed, to have something to sample from.
-                return min(spans * self._span_tokens, ticket.prompt_tokens - 1)
-        return ticket.cached_tokens
-
     def charge(self, replica: Replica, charge: Charge, now_ms: float) -> None:
         replica.charge(charge, now_ms)
-        self._in_flight.add(replica, charge)
+        self.caches.charge(replica, charge)
 
     def refund(self, ticket_id: str) -> None:
         for replica in self:
             replica.refund(ticket_id)
-            self._in_flight.cancel(replica, ticket_id)
+            self.caches.refund(replica, ticket_id)
 
     def retarget(self, targets: Targets) -> None:
         self.targets = targets
@@ -148,17 +135,8 @@ class Fleet:
             missed = report.sequence > last.sequence + 1
 
         replica.update(report, self.targets, self.lag.jitter_ms, now_ms)
-        added, evicted, whole = report.prefixes
-        if whole:
-            self.prefixes.forget(replica.bit)
-            replica.wants_snapshot = False
-        elif missed:
-            replica.wants_snapshot = True
-        if report.shape.kv_layout and report.shape.kv_layout.has_checkpoints:
-            self.prefixes.holds_checkpoints(replica.bit)
-        if added or evicted:
-            self.prefixes.update(replica.bit, added, evicted)
-        self._in_flight.settle(replica, now_ms)
+        replica.wants_snapshot = (replica.wants_snapshot or missed) and not report.prefixes.whole
+        self.caches.report(replica, now_ms)
         if changed:
             if all(pool.most_kv_tokens < replica.kv_tokens for pool in self.pools.values()):
                 self.serving_since_ms = now_ms
@@ -167,8 +145,7 @@ class Fleet:
 
     def remove(self, replica_id: str) -> None:
         if replica := self._replicas.pop(replica_id, None):
-            self.prefixes.forget(replica.bit)
-            self._in_flight.forget(replica)
+            self.caches.forget(replica)
             self.regroup()
 
     def regroup(self) -> None:

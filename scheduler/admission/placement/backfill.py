@@ -21,7 +21,7 @@ from scheduler.admission.queue import refusals
 from scheduler.admission.queue.order import Turn
 from scheduler.admission.queue.shares import Lane, Waiter
 from scheduler.admission.queue.waiting import Waiting
-from scheduler.messages import Placement, Refusal
+from scheduler.messages import NO_SESSION, Placement, Refusal, SessionHint
 
 Decision = Placement | Refusal
 
@@ -36,6 +36,8 @@ class Backfill:
         self._granter = granter
         self._held: dict[Waiter, Turn] = {}
         self._review_ms = -math.inf
+        self.turns = self.moved_turns = 0
+        """The sessions' later turns, and those placed on another replica than the turn before."""
 
     def decide(self, now_ms: float) -> list[Decision]:
         """Every placement and refusal that can be made now."""
@@ -46,7 +48,8 @@ class Backfill:
             if waiter in self._queue:
                 self._waiting.line_up(waiter, now_ms)
         self._held.clear()
-        decisions = [*self._waiting.pass_time(now_ms), *self._take_turns(now_ms)]
+        refused = [*self._waiting.fill_seats(now_ms), *self._waiting.pass_time(now_ms)]
+        decisions = [*refused, *self._take_turns(now_ms)]
         tuning = self._fleet.tuning
         self._review_ms = now_ms + tuning.review_ms * max(len(self._held) / tuning.most_holds, 1)
         return decisions
@@ -69,7 +72,9 @@ class Backfill:
                 decisions.append(refusals.too_large(ticket, pool.most_kv_tokens))
                 continue
 
-            offer = search.cheapest(waiter, self._fleet, pool, holds, now_ms)
+            offer = search.cheapest(
+                waiter, self._fleet, pool, holds, max(len(queue.timely) - 1, 0), now_ms
+            )
             if offer.late and not (waiter.late or ticket.resumed):
                 waiter.late = True
                 queue.line_up(waiter)
@@ -104,4 +109,17 @@ class Backfill:
             margin_ms=waiter.margin_ms,
             gap_ms=replica.target_for(ticket.service_class),
             quota_left=self._waiting.quotas.left(ticket.quota, now_ms),
+            hint=self._note_turn(waiter, replica, now_ms),
         )
+
+    def _note_turn(self, waiter: Waiter, replica: Replica, now_ms: float) -> SessionHint:
+        session, seats = waiter.session, self._waiting.working_set
+        if session is None:
+            return NO_SESSION
+        if session.replica_id and session.placed_ms is None:
+            self.turns += 1
+            self.moved_turns += session.replica_id != replica.id
+        session.replica_id, session.placed_ms = replica.id, now_ms
+        seats.placed(waiter.ticket, session, waiter.due_ms < now_ms, now_ms)
+        pause_ms = seats.pause_ms(session)
+        return SessionHint(session.id, pause_ms, session.shared_tokens, session.system_tokens)

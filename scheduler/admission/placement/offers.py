@@ -1,14 +1,14 @@
 """What it would cost to run a waiter on one replica, and whether it could start there now.
 
 A cost has two terms: the deadlines that are expected to be missed, the waiter's own among them, and
-a price on the milliseconds of device time that it takes.
+a price on the milliseconds of device time that it takes, loads from a host cache included.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from scheduler.admission.fleet.forecast import ReplicaForecast
-from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.ledger import Replica, Reuse
 from scheduler.admission.queue.shares import Waiter
 from scheduler.messages import Ticket
 
@@ -20,16 +20,19 @@ class Ask(NamedTuple):
     now_ms: float
     ms_price: float
     """What a millisecond of device time costs, in deadlines missed."""
+    most_cached_tokens: int
+    """On any one replica."""
+    other_waiters: int
 
 
 class Offer(NamedTuple):
     """Offers sort from best to worst. One that its waiter cannot take up yet becomes a hold."""
 
-    late: bool
-    late_and_full: bool
-    """With no deadline left to wait for, any replica that has room beats one that has none."""
+    loses_a_deadline: bool
+    """It is late, or the work that it does over again is worth a whole deadline."""
     cost: float
     tie_break: int
+    late: bool
     waiter: Waiter
     replica: Replica
     new_tokens: int
@@ -42,12 +45,13 @@ class Offer(NamedTuple):
     done_in_ms: float
 
 
-def offer(ask: Ask, replica: Replica, cached_tokens: int, holds: Sequence[Offer]) -> Offer:
+def offer(ask: Ask, replica: Replica, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
     """`holds` are those of the waiters before this one, on this replica."""
-    waiter, now_ms, ms_price = ask
+    waiter, now_ms, ms_price, most_cached, other_waiters = ask
     ticket, tuning = waiter.ticket, replica.tuning
     forecast = replica.forecast_for(ticket, now_ms)
-    blocks, work_ms = replica.needs(ticket, cached_tokens)
+    blocks, work_ms = replica.needs(ticket, reuse)
+    load_ms = reuse.host_tokens * replica.report.shape.load_token_ms
     step_ms, takes_ms = forecast.step_ms, work_ms / forecast.share
     horizon_ms = tuning.horizon_steps * step_ms
 
@@ -55,7 +59,7 @@ def offer(ask: Ask, replica: Replica, cached_tokens: int, holds: Sequence[Offer]
     fullness, room_in_ms = _fullness(ticket, blocks, replica, forecast, holds), 0.0
     if fullness > 1:
         shortage = max(fullness - 1, 1 / max(forecast.requests, 1))
-        room_in_ms = shortage * tuning.stream_steps * step_ms
+        room_in_ms = shortage * tuning.stream_steps * min(step_ms, forecast.decode_ms)
     # Time comes free as the prompts before it end, whether they are placed or held.
     held_ms = _held_ms(ask, work_ms, takes_ms, holds) if holds else 0.0
     backlog_ms, harm, tightest = forecast.effect_on_backlog(waiter.due_ms, takes_ms, now_ms)
@@ -63,14 +67,23 @@ def offer(ask: Ask, replica: Replica, cached_tokens: int, holds: Sequence[Offer]
         backlog_ms = 0.0
     # Its last chunk shares a step with other work. That step is full only if there is enough work.
     last_step_ms = min(step_ms, forecast.beside_ms + forecast.work_ms + work_ms)
-    done_in_ms = max(room_in_ms, held_ms, backlog_ms) + takes_ms + last_step_ms
+    done_in_ms = max(room_in_ms + load_ms, held_ms, backlog_ms) + takes_ms + last_step_ms
 
     left_ms = waiter.due_ms - now_ms
     misses = tuning.crowding_risk * min(fullness, 1) ** tuning.risk_power
-    device_ms = takes_ms + tuning.stream_ms * forecast.requests
+    device_ms = takes_ms + load_ms + tuning.stream_ms * forecast.requests
+    redone_ms = 0.0
+    if (redone := most_cached - reuse.cached_tokens) > 0:
+        redone_ms = replica.report.step_time.chunk_ms(reuse.cached_tokens, redone)
+        redone_ms *= tuning.redone_weight * (forecast.requests + other_waiters)
+    device_ms += redone_ms
     if late := done_in_ms > left_ms:
         # It goes where there is least work, so that a batch of late requests ends evenly.
-        device_ms += forecast.work_ms / forecast.share + room_in_ms + held_ms
+        device_ms += forecast.work_ms / forecast.share + held_ms
+        if fullness > 1:
+            # The longer that room has not come, the longer it is likely to take. So a turn waits
+            # for the replica with its context until that has cost as much as moving would.
+            device_ms += room_in_ms + now_ms - waiter.arrived_ms
         backlog_ms = 0.0 if outranks else forecast.late_start_ms(waiter.due_ms, takes_ms, now_ms)
     else:
         misses += (done_in_ms / left_ms) ** tuning.risk_power + harm
@@ -88,12 +101,12 @@ def offer(ask: Ask, replica: Replica, cached_tokens: int, holds: Sequence[Offer]
     )
     return Offer(
         late=late,
-        late_and_full=late and fullness > 1,
+        loses_a_deadline=late or ms_price * redone_ms > 1,
         cost=misses + ms_price * device_ms,
         tie_break=replica.bit,
         waiter=waiter,
         replica=replica,
-        new_tokens=ticket.prompt_tokens - cached_tokens,
+        new_tokens=ticket.prompt_tokens - reuse.cached_tokens,
         work_ms=work_ms,
         blocks=blocks,
         has_room=fullness <= 1,

@@ -13,21 +13,20 @@ from scheduler.admission.queue.shares import Waiter
 Holds = Mapping[Replica, Sequence[Offer]]
 
 
-def cheapest(waiter: Waiter, fleet: Fleet, pool: Pool, holds: Holds, now_ms: float) -> Offer:
-    """At least one replica of the pool must be large enough."""
+def cheapest(
+    waiter: Waiter, fleet: Fleet, pool: Pool, holds: Holds, others: int, now_ms: float
+) -> Offer:
+    """At least one replica of the pool must be large enough. `others` are waiting too."""
     ticket, tuning, replicas = waiter.ticket, fleet.tuning, pool.replicas
     if ticket.prompt_tokens >= pool.least_kv_tokens:
         replicas = [replica for replica in replicas if ticket.prompt_tokens < replica.kv_tokens]
-    ask = Ask(waiter, now_ms, tuning.gap_price / pool.usual_gap_ms)
-    matches = fleet.prefixes.matches(ticket.prefix_keys)
+    matches = fleet.caches.matches(ticket)
+    most_cached = fleet.caches.most_cached(ticket, matches)
+    ask = Ask(waiter, now_ms, tuning.gap_price / pool.usual_gap_ms, most_cached, others)
     if len(replicas) > tuning.weigh_all_up_to:
-        replicas = _shortlist(ask, replicas, matches, tuning.weighed_of_a_kind)
-    return min(
-        [
-            offer(ask, r, fleet.cached_tokens(ticket, matches, r.bit), holds.get(r, ()))
-            for r in replicas
-        ]
-    )
+        replicas = _shortlist(ask, replicas, matches.cached, tuning.weighed_of_a_kind)
+    reuse = fleet.caches.reuse
+    return min([offer(ask, r, reuse(ticket, matches, r), holds.get(r, ())) for r in replicas])
 
 
 def _shortlist(ask: Ask, replicas: list[Replica], matches: list[Match], few: int) -> list[Replica]:

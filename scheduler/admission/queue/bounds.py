@@ -18,8 +18,8 @@ class QueueLimits:
     """The most tenants with requests in the queue at one time."""
     wait_ms: float | None = None
     """The longest stay in the queue. None derives it from the devices' speed."""
-    prefix_keys: int = 100_000
-    """The most keys that the prefix index holds for one replica."""
+    prefix_keys: int = 500_000
+    """The most keys that an index holds for one replica: 1 TB of cache, at 16 kB a token."""
 
 
 def make_room(ticket: Ticket, queue: Shares, limits: QueueLimits, now_ms: float) -> list[Refusal]:

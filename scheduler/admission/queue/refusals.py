@@ -30,6 +30,14 @@ def waited_too_long(ticket: Ticket, waited_ms: float) -> Refusal:
     return _retry_later(ticket, Reason.WAITED_TOO_LONG, message, waited_ms)
 
 
+def no_seat(ticket: Ticket, waited_ms: float) -> Refusal:
+    message = (
+        "The caches are full of other sessions, and this one keeps its place in line for them. "
+        "A streamed request would be kept waiting."
+    )
+    return _retry_later(ticket, Reason.WAITED_TOO_LONG, message, waited_ms)
+
+
 def no_replica(ticket: Ticket, waited_ms: float) -> Refusal:
     message = f"No replica that can hold this request became ready in {waited_ms / 1000:.1f} s."
     return _retry_later(ticket, Reason.NO_REPLICA, message, waited_ms)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
+from scheduler.admission.fleet.sessions import Session
 from scheduler.messages import Ticket
 
 # Fair sharing remembers what this many tenants were served, after they leave the queue.
@@ -33,6 +34,9 @@ class Waiter:
     ticket: Ticket
     arrived_ms: float
     number: int
+    session: Session | None = None
+    seat_wait_ms: float = 0.0
+    """How long it waited for a seat, before `arrived_ms`."""
     lane: Lane = NO_LANE
     due_ms: float = math.inf
     """The deadline that plans aim at, which is `margin_ms` before the client's own."""

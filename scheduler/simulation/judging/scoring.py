@@ -1,5 +1,6 @@
 """Judges whether a simulation served its requests well."""
 
+import abc
 import functools
 import math
 from collections import defaultdict
@@ -19,8 +20,54 @@ LONGEST_GOOD_SHARE = 0.9
 GAP_BINS_PER_MS = 10
 
 
-class Score:
-    """The judge of one run. Its deadlines come from the true curve of the fleet's fastest device.
+class Judge(abc.ABC):
+    """Gives a policy its requests as they arrive, and is told what becomes of each."""
+
+    lookahead_ms = math.inf
+    """How far past `next_arrival_ms` a policy may trust it, if it has not heard of every end."""
+
+    def __init__(self, gap_targets_ms: list[float]) -> None:
+        self.gap_targets_ms = gap_targets_ms
+        self.gap_ms = gap_targets_ms[0]
+        """The tightest of them."""
+        self.endless: EndlessRun | None = None
+        self.on_finish: Callable[[Job], None] = lambda _: None
+        self.refused = self.preemptions = 0
+        self.decided = False
+        self.gaps: defaultdict[int, int] = defaultdict(int)
+        """How many gaps of all streams fell in each bin."""
+
+    @property
+    @abc.abstractmethod
+    def next_arrival_ms(self) -> float: ...
+
+    @abc.abstractmethod
+    def arrive(self, now_ms: float) -> Job: ...
+
+    @abc.abstractmethod
+    def expire(self, now_ms: float) -> None:
+        """Every replica must have run until `now_ms`."""
+
+    @abc.abstractmethod
+    def finish(self, job: Job) -> None: ...
+
+    @abc.abstractmethod
+    def refuse(self, job: Job, retry_at_ms: float | None = None) -> None: ...
+
+    def token(self, job: Job, now_ms: float) -> None:
+        if not job.generated:
+            job.first_token_ms = now_ms
+        elif not job.best_effort:
+            gap_ms = now_ms - job.last_token_ms
+            self.gaps[int(gap_ms * GAP_BINS_PER_MS)] += 1
+            job.slow_gaps += gap_ms > job.gap_ms
+            job.stalls += is_stall(gap_ms, job.gap_ms)
+        job.generated += 1
+        job.last_token_ms = now_ms
+
+
+class Score(Judge):
+    """The judge of a trace. Its deadlines come from the true curve of the fleet's fastest device.
 
     With `mean_gap`, a stream's mean gap (TPOT) has to meet the target, rather than 99% of its gaps.
     A run is `decided` when every request has ended. It is decided early once it cannot reach the
@@ -57,16 +104,9 @@ class Score:
         self.judged = [job for job in self.jobs if not job.best_effort]
         if not self.judged:
             raise ValueError("Every request is best-effort, so there is no target to plan for.")
-        self.gap_targets_ms = sorted({job.gap_ms for job in self.judged})
-        self.gap_ms = self.gap_targets_ms[0]
-        """The tightest of them."""
-        self.endless: EndlessRun | None = None
-        self.on_finish: Callable[[Job], None] = lambda _: None
+        super().__init__(sorted({job.gap_ms for job in self.judged}))
         self.open = len(self.jobs)
-        self.spoilt = self.refused = self.preemptions = 0
-        self.decided = False
-        self.gaps: defaultdict[int, int] = defaultdict(int)
-        """How many gaps of all streams fell in each bin."""
+        self.spoilt = self._arrived = 0
         self._mean_gap = mean_gap
         self._give_up_below = give_up_below
         self._must_sustain = must_sustain
@@ -85,24 +125,22 @@ class Score:
     def sustained(self) -> bool:
         return not self.open and self._may_be_sustained()
 
+    @property
+    def next_arrival_ms(self) -> float:
+        more = self._arrived < len(self.jobs)
+        return self.jobs[self._arrived].request.arrival_ms if more else math.inf
+
+    def arrive(self, now_ms: float) -> Job:
+        self._arrived += 1
+        return self.jobs[self._arrived - 1]
+
     def token(self, job: Job, now_ms: float) -> None:
-        if not job.generated:
-            job.first_token_ms = now_ms
-            if now_ms > job.deadline_ms:
-                self._spoil(job)
-        elif not job.best_effort:
-            gap_ms = now_ms - job.last_token_ms
-            self.gaps[int(gap_ms * GAP_BINS_PER_MS)] += 1
-            job.slow_gaps += gap_ms > job.gap_ms
-            job.stalls += is_stall(gap_ms, job.gap_ms)
-        job.generated += 1
-        job.last_token_ms = now_ms
+        if not job.generated and now_ms > job.deadline_ms:
+            self._spoil(job)
+        super().token(job, now_ms)
 
     def expire(self, now_ms: float) -> None:
-        """Counts the requests that are overdue, so that a failing run need not wait for them.
-
-        Every replica must have run until `now_ms`.
-        """
+        """Counts the requests that are overdue, so that a failing run need not wait for them."""
         if self.endless:
             self.endless.sample(now_ms)
         pending = self._latest_due_first
@@ -113,21 +151,14 @@ class Score:
     def finish(self, job: Job) -> None:
         if self.endless and self.endless.finish(job):
             return
-        late, gaps = job.first_token_ms > job.deadline_ms, job.generated - 1
-        if self._mean_gap:
-            bad = late or job.last_token_ms - job.first_token_ms > gaps * job.gap_ms
-        else:
-            bad = (
-                verdict(late=late, gaps=gaps, slow_gaps=job.slow_gaps, stalls=job.stalls) != "good"
-            )
-        if bad:
+        if not is_good(job, self._mean_gap):
             self._spoil(job)
         job.ended = True
         self.on_finish(job)
         self.open -= 1
         self.decided |= not self.open
 
-    def refuse(self, job: Job) -> None:
+    def refuse(self, job: Job, retry_at_ms: float | None = None) -> None:
         self.refused += 1
         self._spoil(job)
         self.finish(job)
@@ -144,6 +175,13 @@ class Score:
         return not self.refused and enough_are_good(
             len(self.judged), self.spoilt, len(self.longest), self._longest_spoilt
         )
+
+
+def is_good(job: Job, mean_gap: bool) -> bool:
+    late, gaps = job.first_token_ms > job.deadline_ms, job.generated - 1
+    if mean_gap:
+        return not late and job.last_token_ms - job.first_token_ms <= gaps * job.gap_ms
+    return verdict(late=late, gaps=gaps, slow_gaps=job.slow_gaps, stalls=job.stalls) == "good"
 
 
 def longest_from(prompt_lengths: Iterable[int]) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scheduler.simulation.judging.scoring import GAP_BINS_PER_MS, Score, good_share
+from scheduler.simulation.judging.scoring import GAP_BINS_PER_MS, Judge, Score, good_share
 
 
 class Percentiles(NamedTuple):
@@ -41,7 +41,6 @@ class RunSummary:
         jobs = sorted(score.judged, key=lambda job: job.request.prompt_tokens)
         tenths = (jobs[len(jobs) * n // 10 : len(jobs) * (n + 1) // 10] for n in range(10))
         waits_ms = [job.first_token_ms - job.request.arrival_ms for job in jobs if job.generated]
-        gaps = {gap / GAP_BINS_PER_MS: count for gap, count in score.gaps.items() if count}
         by_class = defaultdict(list)
         for job in jobs:
             by_class[job.service_class].append(job)
@@ -52,8 +51,8 @@ class RunSummary:
             attainment=score.attainment,
             attainment_longest=good_share(score.longest),
             attainment_by_tenth=[good_share(tenth) for tenth in tenths if tenth],
-            ttft_ms=_percentiles(waits_ms),
-            gap_ms=_percentiles(list(gaps), list(gaps.values())),
+            ttft_ms=percentiles(waits_ms),
+            gap_ms=gap_percentiles(score),
             refused=score.refused,
             preemptions=score.preemptions,
             attainment_by_class={name: good_share(own) for name, own in sorted(by_class.items())},
@@ -61,7 +60,12 @@ class RunSummary:
         )
 
 
-def _percentiles(values: list[float], counts: list[int] | None = None) -> Percentiles:
+def gap_percentiles(judge: Judge) -> Percentiles:
+    gaps = {gap / GAP_BINS_PER_MS: count for gap, count in judge.gaps.items() if count}
+    return percentiles(list(gaps), list(gaps.values()))
+
+
+def percentiles(values: list[float], counts: list[int] | None = None) -> Percentiles:
     if not values:
         return Percentiles()
     found = np.percentile(values, [50, 99], method="inverted_cdf", weights=counts)

@@ -2,20 +2,27 @@
 
 import math
 import random
-from bisect import bisect_left
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
+from scheduler.prefix_keys import common_spans
 from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.engine import SimulatedEngine
+from scheduler.simulation.host_caches import StockHostTier
 from scheduler.simulation.job import Job
-from scheduler.simulation.judging.scoring import Score
+from scheduler.simulation.judging.scoring import Judge
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.peers.routers import ROUTERS, Option
 from scheduler.simulation.peers.stock import StockEngine, StockSettings
+from scheduler.simulation.sessions import SessionWorkload
 from scheduler.simulation.workload import REPORT_DELAY_MS, Profile, Workload, fastest
 from scheduler.targets import Targets, yardstick_ms
+
+HostKind = Literal["default", "lazy", "shared"]
+# A sticky router counts a session against its replica for this long after its last turn.
+LIVE_SESSION_MS = 300_000.0
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,8 @@ class Routed:
     """Weighs load by each device's speed."""
     fastest_only: bool = False
     """Leaves the slower devices unused."""
+    host_cache: HostKind = "default"
+    """How the fleet's host caches are run: as vLLM's two kinds, or as one pool for all replicas."""
 
     def __str__(self) -> str:
         parts = [self.router, *(f"{name}: {settings}" for name, settings in self.stock.items())]
@@ -40,26 +49,38 @@ class Routed:
             parts.append("weighted by speed")
         if self.fastest_only:
             parts.append("fastest devices alone")
+        if self.host_cache != "default":
+            parts.append(f"{self.host_cache} host cache")
         return "; ".join(parts)
 
     def run(
         self,
-        workload: Workload,
+        workload: Workload | SessionWorkload,
         fleet: Sequence[Profile],
         targets: Targets,
-        score: Score,
+        score: Judge,
         seed: int,
     ) -> None:
         best = fastest(fleet)
         replicas = []
         in_use = (p for p in fleet if p == best or p.only_class or not self.fastest_only)
+        pool = StockHostTier(sum(p.host_tokens // p.block_size for p in fleet), lazy=False)
         for n, profile in enumerate(in_use):
             common = profile, workload.span_tokens, score, seed * len(fleet) + n
-            settings = self.stock.get(profile.name)
-            engine = StockEngine(*common, settings) if settings else PacedEngine(*common, targets)
+            if settings := self.stock.get(profile.name):
+                engine: SimulatedEngine = StockEngine(*common, settings, self._host(profile, pool))
+            else:
+                engine = PacedEngine(*common, targets)
             slowness = yardstick_ms(profile.step_time) / yardstick_ms(best.step_time)
             replicas.append(_Replica(n, engine, slowness if self.weighted else 1.0))
         _Routing(self, replicas, score, seed).run()
+
+    def _host(self, profile: Profile, pool: StockHostTier) -> StockHostTier | None:
+        if not profile.host_tokens:
+            return None
+        if self.host_cache == "shared":
+            return pool
+        return StockHostTier(profile.host_tokens // profile.block_size, self.host_cache == "lazy")
 
 
 class _Replica:
@@ -102,13 +123,14 @@ class _Replica:
         self._measure_load()
 
     def prompts(self) -> list[Job]:
-        return [*self.engine.prefilling, *self.engine.waiting, *[job for _, job in self._inbox]]
+        engine, sent = self.engine, [job for _, job in self._inbox]
+        return [*engine.prefilling, *engine.loading, *engine.waiting, *sent]
 
     def _measure_load(self) -> None:
         engine, option = self.engine, self.option
         option.requests, option.context_tokens = len(engine.decoding), engine.context_tokens
         option.backlog_tokens = 0
-        if engine.prefilling or engine.waiting or self._inbox:
+        if engine.prefilling or engine.loading or engine.waiting or self._inbox:
             for job in self.prompts():
                 if job.best_effort and not job.computed:
                     continue  # Any other request goes before it.
@@ -119,21 +141,22 @@ class _Replica:
                 option.backlog_tokens += tokens
 
     def cached_tokens(self, job: Job) -> int:
-        """In the cache, or about to be put there by a prompt that went before."""
+        """In either tier, or about to be put there by a prompt that went before."""
         cache, keys = self.engine.cache, job.request.prefix_keys
         if not keys:
             return job.request.cached_tokens
         spans = cache.cached_spans(keys)
+        if host := self.engine.host:
+            spans = max(
+                spans, cache.further(keys, spans, job.tokens, host.held)[1] // cache.span_tokens
+            )
         for other in self.prompts():
-            theirs = other.request.prefix_keys
-            both = min(len(keys), len(theirs))
-            if spans < both and keys[spans] == theirs[spans]:
-                spans = bisect_left(range(both), True, spans, key=lambda n: keys[n] != theirs[n])
+            spans = common_spans(keys, other.request.prefix_keys, spans)
         return min(spans * cache.span_tokens, job.tokens - 1)
 
 
 class _Routing:
-    def __init__(self, policy: Routed, replicas: list[_Replica], score: Score, seed: int) -> None:
+    def __init__(self, policy: Routed, replicas: list[_Replica], score: Judge, seed: int) -> None:
         self._choose = ROUTERS[policy.router]
         self._queue_above_tokens = policy.queue_above_tokens
         self._replicas = replicas
@@ -141,21 +164,25 @@ class _Routing:
         self._score = score
         self._random = random.Random(seed)
         self._held: dict[Job, int] = {}
+        self._homes: dict[int, Option] = {}
+        self._live: OrderedDict[int, float] = OrderedDict()
 
     def run(self) -> None:
         if self._score.endless:
             self._start_endless(self._score.endless)
-        arrivals, now_ms = deque(self._score.jobs), 0.0
-        while (arrivals or self._held) and not self._score.decided:
-            next_report_ms = now_ms + REPORT_DELAY_MS if self._held else math.inf
-            now_ms = min(arrivals[0].request.arrival_ms if arrivals else math.inf, next_report_ms)
+        score, now_ms = self._score, 0.0
+        while not score.decided:
+            next_look_ms = now_ms + (REPORT_DELAY_MS if self._held else score.lookahead_ms)
+            now_ms = max(min(score.next_arrival_ms, next_look_ms), now_ms)
+            if now_ms == math.inf:
+                break
             reported_ms = now_ms - REPORT_DELAY_MS
             for replica in self._replicas:
                 if replica.next_event_ms < reported_ms:
                     replica.run_until(reported_ms)
             self._score.expire(reported_ms)
-            if arrivals and arrivals[0].request.arrival_ms <= now_ms:
-                self._arrive(arrivals.popleft(), now_ms)
+            if score.next_arrival_ms <= now_ms:
+                self._arrive(score.arrive(now_ms), now_ms)
             while self._held and not self._all_are_busy():
                 job = min(self._held, key=self._held.__getitem__)
                 del self._held[job]
@@ -204,8 +231,19 @@ class _Routing:
                     cached = replica.cached_tokens(job)
                 option = replica.option
                 option.cached_tokens, option.new_tokens = cached, prompt - cached
+                option.is_home = self._homes.get(request.session) is option
                 options.append(option)
         # Ties go round, rather than always to the first replica.
         turn = self._random.randrange(len(options))
         choice = self._choose(options[turn:] + options[:turn], self._random)
         self._replicas[choice.replica].receive(job, now_ms)
+        if request.session:
+            self._follow(request.session, choice, now_ms)
+
+    def _follow(self, session: int, home: Option, now_ms: float) -> None:
+        if self._live.pop(session, None) is not None:
+            self._homes[session].sessions -= 1
+        self._homes[session], self._live[session] = home, now_ms
+        home.sessions += 1
+        while next(iter(self._live.values())) < now_ms - LIVE_SESSION_MS:
+            self._homes[self._live.popitem(last=False)[0]].sessions -= 1

@@ -19,6 +19,9 @@ class Option:
     context_tokens: int = 0
     cached_tokens: int = 0
     new_tokens: int = 0
+    is_home: bool = False
+    """The last turn of the request's session went here."""
+    sessions: int = 0
     slowness: float = 1.0
     """1, or with weighting the replica's prefill time over the fastest one's."""
 
@@ -58,9 +61,15 @@ def lmetric(options: Sequence[Option], rng: random.Random) -> Option:
     return min(options, key=lambda o: (o.backlog_tokens + o.new_tokens) * _busyness(o))
 
 
+def sticky(options: Sequence[Option], rng: random.Random) -> Option:
+    """Keeps each session on one replica, and starts it on the one with the fewest."""
+    return min(options, key=lambda o: (not o.is_home, o.sessions * o.slowness, _busyness(o)))
+
+
 ROUTERS: dict[str, Router] = {
     "two-choices": two_choices,
     "cache-aware": cache_aware,
     "token-load": token_load,
     "lmetric": lmetric,
+    "sticky": sticky,
 }

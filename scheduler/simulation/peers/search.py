@@ -13,7 +13,7 @@ from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.workload import fastest
 
 # The likeliest winner comes first: the higher the record, the sooner each other peer fails.
-ALL_ROUTERS = tuple(reversed(ROUTERS))
+ALL_ROUTERS = tuple(name for name in reversed(ROUTERS) if name != "sticky")
 
 
 def likely_peers(scenario: Scenario, routers: Iterable[str] = ALL_ROUTERS) -> list[Routed]:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import count, islice
 
 from scheduler.simulation.engine import SimulatedEngine
+from scheduler.simulation.host_caches import HostTier
 from scheduler.simulation.job import Job
-from scheduler.simulation.judging.scoring import Score
+from scheduler.simulation.judging.scoring import Judge
 from scheduler.simulation.workload import Profile
 
 # vLLM's default `cache_aware_admission_threshold`.
@@ -36,9 +37,17 @@ class StockSettings:
 
 class StockEngine(SimulatedEngine):
     def __init__(
-        self, profile: Profile, span_tokens: int, score: Score, seed: int, settings: StockSettings
+        self,
+        profile: Profile,
+        span_tokens: int,
+        score: Judge,
+        seed: int,
+        settings: StockSettings,
+        host: HostTier | None = None,
     ) -> None:
         super().__init__(profile, span_tokens, score, seed)
+        if host is not None:
+            self.host, self.cache.on_evict = host, host.evicting
         self._settings = settings
         self._running: dict[Job, None] = {}
         self._numbers: dict[Job, int] = {}
@@ -69,6 +78,8 @@ class StockEngine(SimulatedEngine):
         super()._finish(job)
 
     def _schedule(self, now_ms: float) -> None:
+        if self.host:
+            self._running |= dict.fromkeys(self.prefilling)  # Any whose load has just ended.
         if not self.waiting and not self.prefilling:
             blocks = self._decode_blocks
             if blocks <= self.cache.free_blocks:
@@ -144,9 +155,12 @@ class StockEngine(SimulatedEngine):
         while self.waiting and budget > 0 and len(self._running) < self.profile.max_sequences:
             job = self.waiting[0]
             runs, _ = cache.find(job.request.prefix_keys, job.tokens, job.holding)
-            if cache.blocks(job.tokens) - cache.blocks_in_use(runs) > cache.free_blocks:
+            claimed = sum([self._blocks_to_compute(j, j.tokens - j.computed) for j in self.loading])
+            if cache.blocks(job.tokens) - cache.blocks_in_use(runs) > cache.free_blocks - claimed:
                 return
-            self._start(job)
+            if not self._start(job):
+                self._compute(job, 0)
+                continue
             self._running[job] = None
             tokens = min(job.tokens - job.computed, longest, budget)
             self._compute(job, tokens)

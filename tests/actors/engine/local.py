@@ -107,10 +107,19 @@ def local_server(
     chunk_size=None,
     steady_decode=True,
     token_major_mrope=None,
+    host_cache_bytes=None,
     **limits,
 ):
     settings = EngineSettings(
-        model, list(flags), Targets(), 0, 1, chunk_size, steady_decode, token_major_mrope
+        model,
+        list(flags),
+        Targets(),
+        0,
+        1,
+        chunk_size,
+        steady_decode,
+        token_major_mrope,
+        host_cache_bytes,
     )
     keys = [ApiKey(key=name, tenant=name, cache_scope=scope) for name, scope in TENANTS.items()]
 

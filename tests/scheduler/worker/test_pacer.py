@@ -172,10 +172,10 @@ def test_reports_carry_changes_to_the_cache_until_a_snapshot_is_asked_for():
         report = reporter.report(NOBODY, [], 1000, 0)
         return report.prefixes.whole, sorted(report.prefixes.added), sorted(report.prefixes.evicted)
 
-    reporter.cached([1, 2])
+    reporter.keys.computed([1, 2])
     assert keys() == (True, [1, 2], [])
-    reporter.cached([2, 3, 4])
-    reporter.evicted([1, 4, 9])
+    reporter.keys.computed([2, 3, 4])
+    reporter.keys.evicted([1, 4, 9])
     assert keys() == (False, [3], [1])
     pacer.accept(replace(grant(), wants_snapshot=True), 0)
     assert [keys(), keys()] == [(True, [2, 3], []), (False, [], [])]

@@ -200,7 +200,7 @@ def test_the_prefix_index_claims_no_more_than_vllm_would_hit_and_most_of_that(de
     def claim(text):
         ticket = ticket_for(engine, text)
         fleet = admission._fleet
-        return fleet.cached_tokens(ticket, fleet.prefixes.matches(ticket.prefix_keys))
+        return fleet.caches.most_cached(ticket)
 
     texts, claimed, hit, evicted = [[]], 0, 0, 0
     for number in range(30):

@@ -1,0 +1,1 @@
+"""A replica's host cache: vLLM's offloading, run as `scheduler.worker.host_cache` decides."""
