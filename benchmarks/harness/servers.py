@@ -193,7 +193,11 @@ def paceline(
 
 @contextlib.contextmanager
 def vllm_serve(
-    count: int, *flags: str, model: str = DEFAULT_MODEL, gpus_each: int = 0, program: Sequence[str] = (str(BIN / "vllm"),)
+    count: int,
+    *flags: str,
+    model: str = DEFAULT_MODEL,
+    gpus_each: int = 0,
+    program: Sequence[str] = (str(BIN / "vllm"),),
 ) -> Iterator[list[Server]]:
     """Stock replicas, which share the machine out as Paceline's would."""
     with contextlib.ExitStack() as stack:

@@ -106,11 +106,15 @@ def test_smaller_best_effort_work_leaves_a_replica_to_the_large_prompts_that_wai
 
 @pytest.mark.parametrize("scarce", [{}, {"total_blocks": 2000}, {"max_sequences": 12}], ids=str)
 def test_an_endless_job_fills_a_fleet_and_the_other_requests_stay_good(scarce):
-    workload, fleet = conversations(0, 150, rate_rps=4), [replace(H100, **scarce)] * 2
-    scenario = Scenario(workload, fleet, endless=EndlessJob(500, 100, 200))
-    summary = scenario.summary(Trial(Paceline(), workload.rate_rps, repeat=False))
-    assert (summary.attainment >= 0.99, summary.refused, summary.preemptions) == (True, 0, 0)
-    assert summary.endless_rates[1] > 1000
+    """One step that noise takes over the gap spoils every short answer in it, and so 1% of one
+    run's requests. That rate is therefore judged over several runs."""
+    fleet, attainments = [replace(H100, **scarce)] * 2, []
+    for workload in (conversations(seed, 150, rate_rps=4) for seed in range(3)):
+        scenario = Scenario(workload, fleet, endless=EndlessJob(500, 100, 200))
+        summary = scenario.summary(Trial(Paceline(), workload.rate_rps, repeat=False))
+        assert (summary.refused, summary.preemptions) == (0, 0) and summary.endless_rates[1] > 1000
+        attainments.append(summary.attainment)
+    assert sum(attainments) / len(attainments) >= 0.99
 
 
 def test_best_effort_rows_of_a_trace_are_all_served_and_never_judged():

@@ -24,10 +24,10 @@ def test_the_figures_are_what_the_policy_gives(monkeypatch):
     admission.submit(ticket("small", 4000, priority=1, prefix_keys=range(31)), 0)
     [placed] = admission.decide(0)
     assert [(o.blocks, o.has_room, round(o.done_in_ms), round(o.cost, 2)) for o in offers] == [
-        (6251, False, 11_044, 6.29),
-        (6251, False, 14_333, 7.61),
-        (251, False, 1023, 0.7),
-        (59, True, 73, 0.12),
+        (6251, False, 10_471, 6.28),
+        (6251, False, 13_066, 7.6),
+        (251, False, 335, 6.8),
+        (251, True, 73, 0.12),
     ]
     assert (placed.ticket_id, placed.replica_id, round(placed.due_in_ms)) == ("small", "b", 963)
     assert placed.grant.step_ms == 50

@@ -5,6 +5,9 @@ that step is built, and spends the step's budget for loads. So this relies on pr
 `OffloadingConnectorScheduler`, and `test_offloading.py` fails when they change.
 """
 
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.store_triggers import (
+    OnComputeStoreHandler,
+)
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_offload.base import StoreTrigger
@@ -39,11 +42,12 @@ class Offloader:
     def has_blocks_to_store(self, request: Request) -> bool:
         """Whether the tier has yet to accept some of a decoding request's full blocks."""
         tier = self._tier
-        if not tier.access_mode.can_write:
+        copier = tier._store_handlers[StoreTrigger.ON_COMPUTE]
+        if not tier.access_mode.can_write or not isinstance(copier, OnComputeStoreHandler):
             return False
         state = tier._req_status[request.request_id]
         tokens = state.num_offloadable_tokens(request.num_tokens)
-        stored = tier._store_handlers[StoreTrigger.ON_COMPUTE]._next_idxs(state)
+        stored = copier._next_idxs(state)
         groups = zip(tier.config.kv_group_configs, state.group_states, stored, strict=True)
         return any(
             done < state.storable_chunks(kind, group, tokens) for kind, group, done in groups

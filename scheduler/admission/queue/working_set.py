@@ -7,7 +7,6 @@ and when the seats overflow, the longest seated leaves after one more turn.
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -80,7 +79,7 @@ class WorkingSet:
         self._fleet = fleet
         self._seats: dict[Session, _Seat] = {}
         self._outside: dict[Session, _Outside] = {}
-        self._claims: Counter[str] = Counter()
+        self._claims: dict[str, float] = {}
         """Each tenant's seated tokens, divided by its weight."""
         self._strain = _Strain(fleet.tuning)
         self._moved_ms = 0.0
@@ -179,14 +178,14 @@ class WorkingSet:
             ticket, tokens, before.since_ms if before else now_ms, until_ms
         )
         self.tokens += tokens
-        self._claims[ticket.tenant] += tokens / ticket.weight
+        self._claims[ticket.tenant] = self._claims.get(ticket.tenant, 0.0) + tokens / ticket.weight
 
     def _unseat(self, session: Session) -> _Seat | None:
         if seat := self._seats.pop(session, None):
             self.tokens -= seat.tokens
-            self._claims[seat.ticket.tenant] -= seat.tokens / seat.ticket.weight
-            if self._claims[seat.ticket.tenant] < 1e-4:
-                del self._claims[seat.ticket.tenant]
+            tenant = seat.ticket.tenant
+            if (claim := self._claims.pop(tenant, 0.0) - seat.tokens / seat.ticket.weight) > 1e-4:
+                self._claims[tenant] = claim
         return seat
 
     def _has_room(self, session: Session, most_tokens: float) -> bool:
@@ -221,10 +220,10 @@ class WorkingSet:
 
     def _outranks_a_seat(self, ticket: Ticket, session: Session) -> bool:
         """It is more urgent than a seated session, or its tenant has less than its share."""
-        claim = self._claims[ticket.tenant] + 2 * session.own_tokens / ticket.weight
+        claim = self._claims.get(ticket.tenant, 0.0) + 2 * session.own_tokens / ticket.weight
         own = ticket.priority, claim
         return not self._seats or any(own < self._turn_to_leave(s)[:2] for s in self._seats)
 
     def _turn_to_leave(self, session: Session) -> tuple[int, float, float]:
         seat = self._seats[session]
-        return seat.ticket.priority, self._claims[seat.ticket.tenant], -seat.since_ms
+        return seat.ticket.priority, self._claims.get(seat.ticket.tenant, 0.0), -seat.since_ms

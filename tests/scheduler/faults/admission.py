@@ -59,7 +59,7 @@ class SimulatedAdmission:
             self._announce()
 
     def submit(self, ticket: Ticket) -> None:
-        if refusal := self.core.submit(ticket, self._network.events.now_ms):
+        if isinstance(refusal := self.core.submit(ticket, self._network.events.now_ms), Refusal):
             self._send(refusal)
         self._decide()
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from scheduler.admission.core import Admission, ReplicaView
 from scheduler.admission.fleet.lag import Lag
 from scheduler.admission.queue.bounds import QueueLimits
-from scheduler.messages import Placement, Reason, Refusal, Report, Ticket, Usage
+from scheduler.messages import Deferral, Placement, Reason, Refusal, Report, Ticket, Usage
 from scheduler.reservation import blocks_for, reserved_tokens
 from scheduler.targets import Targets
 from scheduler.tuning import TUNING
@@ -20,6 +20,7 @@ LONGEST_IDLE_MS = 1500.0
 SHORT_QUEUE, STARVED_MS = 64, 45_000.0
 # The most tokens, for its weight, that a tenant gets beyond another that is waiting all the while.
 LONGEST_LEAD = 60_000
+LONGEST_SEAT_WAIT_MS = 600_000.0
 
 
 class _Waiting(NamedTuple):
@@ -37,6 +38,8 @@ class CheckedAdmission(Admission):
         self._span_tokens = span_tokens
         self._own_wait_ms = limits.wait_ms
         self._tickets: dict[str, _Waiting] = {}
+        self._deferred: dict[str, _Waiting] = {}
+        """Those that wait for a seat. The queue's promises hold from when they have one."""
         self._unreachable: dict[str, Collection[str]] = {}
         self._room_since_ms: dict[str, float] = {}
         self._next_patrol_ms = self._changed_ms = -math.inf
@@ -56,10 +59,12 @@ class CheckedAdmission(Admission):
         for usage in usages:
             self._count_service(usage.tenant, usage.tokens / usage.weight, rivals=())
 
-    def submit(self, ticket: Ticket, now_ms: float) -> Refusal | None:
+    def submit(self, ticket: Ticket, now_ms: float) -> Refusal | Deferral | None:
         before = self.queued_requests + self.queued_best_effort
         if (refusal := super().submit(ticket, now_ms)) is None:
             self._tickets[ticket.id] = _Waiting(ticket, now_ms - ticket.waited_ms)
+        elif isinstance(refusal, Deferral):
+            self._deferred[ticket.id] = _Waiting(ticket, now_ms - ticket.waited_ms)
         else:
             after = self.queued_requests + self.queued_best_effort
             require(after == before, "nobody is pushed out for nothing")
@@ -68,6 +73,7 @@ class CheckedAdmission(Admission):
 
     def cancel(self, ticket_id: str) -> None:
         self._tickets.pop(ticket_id, None)
+        self._deferred.pop(ticket_id, None)
         for _, placed in self._unreported.values():
             placed.pop(ticket_id, None)
         super().cancel(ticket_id)
@@ -78,11 +84,18 @@ class CheckedAdmission(Admission):
 
     def drop_gateway(self, gateway: str) -> None:
         self._tickets = {id: w for id, w in self._tickets.items() if w.ticket.gateway != gateway}
+        self._deferred = {id: w for id, w in self._deferred.items() if w.ticket.gateway != gateway}
         self._unreachable.pop(gateway, None)
         super().drop_gateway(gateway)
 
     def decide(self, now_ms: float) -> list[Placement | Refusal]:
         decisions = super().decide(now_ms)
+        for id, (ticket, arrived_ms) in list(self._deferred.items()):
+            require(
+                now_ms - arrived_ms < LONGEST_SEAT_WAIT_MS, "nobody waits ten minutes for a seat"
+            )
+            if id not in self._waiting.working_set.line:
+                self._tickets[id] = self._deferred.pop(id)._replace(arrived_ms=now_ms)
         placed = []
         for decision in decisions:
             waiting = self._tickets.pop(decision.ticket_id)

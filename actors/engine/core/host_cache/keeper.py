@@ -1,8 +1,8 @@
 """Shows `HostCache` an engine's requests, and makes the copies that it asks for.
 
-vLLM copies each prompt to the host as it is computed. With full attention alone, such a copy may be
-dropped while the device has the blocks, and is made again before the device reuses them. A hybrid
-cache keeps both copies, because vLLM resumes it from only one tier at a time.
+With full attention alone, a context is copied only just before the device reuses its blocks. A
+hybrid cache keeps vLLM's own way, which copies each prompt as it is computed: its states are gone
+from the device too soon, and vLLM resumes it from only one tier at a time.
 
 This relies on private names of `OffloadingConnectorScheduler`, and `test_host_cache.py` fails when
 they change.
@@ -50,7 +50,7 @@ class _Text(NamedTuple):
 class HostKeeper(StoreTriggerHandler):
     """Holds the prefix keys that each chunk in the host cache stands for, and the copies under way.
 
-    vLLM calls it as each step is built, like its own makers of copies.
+    Unless the cache is hybrid, it takes the place of vLLM's own maker of copies.
     """
 
     trigger = StoreTrigger.ON_COMPUTE
@@ -62,16 +62,16 @@ class HostKeeper(StoreTriggerHandler):
         self._scheduler = scheduler
         self._tier = tier = scheduler.connector.connector_scheduler
         super().__init__(tier.config, tier._events_tracker)
-        tier._store_handlers[type(self)] = self
         self._chunks = tier.manager._policy
         self._chunks.keeper = self
         self._pool = scheduler.kv_cache_manager.block_pool
         self._groups = {group.group_idx: group for group in tier.config.kv_group_configs}
         self._whole = [g for g in self._groups.values() if not g.sliding_window_size_in_chunks]
         self._lazy = len(scheduler.kv_cache_config.kv_cache_groups) == len(self._whole) == 1
+        if self._lazy:
+            tier._store_handlers[self.trigger] = self
         # One window or state is enough to tell admission where a hybrid cache can resume.
-        self._telling = next((g for g in self._groups.values() if g not in self._whole), None)
-        self._telling = self._telling or self._whole[0]
+        self._telling = min(self._groups.values(), key=lambda group: group in self._whole)
         self._block_size: int = scheduler.block_size
         self._policy: HostCache[OffloadKey] = HostCache(
             self._pool.num_gpu_blocks * self._block_size, self._lazy
