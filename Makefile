@@ -23,7 +23,7 @@ serve: setup
 test: setup tools
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-# The chart under KubeRay's own operator, which must be on PATH. See docs/development.md.
+# The chart under KubeRay's own operator, which must be on PATH. See tests/README.md.
 test-kuberay: setup tools .tools/node/bin/kube-proxy
 	$(BIN)/pytest --exitfirst tests/kuberay
 

@@ -1,6 +1,6 @@
 """`python -m benchmarks.serve_llm`: Ray Serve LLM as the peer in the CPU head-to-head.
 
-It needs an environment of its own, which docs/benchmarks.md describes.
+It needs an environment of its own, which benchmarks/README.md describes.
 """
 
 import contextlib

@@ -9,7 +9,7 @@ from tests import qwen
 
 CHUNK_TOKENS = 23
 FLAGS = [
-    *("--dtype", "float32", "--served-model-name", "qwen", "--enable-prompt-tokens-details"),
+    *("--dtype", "float32", "--served-model-name", "qwen"),
     # Room for two of the preemption test's requests to start, and not for both to finish.
     *("--max-model-len", "400", "--num-gpu-blocks-override", "32"),
     *("--allowed-media-domains", "127.0.0.1"),

@@ -17,6 +17,7 @@ from cluster.config_file import read_config
         ({"limits": {"n": 0}}, "limits.n: Input should be greater than 0"),
         ({"gap_ms": float("nan")}, "gap_ms"),
         ({"version": 2}, "version"),
+        ({"host_cache": 200}, "a size with its unit"),
         ({"groups": {"H 100": {}}}, "groups.H 100"),
         ({"groups": {"a": {}, "b": {}}}, "a needs `replicas`"),
         ({"groups": {"a": {"autoscaling": {"min_replicas": 3, "max_replicas": 2}}}}, "above"),

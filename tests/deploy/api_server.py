@@ -67,7 +67,7 @@ def api_server(folder, address, port, etcd_url, token):
 def started(folder, *flags, address="127.0.0.1"):
     crds = sorted(Path(os.environ.get("PACELINE_CRDS", "/nowhere")).glob("*.yaml*"))
     if not crds:
-        lacking("$PACELINE_CRDS is not a folder of CRDs. See docs/development.md.")
+        lacking("$PACELINE_CRDS is not a folder of CRDs. See tests/README.md.")
     port, token = free_port(), secrets.token_hex()
     url, etcd_url = f"https://{address}:{port}", f"http://127.0.0.1:{free_port()}"
     certificate = folder / "apiserver.crt"

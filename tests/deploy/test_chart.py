@@ -90,15 +90,33 @@ def test_each_model_gets_its_own_groups_counts_and_pods():
 @pytest.mark.parametrize(
     ("given", "requests", "limits"),
     [
-        ({}, {"cpu": 16, "memory": "96Gi"}, {"memory": "96Gi"}),
+        ({}, {"cpu": 16, "memory": "192Gi"}, {"memory": "192Gi"}),
         ({"limits": {"memory": "32Gi"}}, {"cpu": 16, "memory": "24Gi"}, {"memory": "32Gi"}),
-        ({"requests": {"cpu": 6}}, {"cpu": 6, "memory": "96Gi"}, {"memory": "96Gi"}),
+        ({"requests": {"cpu": 6}}, {"cpu": 6, "memory": "192Gi"}, {"memory": "192Gi"}),
     ],
 )
 def test_a_workers_cores_and_memory_follow_its_gpus_unless_they_are_given(given, requests, limits):
     release = render(vllm_args=["-tp", 4], worker={"resources": given})
     resources = release.container("worker-default")["resources"]
     assert resources == {"requests": requests, "limits": limits | {"nvidia.com/gpu": 4}}
+
+
+@pytest.mark.parametrize(
+    ("size", "memory", "size_bytes"),
+    [
+        ("off", "24Gi", 0),
+        (False, "24Gi", 0),
+        ("200Gi", "224Gi", 200 << 30),
+        ("0.1TB", "118Gi", 1e11),
+    ],
+)
+def test_a_pod_has_memory_and_shared_memory_for_its_host_cache(size, memory, size_bytes):
+    release = render(host_cache=size)
+    container = release.container("worker-default")
+    assert container["resources"]["limits"]["memory"] == memory
+    assert "/dev/shm" in [mount["mountPath"] for mount in container["volumeMounts"]]
+    settings = built(release.application)["Worker"].init_args[0]
+    assert settings.engine.host_cache_bytes == size_bytes
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,12 @@ BUSY_REPLICA = {
     "gap_ms": 1250,
     "missing_gap": False,
     "warnings": [],
+    "host_cache_bytes": 0,
+    "host_cache_tokens": 0,
+    "prompt_tokens": {"on_device": 0, "loaded": 0, "computed": 0},
 }
+QUEUE = {"queued": 3, "queued_tokens": 9000, "queued_best_effort": 0}
+QUEUE |= {"turns": 0, "working_set_sessions": 0}
 
 
 def printed(renderable):
@@ -30,8 +35,7 @@ def printed(renderable):
 
 
 def view(replicas, **more):
-    queue = {"queued": 3, "queued_tokens": 9000, "queued_best_effort": 0}
-    cluster = {"admission": queue, "gateways": [{}], "models": {"chat": queue}}
+    cluster = {"admission": QUEUE, "gateways": [{}], "models": {"chat": QUEUE}}
     cluster |= {"replicas": replicas, "starting": {}, "refused_keys": []}
     return printed(render(cluster | more))
 
@@ -65,6 +69,18 @@ def test_in_80_columns_only_the_devices_name_is_cut():
     row = view([BUSY_REPLICA])[-1]
     assert row.startswith("x8k2m4pq draining A100-SXM4")
     assert " ".join(row.split()).endswith("42.0 GB 4,096 1,536 1,024 1,234,567 75% 1250 ms")
+
+
+def test_sessions_add_the_hits_by_tier_and_the_working_set():
+    found = {"on_device": 60, "loaded": 30, "computed": 10}
+    replica = {"host_cache_bytes": 1e11, "host_cache_tokens": 750_000, "prompt_tokens": found}
+    seats = {"working_set_sessions": 9, "working_set_tokens": 3, "working_set_limit_tokens": 4}
+    turns = {"waiting_sessions": 2, "turns": 1200, "moved_turns": 7}
+    assert view([BUSY_REPLICA | replica] * 2, admission=QUEUE | seats | turns)[-3:] == [
+        "Host caches: 200.0 GB (1,500,000 tokens)",
+        "Prompt tokens cached: 60% on devices, 30% in host caches",
+        "Working set: 9 sessions (75% full), 2 waiting   Turns moved: 7 of 1,200",
+    ]
 
 
 def test_a_refused_key_is_shown():

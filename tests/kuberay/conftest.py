@@ -44,9 +44,9 @@ def operator(kubelet):
 @pytest.fixture(scope="session")
 def kubelet(tmp_path_factory):
     if not shutil.which("kuberay-operator"):
-        pytest.exit("kuberay-operator is not on PATH. See docs/development.md.", 1)
+        pytest.exit("kuberay-operator is not on PATH. See tests/README.md.", 1)
     if not any(Path(os.environ.get("PACELINE_CRDS", "/nowhere")).glob("*rayclusters*")):
-        pytest.exit("$PACELINE_CRDS lacks KubeRay's CRDs. See docs/development.md.", 1)
+        pytest.exit("$PACELINE_CRDS lacks KubeRay's CRDs. See tests/README.md.", 1)
     program("nft")
     folder = tmp_path_factory.mktemp("kuberay")
     print(f"The logs are in {folder}")

@@ -8,7 +8,7 @@ from benchmarks.harness.servers import ROOT
 
 PAGES = sorted(
     page
-    for pattern in ("*.md", "docs/**/*.md", "benchmarks/*.md", "actors/**/*.md")
+    for pattern in ("*.md", "docs/**/*.md", "benchmarks/*.md", "tests/*.md", "actors/**/*.md")
     for page in ROOT.glob(pattern)
 )
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

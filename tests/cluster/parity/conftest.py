@@ -30,6 +30,7 @@ def both(tmp_path_factory):
     )
     flags = [
         *modelled_flags(),
+        "--enable-prompt-tokens-details",  # It is on by default only in Paceline.
         *("--config", config, "--api-key", KEY, "--served-model-name", NAME, "alias"),
         *("--root-path", "/llm", "--allowed-origins", f'["{ORIGIN}"]'),
         *("--ssl-keyfile", key, "--ssl-certfile", certificate, "--sse-keep-alive-interval", "1"),

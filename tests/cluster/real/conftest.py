@@ -15,7 +15,7 @@ def server():
     program, *words = shlex.split(Page("serve").start.command)
     flags = ["--dtype", "float32"]
     flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
-    flags += ["--enable-prompt-tokens-details", "--disable-log-stats"]
+    flags += ["--disable-log-stats"]
     port = free_port()
     with spawn([BIN / program, *words, "--port", str(port), *flags], port) as started:
         yield started.await_ready("Ctrl-C")

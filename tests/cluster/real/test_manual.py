@@ -15,3 +15,7 @@ def test_serve_a_model(server, tmp_path):
 
 def test_run_a_batch_overnight(server, tmp_path):
     Page("batch").follow(tmp_path, url=server.url, needs=["jq"])
+
+
+def test_connect_a_coding_agent(server, tmp_path):
+    Page("agent").follow(tmp_path, url=server.url, needs=["curl", "jq"])

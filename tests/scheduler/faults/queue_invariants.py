@@ -90,7 +90,7 @@ class CheckedAdmission(Admission):
 
     def decide(self, now_ms: float) -> list[Placement | Refusal]:
         decisions = super().decide(now_ms)
-        for id, (ticket, arrived_ms) in list(self._deferred.items()):
+        for id, (_, arrived_ms) in list(self._deferred.items()):
             require(
                 now_ms - arrived_ms < LONGEST_SEAT_WAIT_MS, "nobody waits ten minutes for a seat"
             )

@@ -64,8 +64,11 @@ def describe(machine, model, deployment):
     # Ray shows a worker only the GPUs that it reserved.
     reserved = range(4, 4 + gpus_per_replica(flags))
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, reserved))
-    worker = startup.configure(arguments.parse(model, flags), chunk_size_for(machine.memory_bytes))
+    asked = arguments.parse(model, flags), chunk_size_for(machine.memory_bytes)
+    worker = startup.configure(*asked)
     configs = {"worker": flatten(worker), "stock": flatten(stock_config(model, flags))}
+    if worker.kv_transfer_config is None and worker.cache_config.enable_prefix_caching:
+        configs["with_host_cache"] = flatten(startup.configure(*asked, host_cache_bytes=10**11))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return configs | {"gateway": flatten(gateway_config(arguments.parse(model, flags)))}
 

@@ -80,6 +80,19 @@ def test_every_difference_from_vllm_serve_is_a_listed_one(configs, process, list
     assert [pattern for pattern in listed if not fnmatch.filter(seen, pattern)] == []
 
 
+def test_a_host_cache_turns_nothing_else_off(configs):
+    """vLLM gives up hybrid caches, async scheduling or whole-step graphs for some connectors."""
+    found = {
+        key
+        for config in configs.values()
+        if "with_host_cache" in config
+        for key in differences(config["with_host_cache"], config["worker"])
+    }
+    patterns = [*EVERYWHERE, "kv_transfer_config*"]
+    assert "kv_transfer_config.kv_connector" in found
+    assert {key for key in found if not any(fnmatch.fnmatch(key, p) for p in patterns)} == set()
+
+
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-vl", "qwen3-omni", "gemma4"])
 def test_a_gateway_with_no_gpu_prepares_requests_as_one_with_a_gpu(folder, configs, name):
     here = flatten(gateway_config(arguments.parse(str(folder / name), DEPLOYMENTS[name].flags)))
