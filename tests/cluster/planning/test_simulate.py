@@ -176,7 +176,8 @@ def test_bad_input_gets_one_message_that_names_it(run, flags, cause):
 def test_an_exported_profile_joins_a_fleet(run, tmp_path):
     path = tmp_path / "mine.json"
     path.write_text(json.dumps(export_profile(REPLICA)))
-    mine = dataclasses.replace(H100, name=str(path))
+    # A replica with no host cache does not say what a token takes in one.
+    mine = dataclasses.replace(H100, name=str(path), token_bytes=None)
     assert load_profile(str(path)) == mine
     found = json.loads(run(f"--fleet=2x{path}, A100-40", "--policy=paceline", "--json").stdout)
     assert found["fleet"] == f"2x{path},1xa100-40"
@@ -214,4 +215,4 @@ def test_a_profile_keeps_its_curve_and_one_of_version_1_still_loads(tmp_path):
         ' {"base_ms": 6.9, "prefill_token_ms": 0.02, "decode_ms": 0.025, "context_token_ms": 5e-05,'
         ' "pair_ms": 1.2e-06, "encoder_token_ms": 0.0}}'
     )
-    assert load_profile(str(path)) == dataclasses.replace(H100, name=str(path))
+    assert load_profile(str(path)) == dataclasses.replace(H100, name=str(path), token_bytes=None)
