@@ -168,9 +168,16 @@ class Tuning:
     latest_pause_weight: float = 0.3
     """A session is expected back after a running geometric mean of its pauses, which starts at the
     first figure and gives its latest pause this weight."""
-    working_set_share: float = 0.75
-    """The seated sessions may fill this share of the fleet's caches. The rest is for contexts that
-    have just lost their seats, and for replicas that have more than their part."""
+    later_turns: float = 20.0
+    use_half_life_ms: float = 60_000.0
+    """A session stays where it is placed, so a replica is also charged the risk that this many of
+    its later turns find no room: in its blocks, by their use over the last minutes, or in its
+    caches. With more, sessions move for little gain."""
+    working_set_share: float = 0.85
+    crowded_set_share: float = 0.75
+    """The seated sessions may fill the first share of the fleet's caches, less what waits for a
+    seat, and at least the second. The rest is for contexts that have just lost their seats, and for
+    replicas that have more than their part."""
     idle_seat_refills: float = 3.0
     """An idle session keeps its seat for as long as its replica takes to fill its part of the seats
     this many times. Sooner would give most of them away in their pauses, to be computed again."""

@@ -46,7 +46,11 @@ class Replica:
         self._best_effort_forecast: ReplicaForecast | None = None
         self._classes: Counter[str] = Counter()
         """The requests here in each class. It is kept only if the operator has defined classes."""
-        self._placed_work_ms, self.placed_ms = 0.0, now_ms
+        self._placed_work_ms, self.placed_ms, self.reported_ms = 0.0, now_ms, now_ms
+        self.usual_use = 0.0
+        """The share of its blocks that has been in use over the last minutes."""
+        self.seated_tokens = 0
+        """The contexts of the working set that it has."""
 
     @property
     def kv_tokens(self) -> int:
@@ -106,6 +110,9 @@ class Replica:
         return bool(self.report.best_effort or self.best_effort_charges)
 
     def update(self, report: Report, targets: Targets, jitter_ms: float, now_ms: float) -> None:
+        use = 1 - report.free_blocks / report.shape.total_blocks
+        kept = 0.5 ** (max(now_ms - self.reported_ms, 0) / self.tuning.use_half_life_ms)
+        self.usual_use = kept * self.usual_use + (1 - kept) * use
         self.report, self.reported_ms = report, now_ms
         self._targets, self._jitter_ms = targets, jitter_ms
         # Only a report expires a charge: a silent replica must not come to look idle.

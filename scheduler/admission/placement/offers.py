@@ -1,7 +1,7 @@
 """What it would cost to run a waiter on one replica, and whether it could start there now.
 
-A cost has two terms: the deadlines that are expected to be missed, the waiter's own among them, and
-a price on the milliseconds of device time that it takes, loads from a host cache included.
+A cost has two terms: the deadlines that are expected to be missed, the waiter's own and its
+session's among them, and a price on the milliseconds of device time that it takes, loads included.
 """
 
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Offer(NamedTuple):
     """Offers sort from best to worst. One that its waiter cannot take up yet becomes a hold."""
 
     loses_a_deadline: bool
-    """It is late, or the work that it does over again is worth a whole deadline."""
+    """It is late, or the work that it does over again is worth all of its deadlines."""
     cost: float
     tie_break: int
     late: bool
@@ -87,6 +87,10 @@ def offer(ask: Ask, replica: Replica, reuse: Reuse, holds: Sequence[Offer]) -> O
         backlog_ms = 0.0 if outranks else forecast.late_start_ms(waiter.due_ms, takes_ms, now_ms)
     else:
         misses += (done_in_ms / left_ms) ** tuning.risk_power + harm
+    later_turns = tuning.later_turns * waiter.is_a_turn
+    if later_turns:
+        uses = replica.usual_use, replica.seated_tokens / (replica.cache_tokens or 1)
+        misses += later_turns * sum([min(use, 1) ** tuning.risk_power for use in uses])
     if ticket.adapter and replica.load_ms_for(ticket.adapter):
         misses += tuning.stall_risk * (1 + forecast.requests)
 
@@ -101,7 +105,7 @@ def offer(ask: Ask, replica: Replica, reuse: Reuse, holds: Sequence[Offer]) -> O
     )
     return Offer(
         late=late,
-        loses_a_deadline=late or ms_price * redone_ms > 1,
+        loses_a_deadline=late or ms_price * redone_ms > 1 + later_turns,
         cost=misses + ms_price * device_ms,
         tie_break=replica.bit,
         waiter=waiter,

@@ -51,6 +51,10 @@ class Waiter:
     """Since when it has had no replica to go to at all."""
 
     @property
+    def is_a_turn(self) -> bool:
+        return self.session is not None and self.session.established
+
+    @property
     def insists(self) -> bool:
         """It goes as soon as there is room, and leaves it to the worker to find the time."""
         return (self.ticket.resumed or self.moved_up) and not self.ticket.best_effort

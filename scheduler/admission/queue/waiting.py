@@ -127,8 +127,7 @@ class Waiting:
             waiter.due_ms, waiter.late = waiter.arrived_ms, True
         elif waiter.due_ms == math.inf:
             targets = fleet.targets.of(ticket.service_class)
-            is_a_turn = waiter.session is not None and waiter.session.established
-            cached = fleet.caches.most_cached(ticket) if is_a_turn else 0
+            cached = fleet.caches.most_cached(ticket) if waiter.is_a_turn else 0
             allowed_ms = targets.first_token_ms(pool.fastest, ticket.prompt_tokens, cached)
             planned_ms = fleet.lag.planned_ms(allowed_ms, targets.gap_for(pool.fastest))
             waiter.due_ms = waiter.arrived_ms + planned_ms

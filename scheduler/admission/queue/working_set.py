@@ -7,6 +7,7 @@ and when the seats overflow, the longest seated leaves after one more turn.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -90,7 +91,9 @@ class WorkingSet:
     @property
     def most_tokens(self) -> float:
         caches = sum([replica.cache_tokens for replica in self._fleet.serving()])
-        return self._fleet.tuning.working_set_share * caches
+        tuning = self._fleet.tuning
+        roomy_tokens = tuning.working_set_share * caches - self.line_tokens
+        return max(roomy_tokens, tuning.crowded_set_share * caches)
 
     def pause_ms(self, session: Session) -> float:
         """How long after the turn that is being placed its next is likely to start."""
@@ -149,6 +152,12 @@ class WorkingSet:
             self.keep_place(turn.session, now_ms)
         forgotten_ms = now_ms - tuning.seat_wait_ms
         self._outside = {s: o for s, o in self._outside.items() if o.seen_ms > forgotten_ms}
+
+        seated = Counter[str]()
+        for session, seat in self._seats.items():
+            seated[session.replica_id] += seat.tokens
+        for replica in self._fleet:
+            replica.seated_tokens = seated[replica.id]
 
         self._strain.fade(now_ms)
         # Each replica computes one newcomer at a time, so that the strain shows before the next.
