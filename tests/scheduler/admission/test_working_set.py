@@ -149,4 +149,5 @@ def test_the_autoscaler_counts_the_seated_and_the_waiting():
     for name in "defg":
         fleet.send(name)
     wanted = fleet.admission.replicas_wanted(fleet.now_ms)["a"]
-    assert wanted == pytest.approx(7 / 3.5 / TUNING.target_use, rel=0.02)
+    seats = 3.5 * TUNING.crowded_set_share / TUNING.working_set_share
+    assert wanted == pytest.approx(7 / seats / TUNING.target_use, rel=0.02)

@@ -88,7 +88,9 @@ def test_a_host_cache_turns_nothing_else_off(configs):
         if "with_host_cache" in config
         for key in differences(config["with_host_cache"], config["worker"])
     }
-    patterns = [*EVERYWHERE, "kv_transfer_config*"]
+    # vLLM would let a connector's API server take embeddings. A gateway has no connector.
+    embeddings = "*.enable_mm_embeds", "*.allow_missing_mm_embeddings"
+    patterns = [*EVERYWHERE, "kv_transfer_config*", *embeddings]
     assert "kv_transfer_config.kv_connector" in found
     assert {key for key in found if not any(fnmatch.fnmatch(key, p) for p in patterns)} == set()
 
