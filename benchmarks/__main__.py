@@ -28,6 +28,7 @@ NAMES = (
     "agents",
     "agent-turn",
     "head-to-head-agents",
+    "speech",
 )
 
 

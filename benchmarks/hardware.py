@@ -2,6 +2,7 @@
 
 It compares outputs with `vllm serve`'s and throughput with each switch on and off, and then runs
 the head-to-head. It exits with 1 if an output differs by more than rounding can explain.
+With `--speech`, it listens to Qwen3-Omni instead, and exits with 1 if a stream runs dry.
 """
 
 import base64
@@ -17,6 +18,7 @@ from PIL import Image
 
 from benchmarks.harness import servers
 from benchmarks.harness.arena import Arena
+from benchmarks.harness.listening import listen
 from benchmarks.harness.replay import replay
 from benchmarks.harness.workloads import scaled_blend
 from cluster.config import Config, WorkerGroup
@@ -81,6 +83,15 @@ def difference(ours: Answer, theirs: Answer) -> float:
     return largest
 
 
+def speech(model: str, flags: Sequence[str]) -> int:
+    """One listener, as many as the speaker has seats for, and twice that."""
+    with servers.paceline(*flags, model=model) as server:
+        seats = max(sum(speaker["seats"] for speaker in server.cluster()["speakers"]), 1)
+        for listeners in 1, seats, 2 * seats:
+            print(listen(server.url, listeners))
+        return int(server.metric("paceline_audio_underruns_total") > 0)
+
+
 def main(model: str, flags: Sequence[str]) -> bool:
     gpus = torch.cuda.device_count()
     gpus_each = Config(vllm_args=list(flags)).devices_per_replica(WorkerGroup()) if gpus else 0
@@ -115,4 +126,6 @@ def main(model: str, flags: Sequence[str]) -> bool:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
+    if "--speech" in sys.argv:
+        sys.exit(speech(sys.argv[1], sys.argv[2:]))
     sys.exit(not main(sys.argv[1], sys.argv[2:]))

@@ -14,10 +14,11 @@ from actors.admission.actor import AdmissionActor
 from actors.common import ray_compat
 from actors.common.messages import ModelTerms
 from actors.config import host_cache, settings, vllm_flags
-from actors.config.deployments import worker_deployment
+from actors.config.deployments import speaker_deployment, worker_deployment
 from actors.gateway.actor import GatewayActor
+from actors.speaker.actor import SpeakerActor
 from actors.worker.actor import WorkerActor
-from cluster.config import Config, ConfigError, WorkerGroup
+from cluster.config import Config, ConfigError, Group, WorkerGroup
 from cluster.identity import pinned
 from scheduler.gateway.sizing import gateways_for
 from scheduler.targets import Targets
@@ -68,6 +69,8 @@ def application(
         workers[name] = [
             _worker(model, terms, key, others, environment, admission) for key in model.groups
         ]
+        if model.speech:
+            workers[name].append(_speaker(model, terms, len(replicas), environment, admission))
         served.append(_for_gateways(model, terms))
 
     node = HEAD_NODE if config.port else {}
@@ -111,7 +114,9 @@ def _for_gateways(model: Config, terms: ModelTerms) -> settings.ModelSettings:
     flags = [group.vllm_args for group in model.groups.values()]
     # A group's other flags are left out, so that changing one restarts no gateway.
     lora_groups = flags if any(w.startswith("--") and "lora" in w for f in flags for w in f) else []
-    return settings.ModelSettings(terms, model.model, model.vllm_args, groups, lora_groups)
+    return settings.ModelSettings(
+        terms, model.model, model.vllm_args, groups, lora_groups, bool(model.speech)
+    )
 
 
 def _versioned(deployment: serve.Deployment, *parts: object) -> Any:
@@ -153,38 +158,72 @@ def _worker(
         )
     replicas = _most_replicas(config, group)
 
-    scale: dict[str, Any] = {"num_replicas": replicas}
-    if group.autoscaling is not None:
-        # It starts with a replica even if it may have none, so that a fault shows at once.
-        first = {} if group.autoscaling.min_replicas else {"initial_replicas": 1}
-        scale = {"autoscaling_config": group.autoscaling.model_dump() | first | autoscaling.POLICY}
     engine = settings.EngineSettings(
         model=config.model,
         vllm_args=[*config.vllm_args, *group.vllm_args],
         targets=config.targets,
         gpus=devices if on_gpu else 0,
-        node_share=_node_share(group, replicas + other_replicas),
+        node_share=_node_share(group, replicas + other_replicas + _speakers(config)),
         chunk_size=group.chunk_size or config.chunk_size,
         steady_decode=config.steady_decode,
         token_major_mrope=config.token_major_mrope,
         host_cache_bytes=host_cache.bytes_of(group.host_cache or config.host_cache),
+        speech=bool(config.speech),
     )
-    placement: dict[str, Any] = {
-        "num_cpus": group.cpus or 0,
-        "num_gpus": engine.gpus,
-        "resources": group.resources,
-    }
-    if group.accelerator_type is not None:
-        placement["accelerator_type"] = group.accelerator_type
     deployment = serve.deployment(
         WorkerActor,
         name=worker_deployment(name, terms.name if terms.labelled else None),
-        **scale,
-        **_options(config, environment, config.timeouts.drain_s, **placement),
+        **_placed(config, group, replicas, engine.gpus, environment),
     )
     # A running engine keeps its share of the node when another model comes or goes.
     parts = replace(engine, targets=Targets(), node_share=0), config.timeouts, terms.name
     return _versioned(deployment, *parts).bind(name, engine, config.timeouts, admission, terms)
+
+
+def _speaker(
+    config: Config,
+    terms: ModelTerms,
+    worker_groups: int,
+    environment: dict[str, str],
+    admission: serve.Application,
+) -> serve.Application:
+    assert config.speech is not None
+    replicas, gpus = _speakers(config), int(_on_gpu(config, config.speech))
+    share = _node_share(config.speech, replicas + worker_groups)
+    speaker = settings.SpeakerSettings(config.model, config.vllm_args, gpus, share)
+    deployment = serve.deployment(
+        SpeakerActor,
+        name=speaker_deployment(terms.name if terms.labelled else None),
+        **_placed(config, config.speech, replicas, gpus, environment),
+    )
+    parts = replace(speaker, node_share=0), config.timeouts, terms.name
+    return _versioned(deployment, *parts).bind(speaker, config.timeouts, admission, terms.name)
+
+
+def _placed(
+    config: Config, group: Group, replicas: int, gpus: int, environment: dict[str, str]
+) -> dict[str, Any]:
+    """A deployment's options for how many replicas it has, and what each reserves."""
+    scale: dict[str, Any] = {"num_replicas": replicas}
+    if group.autoscaling is not None:
+        # It starts with a replica even if it may have none, so that a fault shows at once.
+        first = {} if group.autoscaling.min_replicas else {"initial_replicas": 1}
+        scale = {"autoscaling_config": group.autoscaling.model_dump() | first | autoscaling.POLICY}
+    placement: dict[str, Any] = {
+        "num_cpus": group.cpus or 0,
+        "num_gpus": gpus,
+        "resources": group.resources,
+    }
+    if group.accelerator_type is not None:
+        placement["accelerator_type"] = group.accelerator_type
+    return scale | _options(config, environment, config.timeouts.drain_s, **placement)
+
+
+def _speakers(config: Config) -> int:
+    """The most that it may have."""
+    if (group := config.speech) is None:
+        return 0
+    return group.autoscaling.max_replicas if group.autoscaling else group.replicas or 1
 
 
 def _default_gateways(
@@ -194,7 +233,7 @@ def _default_gateways(
     return gateways_for(sum(_most_replicas(*each) for each in groups if _on_gpu(*each)), sum(cores))
 
 
-def _on_gpu(config: Config, group: WorkerGroup) -> bool:
+def _on_gpu(config: Config, group: Group) -> bool:
     if config.device == "auto":
         return bool(_cluster_gpus() or group.accelerator_type)
     return config.device == "gpu"
@@ -203,7 +242,8 @@ def _on_gpu(config: Config, group: WorkerGroup) -> bool:
 def _most_replicas(config: Config, group: WorkerGroup) -> int:
     if group.autoscaling is not None:
         return group.autoscaling.max_replicas
-    fit = _cluster_gpus() // config.devices_per_replica(group) if _on_gpu(config, group) else 0
+    gpus = max(_cluster_gpus() - _speakers(config), 0)
+    fit = gpus // config.devices_per_replica(group) if _on_gpu(config, group) else 0
     return group.replicas or config.replicas or fit or 1
 
 
@@ -216,7 +256,7 @@ def _nodes() -> list[dict[str, float]]:
     return [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
 
 
-def _node_share(group: WorkerGroup, replicas: int) -> float:
+def _node_share(group: Group, replicas: int) -> float:
     """The fraction of a node's cores and memory that one replica of this group may use."""
     nodes = [node for node in _nodes() if node.keys() >= group.resources.keys()]
     if group.cpus is not None:

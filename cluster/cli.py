@@ -122,6 +122,10 @@ def serve(
             metavar="SIZE",
         ),
     ] = None,
+    speech: Annotated[
+        bool,
+        _option("Add a speaker, on a device of its own, so that Qwen3-Omni can talk.", "--speech"),
+    ] = False,
     api_key: Annotated[
         list[str] | None,
         _option(
@@ -188,6 +192,8 @@ def serve(
     except ConfigError as error:
         values, faults = {}, faults + error.faults
     values |= {key: value for key, value in given.items() if value is not None}
+    if speech and not isinstance(values.get("speech"), dict):
+        values["speech"] = True
     if isinstance(listed := values.get("vllm_args", []), list):
         values["vllm_args"] = listed + flags
     with _one_message(ConfigError, StartupError):

@@ -92,7 +92,7 @@ def _one_count(section: Any) -> Any:
     return section
 
 
-class WorkerGroup(Section):
+class Group(Section):
     replicas: PositiveInt | None = None
     """The number of replicas in this group. The default is the top-level `replicas`."""
     autoscaling: Autoscaling | None = None
@@ -103,6 +103,11 @@ class WorkerGroup(Section):
     """Custom Ray resources that each replica reserves, as names and amounts."""
     cpus: PositiveFloat | None = None
     """CPU cores reserved for each replica. By default, CPU replicas share a node equally."""
+
+    _one_count = model_validator(mode="after")(_one_count)
+
+
+class WorkerGroup(Group):
     chunk_size: PositiveInt | None = None
     """Overrides the top-level `chunk_size`."""
     host_cache: HostCacheSize | None = None
@@ -111,9 +116,14 @@ class WorkerGroup(Section):
     """vLLM flags for this group's engines, after the top-level ones."""
 
     _no_keys = field_validator("vllm_args")(_no_keys)
-    _one_count = model_validator(mode="after")(_one_count)
 
 
+def _switch(value: Any) -> Any:
+    """`speech: true` has the defaults. Paceline's own files keep such a value as text."""
+    return {"true": {}, "false": None}.get(str(value).lower(), value)
+
+
+Speakers = Annotated[Group | None, BeforeValidator(_switch)]
 Groups = Annotated[dict[GroupName, WorkerGroup], Field(min_length=1)]
 Adapters = dict[ServedName, Annotated[str, Field(min_length=1)]]
 
@@ -137,6 +147,8 @@ class Model(Section):
     """Overrides the top-level `ttft_ms`, for this model."""
     host_cache: HostCacheSize | None = None
     """Overrides the top-level `host_cache`, for this model."""
+    speech: Speakers = None
+    """Its speakers, as at the top level."""
 
     _no_keys = field_validator("vllm_args")(_no_keys)
     _one_count = model_validator(mode="after")(_one_count)
@@ -167,6 +179,8 @@ class Config(TargetSettings):
     """The most prompt tokens prefilled in one step. The default depends on the device's memory."""
     host_cache: HostCacheSize = "auto"
     """Host memory for each replica's idle contexts: `auto` (GPUs only), `off`, or as `200GiB`."""
+    speech: Speakers = None
+    """Adds speakers, so that Qwen3-Omni can answer aloud: `true`, or a group's first five keys."""
     steady_decode: bool = True
     """Schedules steps that only decode on a fast path, which skips most of vLLM's scheduler."""
     token_major_mrope: bool | None = None
@@ -219,7 +233,7 @@ class Config(TargetSettings):
 
     @model_validator(mode="after")
     def _usable_models(self) -> Self:
-        for key in ("model", "adapters", "groups") if self.models else ():
+        for key in ("model", "adapters", "groups", "speech") if self.models else ():
             if getattr(self, key) != Config.model_fields[key].default:
                 raise ValueError(f"with `models`, `{key}` belongs inside each of them")
         if self.models and vllm_flags.SERVED_MODEL_NAME.value(self.vllm_args):
@@ -259,6 +273,7 @@ class Config(TargetSettings):
                 "vllm_args": [*self.vllm_args, *own, flag.name, *dict.fromkeys([name, *aliases])],
                 "adapters": model.adapters,
                 "groups": groups,
+                "speech": model.speech,
                 "host_cache": model.host_cache or self.host_cache,
                 "replicas": self.replicas or 1,
             }

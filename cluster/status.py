@@ -116,7 +116,11 @@ def render(cluster: dict[str, Any]) -> RenderableType:
         + (f", and {best_effort:,} best-effort\n" if best_effort else "\n")
     )
     body = table if table.rows else Text("No replica is ready.", "yellow")
-    caches = map(Text, _about_caches(cluster))
+    speakers = [
+        f"Speaker {s['id']}: {s['state']}, {s['streams']} of {s['seats']} seats taken"
+        for s in cluster["speakers"]
+    ]
+    caches = map(Text, [*_about_caches(cluster), *speakers])
     return Group(Text(heading), body, *caches, *(Text(warning, "yellow") for warning in warnings))
 
 

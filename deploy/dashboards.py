@@ -181,7 +181,7 @@ def overview() -> dashboard.Dashboard:
     ]
     rows = {"Now": headline, "Latency": latency, "Traffic": traffic, "Sessions": _sessions()}
     rows |= {"Classes and tenants": _classes_and_tenants(), "Models and adapters": _models()}
-    rows |= {"Faults": faults}
+    rows |= {"Speech": _speech(), "Faults": faults}
     return _dashboard("paceline-overview", "Paceline: cluster", rows)
 
 
@@ -218,6 +218,32 @@ def _sessions() -> list[Panel]:
             "percentunit",
             "Turns that went to another replica than their session's last.",
             {"moved": f"{counter('moved_turns', 'job')} / {counter('turns', 'job')}"},
+        ),
+    ]
+
+
+def _speech() -> list[Panel]:
+    return [
+        graph(
+            "First audio",
+            "s",
+            "From arrival to the first chunk of streamed audio.",
+            quantiles("paceline_first_audio_seconds"),
+        ),
+        graph(
+            "Underruns",
+            "ops",
+            "Chunks that came after their listener had run out. Each is an audible gap.",
+            {"underruns": counter("audio_underruns", "job")},
+        ),
+        graph(
+            "Speakers",
+            "short",
+            "Once the answers take every seat, further ones wait.",
+            {
+                "answers": total("paceline_speaker_streams"),
+                "seats": total("paceline_speaker_seats"),
+            },
         ),
     ]
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, create_model
 
 from actors.config.settings import ApiKey
-from cluster.config import Config, GroupName, Model, ServedName, WorkerGroup
+from cluster.config import Config, Group, GroupName, Model, ServedName, WorkerGroup
 
 # The API server checks what is inside one of Kubernetes's own objects.
 Object = dict[str, Any]
@@ -127,7 +127,8 @@ def schema() -> dict[str, Any]:
     placement = {"accelerator_type", "resources", "cpus"}
     group = _extend(WorkerPod, WorkerGroup, placement, vllm_args=Flags)
     groups: Any = dict[GroupName, group]  # type: ignore[valid-type]
-    model = _extend(WorkerPod, Model, set(), vllm_args=Flags, groups=groups)
+    speech = _extend(WorkerPod, Group, placement) | bool
+    model = _extend(WorkerPod, Model, set(), vllm_args=Flags, groups=groups, speech=speech)
     values = _extend(
         Kubernetes,
         Config,
@@ -139,6 +140,7 @@ def schema() -> dict[str, Any]:
         vllm_args=Flags,
         api_keys=list[key],  # type: ignore[valid-type]
         groups=groups,
+        speech=speech,
         models=dict[ServedName, model],  # type: ignore[valid-type]
     )
     document: dict[str, Any] = values.model_json_schema()

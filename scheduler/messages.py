@@ -40,6 +40,42 @@ class Usage(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class SpeechTicket:
+    """A gateway's request for a speaker."""
+
+    id: str
+    gateway: str
+    model: str
+    prompt_tokens: int
+    live: bool = True
+    """Its audio is streamed, and so has to keep up with its listener."""
+    best_effort: bool = False
+    lost: str = ""
+    """The speaker that it had last."""
+
+
+class Voicing(NamedTuple):
+    """Admission's answer to that. For a new request, it comes just before the placement."""
+
+    speech_id: str
+    gateway: str
+    speaker_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class SpeakerReport:
+    model: str
+    seats: int
+    """How many streams it can keep in real time."""
+    streams: Sequence[str]
+    total_tokens: int
+    free_tokens: int
+    answer_tokens: int
+    """What each stream takes of its cache, beside its prompt."""
+    draining: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Ticket:
     """A gateway's request for a replica. It holds sizes and hashes, never text."""
 
@@ -59,6 +95,8 @@ class Ticket:
     """One 64-bit hash per full span of the prompt, each chained to the one before."""
     cached_tokens: int = 0
     """Prompt tokens that no replica has to prefill. The simulator takes them from a usage log."""
+    speech: SpeechTicket | None = None
+    """Its answer is to be spoken, so it starts only together with a seat on a speaker."""
 
     # Read by the working set: whether its session has a seat.
 

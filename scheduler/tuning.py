@@ -238,6 +238,23 @@ class Tuning:
     jitter_half_life_peaks: int = 100
     """Each gateway sends its peak this often, and the reserve halves after this many lower ones."""
 
+    # Speakers. Tested in `tests/scheduler/faults/test_speech.py`.
+
+    first_chunk_frames: int = 4
+    longest_chunk_frames: int = 25
+    """A short chunk of audio comes sooner, and a long one costs less for each frame."""
+    audio_margin_ms: float = 100.0
+    """A chunk is planned to come this long before its listener needs it."""
+    read_tokens: int = 512
+    """The most of a prompt that a speaker computes between two frames."""
+    speaker_use: float = 0.7
+    """A speaker's seats take this share of its time. The rest reads prompts, and fills buffers."""
+    most_seats: int = 256
+    best_effort_seats: float = 0.5
+    """Best-effort answers may fill this share of a speaker."""
+    speed_weight: float = 0.03
+    """The weight of each task's time in a speaker's estimate of its speed."""
+
     # Demand for replicas. Tested in `tests/deploy/test_autoscaling.py`; no benchmark covers it.
 
     target_use: float = 0.8

@@ -54,3 +54,14 @@ def _model(request):
 
 def pytest_addoption(parser):
     parser.addoption("--fuzz", type=int, default=15, help="random requests for each route")
+
+
+@pytest.fixture(scope="module")
+def one_thread():
+    """For tiny models. Their threads would only spin for one another, beside other processes."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -19,10 +19,10 @@ FLAGS = [
 class ServedQwen:
     """`server` is a cluster or a `LocalServer`, started with `FLAGS` and `CHUNK_TOKENS`."""
 
-    def __init__(self, server, name, checkpoint):
+    def __init__(self, server, name, checkpoint, reference=qwen.Reference):
         self.server = server
         self.client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-        self.reference = qwen.Reference(checkpoint)
+        self.reference = reference(checkpoint)
         self.kinds = qwen.MODELS[name]
 
     def ask(self, messages, max_tokens=8, client=None, stream=False, **fields):

@@ -66,31 +66,41 @@ _CHAT_TEMPLATE = """
 
 def build(name: str, folder: Path) -> Path:
     """Write the checkpoint of one of `MODELS` under `folder`, and return its path."""
-    tokenizer = hf.AutoTokenizer.from_pretrained(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", extra_special_tokens=_TOKENS
-    )
-    tokenizer.chat_template = _CHAT_TEMPLATE
-    ids = {role: tokenizer.convert_tokens_to_ids(token) for role, token in _TOKENS.items()}
-    model = _model(name, ids)
-    generator = torch.Generator().manual_seed(0)
+    model = model_of(name, words := tokenizer())
+    seed_weights(model)
     for weight_name, weight in model.named_parameters():
-        noise = torch.randn(weight.shape, generator=generator)
-        if weight.ndim == 1:
-            weight.data = 0.1 * noise + weight_name.endswith("weight")
-        elif "embed_tokens" in weight_name:
-            weight.data = noise
-        else:
-            fan_in = weight.shape[-1] if "experts" in weight_name else weight[0].numel()
-            weight.data = noise / fan_in**0.5
         if name == "qwen3-vl-moe" and "experts" in weight_name:
             # As in the published checkpoints. transformers reads either form, and vLLM only this.
             weight.data = weight.data.mT.contiguous()
     model.save_pretrained(folder / name, save_original_format=name != "qwen3-vl-moe")
-    _processor(name, tokenizer).save_pretrained(folder / name)
+    processor(name, words).save_pretrained(folder / name)
     return folder / name
 
 
-def _model(name: str, ids: dict[str, int]) -> Any:
+def tokenizer() -> Any:
+    words = hf.AutoTokenizer.from_pretrained(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", extra_special_tokens=_TOKENS
+    )
+    words.chat_template = _CHAT_TEMPLATE
+    return words
+
+
+def seed_weights(model: Any) -> None:
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.ndim == 1:
+            weight.data = 0.1 * noise + name.endswith("weight")
+        elif "embed_tokens" in name:
+            weight.data = noise
+        else:
+            weight.data = (
+                noise / (weight.shape[-1] if "experts" in name else weight[0].numel()) ** 0.5
+            )
+
+
+def model_of(name: str, tokenizer: Any) -> Any:
+    ids = {role: tokenizer.convert_tokens_to_ids(token) for role, token in _TOKENS.items()}
     rope = {"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True}
     text = {
         "vocab_size": 49_216,
@@ -158,7 +168,7 @@ def _model(name: str, ids: dict[str, int]) -> Any:
     return hf.Qwen3OmniMoeThinkerForConditionalGeneration(config)
 
 
-def _processor(name: str, tokenizer: Any) -> Any:
+def processor(name: str, tokenizer: Any) -> Any:
     pixels = {
         "patch_size": 14 if name == "qwen2.5-vl" else 16,
         "image_mean": [0.5] * 3,
@@ -249,7 +259,7 @@ class Reference:
 
     def __init__(self, checkpoint: Path) -> None:
         architecture = hf.AutoConfig.from_pretrained(checkpoint).architectures[0]
-        self._model = getattr(hf, architecture).from_pretrained(checkpoint, dtype=torch.float32)
+        self.model = getattr(hf, architecture).from_pretrained(checkpoint, dtype=torch.float32)
         self._processor = hf.AutoProcessor.from_pretrained(checkpoint)
 
     def error(
@@ -268,18 +278,19 @@ class Reference:
         self, messages: Messages, token_ids: Sequence[int], swap_axes: bool = False
     ) -> list[float]:
         """Each answer token's logprob. `swap_axes` exchanges height and width in the positions."""
-        inputs, answer = self._prompt(messages), torch.tensor([token_ids])
+        inputs, answer = self.prompt(messages), torch.tensor([token_ids])
         inputs["input_ids"] = torch.cat([inputs["input_ids"], answer], dim=1)
         for name, value in ("attention_mask", 1), ("mm_token_type_ids", 0):
             if name in inputs:
                 inputs[name] = torch.cat([inputs[name], torch.full_like(answer, value)], dim=1)
         axes = [0, 2, 1] if swap_axes else [0, 1, 2]
-        rotation = self._model.get_decoder().rotary_emb
+        thinker = getattr(self.model, "thinker", self.model)
+        rotation = thinker.get_decoder().rotary_emb
         with rotation.register_forward_pre_hook(lambda _, args: (args[0], args[1][axes])):
-            logits = self._model(**inputs).logits[0, -len(token_ids) - 1 : -1]
+            logits = thinker(**inputs).logits[0, -len(token_ids) - 1 : -1]
         return logits.log_softmax(-1).gather(1, answer.T)[:, 0].tolist()
 
-    def _prompt(self, messages: Messages) -> dict[str, Any]:
+    def prompt(self, messages: Messages) -> dict[str, Any]:
         text = self._processor.tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True
         )

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from actors.admission import status
-from actors.admission.model import ModelAdmission
+from actors.admission.model import Joined, ModelAdmission
 from actors.admission.starting import StartingReplicas
 from actors.common import metrics
 from actors.common.background import Background
@@ -17,7 +17,6 @@ from actors.common.messages import (
     GatewayJoined,
     Message,
     Topic,
-    WorkerJoined,
 )
 from actors.common.ray_compat import name_of, prepare_replica
 from actors.common.replica import own_address
@@ -71,7 +70,7 @@ class AdmissionActor:
             await self._endpoint.close()
 
     def receive(self, link: Link, message: Message) -> None:
-        if isinstance(message, WorkerJoined | GatewayJoined):
+        if isinstance(message, Joined):
             self._join(link, message)
             return
         model, address = self._members[link]
@@ -101,8 +100,8 @@ class AdmissionActor:
         name = name_of(self._endpoint.address)
         return metrics.pack(status.gauges(cluster, labelled), admission=name)
 
-    def _join(self, link: Link, joined: WorkerJoined | GatewayJoined) -> None:
-        name = joined.model if isinstance(joined, WorkerJoined) else joined.model.name
+    def _join(self, link: Link, joined: Joined) -> None:
+        name = joined.model.name if isinstance(joined, GatewayJoined) else joined.model
         if name in self._models and (stale := self._models[name].links.get(joined.address)):
             stale.close()
         if name not in self._models:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from actors.common.clock import now_ms
 from actors.common.messages import (
+    AskSeat,
     Cancel,
     CutOff,
     Deferred,
@@ -14,11 +15,15 @@ from actors.common.messages import (
     Message,
     ModelTerms,
     Named,
+    Needed,
     Owed,
     Placed,
     Refused,
     Reported,
     Roster,
+    Seated,
+    Seats,
+    SpeakerJoined,
     Spent,
     Submit,
     Unusable,
@@ -27,8 +32,10 @@ from actors.common.messages import (
 )
 from actors.links.link import Link
 from scheduler.admission.core import Admission
-from scheduler.messages import Refusal
+from scheduler.messages import Refusal, Voicing
 from scheduler.targets import Targets
+
+Joined = WorkerJoined | GatewayJoined | SpeakerJoined
 
 MISMATCH = (
     "Its weights, tokenizer or --hf-overrides are not those of any gateway. Give such flags to the "
@@ -45,6 +52,7 @@ class ModelAdmission:
         self.links: dict[str, Link] = {}
         self.workers: dict[str, WorkerJoined] = {}
         self.gateways: dict[str, GatewayJoined] = {}
+        self.speakers: dict[str, SpeakerJoined] = {}
         self.unusable: dict[str, str] = {}
         """Each worker that no gateway can use, and why."""
         self.names: dict[str, list[str]] = {}
@@ -55,10 +63,12 @@ class ModelAdmission:
         if (targets := replace(cluster, gap_ms=gap_ms, ttft_ms=ttft_ms)) != self.core.targets:
             self.core.retarget(targets)
 
-    def join(self, link: Link, joined: WorkerJoined | GatewayJoined) -> None:
+    def join(self, link: Link, joined: Joined) -> None:
         self.links[joined.address] = link
         if isinstance(joined, WorkerJoined):
             self.workers[joined.address] = joined
+        elif isinstance(joined, SpeakerJoined):
+            self.speakers[joined.address] = joined
         else:
             self.gateways[joined.address], self.terms = joined, joined.model
         self._find_unusable()
@@ -70,6 +80,8 @@ class ModelAdmission:
             self.core.drop_gateway(address)
         if self.workers.pop(address, None):
             self.core.remove_replica(address)
+        if self.speakers.pop(address, None):
+            self.core.speakers.by_id.pop(address, None)
         self._find_unusable()
 
     def receive(self, address: str, message: Message) -> bool:
@@ -77,6 +89,13 @@ class ModelAdmission:
         match message:
             case Reported(report):
                 return self.core.report(address, report, now_ms())
+            case Seats(state):
+                had_speakers = bool(self.core.speakers.serving())
+                self.core.speakers.report(address, state, now_ms())
+                self.links[address].send(Needed(self.core.speakers_wanted().get(address, 0.0)))
+                return had_speakers != bool(self.core.speakers.serving())
+            case AskSeat(speech):
+                self.core.speakers.moving[speech.id] = speech
             case Named(names):
                 self.names[address] = names
                 return True
@@ -101,13 +120,18 @@ class ModelAdmission:
     def announce(self, everyone: list[str], names: Sequence[str] = ()) -> None:
         lengths = self.core.lengths()
         serving = [self.workers[worker] for worker in lengths]
+        has_speakers = bool(self.core.speakers.serving())
+        roster = Roster(serving, everyone, self.core.targets, names, lengths, has_speakers)
         for gateway in self.gateways:
-            self.links[gateway].send(Roster(serving, everyone, self.core.targets, names, lengths))
+            self.links[gateway].send(roster)
 
     def decide(self) -> None:
         for decision in self.core.decide(now_ms()):
-            message = Refused(decision) if isinstance(decision, Refusal) else Placed(decision)
-            self.links[decision.gateway].send(message)
+            link = self.links[decision.gateway]
+            if isinstance(decision, Voicing):
+                link.send(Seated(decision))
+            else:
+                link.send(Refused(decision) if isinstance(decision, Refusal) else Placed(decision))
 
     def renew_grants(self) -> None:
         for worker, grant, demand in self.core.renew_grants(now_ms()):

@@ -8,10 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
 from actors.admission.model import ModelAdmission
-from actors.common.messages import WorkerJoined
+from actors.common.messages import SpeakerJoined, WorkerJoined
 from actors.common.ray_compat import name_of
 from actors.config.deployments import is_group_of
 from scheduler.admission.core import Admission, ReplicaView
+from scheduler.admission.fleet.speakers import Speaker
 from scheduler.targets import ServiceClass, Targets
 
 # A field of a queue's status: (metric name, help).
@@ -30,6 +31,10 @@ QUEUE_GAUGES = {
 QUEUE_COUNTERS = {
     "turns": ("turns", "Requests that continued a session."),
     "moved_turns": ("moved_turns", "Those that went to another replica than the turn before."),
+}
+SPEAKER_GAUGES = {
+    "seats": "The answers that all speakers can keep in real time.",
+    "streams": "The answers that they have.",
 }
 # Metric name: (field of a replica's status, the factor to the metric's unit, help).
 REPLICA_GAUGES = {
@@ -79,6 +84,11 @@ def describe(
             _replica(view, model.workers[view.id], model.unusable.get(view.id))
             for model in models
             for view in model.core.replicas()
+        ],
+        "speakers": [
+            _speaker(speaker, model.speakers[speaker.id])
+            for model in models
+            for speaker in model.core.speakers.by_id.values()
         ],
     }
 
@@ -135,6 +145,19 @@ def _replica(view: ReplicaView, worker: WorkerJoined, problem: str | None) -> di
     }
 
 
+def _speaker(speaker: Speaker, joined: SpeakerJoined) -> dict[str, Any]:
+    return {
+        "id": name_of(speaker.id),
+        "model": joined.model,
+        "pid": joined.pid,
+        "node": joined.node,
+        "state": "draining" if speaker.report.draining else "ready",
+        "device": joined.device,
+        "seats": speaker.report.seats,
+        "streams": speaker.streams,
+    }
+
+
 def gauges(cluster: Mapping[str, Any], labelled: bool) -> Iterator[Metric]:
     """With `labelled`, each series has its model's name."""
     replicas, label = cluster["replicas"], ["model"] * labelled
@@ -154,6 +177,12 @@ def gauges(cluster: Mapping[str, Any], labelled: bool) -> Iterator[Metric]:
         starting = [count for group, count in groups if not model or is_group_of(group, model)]
         states.add_metric(["starting", model], sum(starting))
     yield states
+    for field, description in SPEAKER_GAUGES.items():
+        gauge = GaugeMetricFamily(f"paceline_speaker_{field}", description, labels=label)
+        for model in queues:
+            own = [s[field] for s in cluster["speakers"] if model in ("", s["model"])]
+            gauge.add_metric([model], sum(own))
+        yield gauge
     for name, (field, factor, description) in REPLICA_GAUGES.items():
         labels = ["replica", "group", *label]
         gauge = GaugeMetricFamily(f"paceline_replica_{name}", description, labels=labels)

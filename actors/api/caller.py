@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal
 
+from actors.api.audio import Audio
 from actors.api.errors import ApiError
 from actors.api.memory import MemoryAccount
 from scheduler.gateway.streams import Siblings
@@ -75,6 +76,9 @@ class Caller:
     """A hash of the name that the client gave its session, or 0."""
     keep_alive: Callable[[], None] | None = None
     """Set for a stream. It keeps the connection in use until the request is admitted."""
+    is_spoken: bool = False
+    audio: Audio | None = None
+    """Set for a spoken answer, in the gateway's own process."""
     quota_left: int | None = None
     service_class: str = DEFAULT_CLASS
     best_effort: bool = False

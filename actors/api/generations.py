@@ -2,9 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from actors.api.errors import ApiError
+
+
+class SpeechInput(NamedTuple):
+    prompt: Sequence[int]
+    seed: int | None
+    """With none, the talker takes its likeliest codes."""
+    held_bytes: int
+    """For the prompt, and for the thinker's states at its media."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +34,7 @@ class Generation:
     """Its prompt's tokens, unless an earlier choice or beam of that prompt has them."""
     request_tokens: int = 0
     """The tokens of all its request's prompts, started or not."""
+    speech: SpeechInput | None = None
 
 
 class StreamOwner(Protocol):

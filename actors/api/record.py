@@ -30,6 +30,9 @@ class Record(msgspec.Struct, kw_only=True, rename={"service_class": "class"}):
     first_token_ms: float | None
     worst_gap_ms: float | None
     total_ms: float
+    audio_tokens: int = 0
+    first_audio_ms: float | None = None
+    underruns: int = 0
     failovers: int
     status: int | None
     outcome: Outcome

@@ -5,7 +5,19 @@ from typing import Literal
 
 import msgspec
 
-from scheduler.messages import Debt, Grant, Placement, Quota, Refusal, Report, Ticket, Usage
+from scheduler.messages import (
+    Debt,
+    Grant,
+    Placement,
+    Quota,
+    Refusal,
+    Report,
+    SpeakerReport,
+    SpeechTicket,
+    Ticket,
+    Usage,
+    Voicing,
+)
 from scheduler.targets import DEFAULT_CLASS, Targets
 
 # A prompt has one prefix key for each span of this many tokens. Finer spans would not change a
@@ -45,6 +57,14 @@ class WorkerJoined(_Message):
     engine: EngineReady
     model: str = ""
     """The name by which clients ask for its model."""
+
+
+class SpeakerJoined(_Message):
+    address: str
+    pid: int
+    node: str
+    model: str
+    device: str
 
 
 class ModelTerms(msgspec.Struct, frozen=True):
@@ -91,6 +111,7 @@ class Roster(_Message):
     """The models and adapters that any gateway knows."""
     lengths: dict[str, int] = {}
     """By address, each of `workers` holds the prompts that are shorter than this."""
+    has_speakers: bool = False
 
 
 class Submit(_Message):
@@ -169,6 +190,8 @@ class Run(_Message):
     best_effort: bool = False
     seed: int | None = None
     """Replaces the seed in `request`, which all the choices of a prompt share."""
+    listen: bool = False
+    """Its answer is to be spoken, and its gateway does not have what is `Heard` yet."""
 
 
 class Began(_Message):
@@ -224,6 +247,73 @@ class Leaving(_Message):
     """Its engine died or hung. Otherwise it stops on purpose, and no request is to blame."""
 
 
+class Heard(_Message):
+    """Engine to gateway, before a first token, and on to a speaker: the thinker's view of media."""
+
+    id: str
+    start: int
+    """The first of the media's tokens in the prompt."""
+    dtype: str
+    states: bytes
+    positions: bytes
+    client: int = 0
+
+
+class AskSeat(_Message):
+    """Gateway to admission, for an answer that is under way and has no speaker."""
+
+    ticket: SpeechTicket
+
+
+class Seated(_Message):
+    voicing: Voicing
+
+
+class Seats(_Message):
+    report: SpeakerReport
+
+
+class Needed(_Message):
+    """Admission to a speaker: its part of the number of speakers that the load needs."""
+
+    demand: float
+
+
+class Speak(_Message):
+    """Gateway to speaker: start an answer, or carry on after the frames in `codes`."""
+
+    id: str
+    prompt: Sequence[int]
+    voice: str
+    seed: int | None
+    live: bool
+    codes: Sequence[Sequence[int]] = ()
+
+
+class Words(_Message):
+    id: str
+    tokens: Sequence[int]
+    last: bool
+
+
+class Spoken(_Message):
+    """Speaker to gateway: a chunk of audio, with the codes of its frames."""
+
+    id: str
+    codes: Sequence[Sequence[int]]
+    pcm: bytes
+    last: bool
+    is_cut: bool = False
+    """It has reached the longest that an answer may be."""
+
+
+class Unspoken(_Message):
+    """Speaker to gateway: it does not take this answer. With no `fault`, another may."""
+
+    id: str
+    fault: str | None = None
+
+
 class Ask(_Message):
     serial: int
     topic: Topic
@@ -263,6 +353,16 @@ Message = (
     | Resync
     | Drain
     | Leaving
+    | SpeakerJoined
+    | Heard
+    | AskSeat
+    | Seated
+    | Seats
+    | Needed
+    | Speak
+    | Words
+    | Spoken
+    | Unspoken
     | Ask
     | Answer
 )

@@ -1,8 +1,11 @@
-"""The names of the Serve deployments that run worker groups."""
+"""The names of the Serve deployments that run worker groups, and speakers."""
 
 import re
 
 from actors.config.settings import DEFAULT_GROUP
+
+# No group can have this name.
+SPEAKERS = "Speaker"
 
 
 def worker_deployment(group: str, model: str | None = None) -> str:
@@ -10,6 +13,10 @@ def worker_deployment(group: str, model: str | None = None) -> str:
     parts = [] if model is None else [_plain(model)]
     parts += [] if group == DEFAULT_GROUP else [group]
     return f"Worker-{'.'.join(parts)}" if parts else "Worker"
+
+
+def speaker_deployment(model: str | None = None) -> str:
+    return SPEAKERS if model is None else f"{SPEAKERS}-{_plain(model)}"
 
 
 def is_group_of(group: str, model: str) -> bool:

@@ -246,6 +246,15 @@ class EngineSettings:
     """None sizes it from the node's memory, on a GPU. 0 turns it off."""
     host_cache_fault: str | None = None
     """Why it was turned off, if an engine has failed to start with one."""
+    speech: bool = False
+
+
+@dataclass(frozen=True)
+class SpeakerSettings:
+    model: str
+    vllm_args: list[str]
+    gpus: int
+    node_share: float
 
 
 @dataclass(frozen=True)
@@ -265,6 +274,7 @@ class ModelSettings:
     groups: list[GroupSettings]
     lora_groups: Sequence[Sequence[str]] = ()
     """Each group's own flags, if any group has some for LoRA. An adapter must suit every group."""
+    speech: bool = False
 
     @property
     def may_sleep(self) -> bool:

@@ -8,6 +8,7 @@ from actors.engine.adapter_check import AdapterCheck
 from actors.engine.frontend.config import gateway_config
 from actors.engine.refusals import scheduler_faults
 from actors.engine.tasks import tasks_of
+from actors.engine.voices import speaking_config
 
 
 def model_faults(
@@ -17,6 +18,7 @@ def model_faults(
     adapters: Mapping[str, str],
     *,
     is_at_hand: bool,
+    speech: bool = False,
 ) -> list[str]:
     """`is_at_hand` says that this machine has the model's config, or can fetch it."""
     faults = []
@@ -26,6 +28,8 @@ def model_faults(
         if is_at_hand:
             config = gateway_config(arguments.parse(model, flags))
             tasks_of(config.model_config)
+            if speech:
+                speaking_config(config.model_config)
             found = [check.examine(name, source) for name, source in adapters.items()]
             return scheduler_faults(config) + [fault for fault in found if isinstance(fault, str)]
     except StartupError as error:

@@ -17,6 +17,7 @@ from actors.api.record import Record, Sink
 from actors.common.clock import now_ms
 from actors.common.ray_compat import name_of
 from actors.gateway.sessions import in_hex
+from scheduler.audio import Playback
 from scheduler.messages import NO_SESSION
 
 # Tenants that only an X-Tenant header names get a label each up to this number, and then share one.
@@ -97,6 +98,9 @@ class Accounts:
             prompt_tokens, output_tokens = usage.prompt_tokens, usage.completion_tokens or 0
         hint, system_prompt = next(((s.hint, s.system_prompt) for s in streams), (NO_SESSION, 0))
         session = caller.session or hint.session
+        frames, played = (
+            (audio.frames, audio.playback) if (audio := caller.audio) else (0, Playback())
+        )
         return Record(
             timestamp=datetime.fromtimestamp(time.time() - (ended_ms - arrived_ms) / 1000, UTC),
             id=metadata.request_id if metadata else _pooling_id(caller),
@@ -107,7 +111,10 @@ class Accounts:
             streams=len(streams),
             prompt_tokens=prompt_tokens,
             cached_tokens=sum([min(s.cached_tokens, s.prompt_tokens) for s in prompts]),
-            completion_tokens=output_tokens,
+            completion_tokens=output_tokens + frames,
+            audio_tokens=frames,
+            first_audio_ms=played.first_ms and round(played.first_ms - arrived_ms, 1),
+            underruns=played.underruns,
             session=in_hex(session) if session else None,
             shared_tokens=hint.shared_tokens,
             system_prompt=in_hex(system_prompt) if system_prompt else None,
@@ -132,4 +139,6 @@ def _outcome(caller: Caller, status: int | None) -> Outcome:
         return "failed" if caller.admitted or status == 500 else "refused"
     # vLLM may end a stream only after its handler has returned, when the client has gone.
     outcomes: list[Outcome] = [stream.outcome or "cancelled" for stream in caller.streams]
+    if (audio := caller.audio) and (audio.playback.underruns or not audio.is_whole):
+        outcomes.append("uneven" if audio.is_whole else "cancelled")
     return max(outcomes, key=get_args(Outcome).index, default="cancelled")

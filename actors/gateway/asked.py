@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from actors.api.errors import ApiError
+from actors.gateway.audio_request import AudioAsked
 from actors.gateway.bodies import Body, Form
 from scheduler.targets import FLEX_CLASS
 
@@ -36,6 +37,7 @@ class Asked(NamedTuple):
     needs_store: str | None = None
     """The field by which it asks for a response to be stored, or for a stored one."""
     streamed: bool = False
+    audio: AudioAsked | None = None
 
 
 class _Fields(msgspec.Struct):
@@ -58,6 +60,10 @@ class _Fields(msgspec.Struct):
     previous_response_id: msgspec.Raw = msgspec.Raw(b"null")
     n: msgspec.Raw = msgspec.Raw(b"null")
     modalities: msgspec.Raw = msgspec.Raw(b"null")
+    audio: msgspec.Raw = msgspec.Raw(b"null")
+    stop: msgspec.Raw = msgspec.Raw(b"null")
+    stop_token_ids: msgspec.Raw = msgspec.Raw(b"null")
+    use_beam_search: msgspec.Raw = msgspec.Raw(b"null")
     service_tier: msgspec.Raw = msgspec.Raw(b"null")
     stream: msgspec.Raw = msgspec.Raw(b"null")
     echo: msgspec.Raw = msgspec.Raw(b"null")
@@ -87,8 +93,6 @@ def check_body(body: Body) -> Asked:
     n = max(_number(fields.n) or 1, 1)
     if n > limits.n:
         raise ApiError(400, f"n is over the limit of {limits.n} (n).", param="n")
-    if isinstance(modalities := _value(fields.modalities), list) and "audio" in modalities:
-        raise ApiError(400, "Speech output is not supported; ask for text.", param="modalities")
 
     streams = prompts * int(n)
     loop_s = BYTE_S * body.size + ITEM_S * body.items + NUMBER_S * body.numbers
@@ -97,7 +101,17 @@ def check_body(body: Body) -> Asked:
     flex = _value(fields.service_tier) == FLEX_CLASS
     model, salt = _text(fields.model), _text(fields.cache_salt)
     streamed = _value(fields.stream) is True
-    return Asked(streams, flex, loop_s, heavy, model, salt, _needs_store(fields), streamed)
+    return Asked(
+        streams, flex, loop_s, heavy, model, salt, _needs_store(fields), streamed, _audio(fields)
+    )
+
+
+def _audio(fields: _Fields) -> AudioAsked | None:
+    if not isinstance(modalities := _value(fields.modalities), list) or "audio" not in modalities:
+        return None
+    given = {name: getattr(fields, name) for name in ("stop", "stop_token_ids", "use_beam_search")}
+    unspeakable = [name for name, raw in given.items() if len(raw) > 1 << 12 or _value(raw)]
+    return AudioAsked(_value(fields.audio), unspeakable)
 
 
 def _check_form(form: Form) -> Asked:

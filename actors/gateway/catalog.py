@@ -49,6 +49,7 @@ class Destination:
     """Takes the heavy requests, and answers as `app` would from another process."""
     accounts: Accounts
     targets: Callable[[], Targets]
+    voices: Sequence[str] = ()
     adapters: dict[str, str | None] = field(default_factory=dict)
     """By name, each with the reason that it cannot be used, if there is one."""
     known_elsewhere: Collection[str] = ()

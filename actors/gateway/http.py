@@ -22,10 +22,12 @@ from actors.common.clock import now_ms
 from actors.config.settings import Limits
 from actors.gateway.access import Keyring, choose_class
 from actors.gateway.asked import Asked
+from actors.gateway.audio_request import audio_for
 from actors.gateway.bodies import Body, Form
 from actors.gateway.catalog import FORM_ROUTES, MODEL_ROUTES, WORK_ROUTES, Catalog, Destination
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.sessions import session_of
+from actors.gateway.spoken_response import SpokenResponse
 from actors.gateway.uploads import read_body
 
 VLLM_ROUTES = dict.fromkeys(MODEL_ROUTES, "POST")
@@ -129,6 +131,9 @@ class HttpApp:
             if path == "/v1/responses" and asked.needs_store:
                 raise _not_stored(asked.needs_store)
             caller.cache_salt, caller.session = asked.cache_salt, session_of(headers, caller.tenant)
+            if asked.audio:
+                wanted = asked.audio, path, asked.streams, asked.streamed
+                caller.audio, caller.is_spoken = audio_for(*wanted, model.voices), True
             caller.keep_alive = response.keep_alive if asked.streamed else None
             choose_class(caller, headers.get("x-service-class"), asked.flex, model.targets())
             reserved += self._reserve(asked.streams - 1, caller.best_effort)
@@ -144,7 +149,13 @@ class HttpApp:
             with self._within_share(model, asked.streams, memory.held_bytes):
                 await self._wait_for_turn(asked)
                 CALLER.set(caller)
-                await (model.helper if asked.heavy else model.app)(scope, replay, response.send)
+                vllm = model.helper if asked.heavy else model.app
+                if caller.audio:
+                    await SpokenResponse(caller, caller.audio, response.send).run(
+                        vllm, scope, replay
+                    )
+                else:
+                    await vllm(scope, replay, response.send)
                 await response.finish()
         except ApiError as error:
             self._count(error)

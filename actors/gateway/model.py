@@ -12,6 +12,7 @@ from actors.api.memory import MemoryBudget
 from actors.api.record import Sink
 from actors.common.background import Background
 from actors.common.messages import Message, Named, Output, Roster
+from actors.config.deployments import SPEAKERS
 from actors.config.settings import GatewaySettings, ModelSettings
 from actors.engine import arguments
 from actors.engine.adapter_check import AdapterCheck
@@ -67,7 +68,7 @@ class ServedModel:
         self._refreshing = asyncio.Lock()
 
     async def start(self, shared: Shared, outcomes: Outcomes, *workers: DeploymentHandle) -> None:
-        """`workers` are its groups, in the order of its settings."""
+        """`workers` are its groups, in the order of its settings, and then any speakers."""
         self.outcomes = outcomes
         self.streams = Streams(
             *(shared.endpoint, shared.admission, self.api.model, outcomes),
@@ -87,9 +88,13 @@ class ServedModel:
             helper=self.helper,
             accounts=Accounts(self.api.names[0], shared.tenants, outcomes.registry, sinks),
             targets=lambda: self._targets,
+            voices=self.api.voices,
         )
+        if self.api.voices:
+            self.streams.speech.speeches.silent_tokens = self.api.silent_tokens()
         self._background = shared.background
-        self._groups = {g.name: h for g, h in zip(self.settings.groups, workers, strict=False)}
+        names = [*(group.name for group in self.settings.groups), SPEAKERS]
+        self._groups = dict(zip(names, workers, strict=False))
 
     def join(self) -> None:
         """Call it once `start` has succeeded, and the gateway passes it its links' messages."""
@@ -168,7 +173,7 @@ def spare_spawner(own: ModelSettings, gateway: GatewaySettings, memory: MemoryBu
 def _api(own: ModelSettings, gateway: GatewaySettings, memory: MemoryBudget) -> ApiServer:
     # The models share the room that there is for caches of media.
     cache_bytes = memory.total_bytes // len(gateway.models)
-    return ApiServer(own.model, gateway_flags(own), gateway.limits, cache_bytes)
+    return ApiServer(own.model, gateway_flags(own), gateway.limits, cache_bytes, own.speech)
 
 
 def is_loadable(own: ModelSettings) -> bool:

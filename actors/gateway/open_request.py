@@ -8,8 +8,10 @@ from actors.api.generations import Generation
 from actors.common.messages import SPAN_TOKENS, Run
 from actors.gateway.outcomes import Latencies
 from actors.gateway.payments import Payer
+from actors.gateway.speech import Answer
+from scheduler.gateway.speech import Speech
 from scheduler.gateway.streams import Failure, Siblings, StartRun
-from scheduler.messages import Reason, Refusal, Ticket
+from scheduler.messages import Reason, Refusal, SpeechTicket, Ticket
 
 REFUSAL_STATUS = {Reason.TOO_LARGE: 400, Reason.NO_REPLICA: 503}
 
@@ -25,6 +27,7 @@ class OpenRequest:
     payer: Payer
     latencies: Latencies | None
     """None for a best-effort stream, whose waits would swamp every percentile."""
+    speech: Speech[Answer] | None = None
 
 
 def join_siblings(generation: Generation, caller: Caller) -> Siblings:
@@ -35,7 +38,9 @@ def join_siblings(generation: Generation, caller: Caller) -> Siblings:
     return caller.siblings
 
 
-def ticket_for(generation: Generation, caller: Caller, gateway: str, model: str) -> Ticket:
+def ticket_for(
+    generation: Generation, caller: Caller, gateway: str, model: str, speech: SpeechTicket | None
+) -> Ticket:
     priority, best = generation.priority, caller.best_priority
     return Ticket(
         id=generation.id,
@@ -53,6 +58,7 @@ def ticket_for(generation: Generation, caller: Caller, gateway: str, model: str)
         quota=caller.quota,
         quota_tokens=caller.siblings.prompt_tokens,
         adapter=generation.adapter,
+        speech=speech,
         session=caller.session,
         patient=caller.keep_alive is not None,
     )
@@ -89,6 +95,7 @@ def run_for(start: StartRun[OpenRequest]) -> Run:
         service_class=ticket.service_class,
         best_effort=ticket.best_effort,
         seed=request.seed,
+        listen=request.speech is not None and not start.delivered,
     )
 
 

@@ -47,6 +47,17 @@ class Outcomes:
         self.failovers = Counter(
             "paceline_failovers", "Streams that lost their worker.", registry=registry
         )
+        self.first_audio = Histogram(
+            "paceline_first_audio_seconds",
+            "From arrival to the first chunk of streamed audio.",
+            buckets=LATENCY_BUCKETS_S,
+            registry=registry,
+        )
+        self.underruns = Counter(
+            "paceline_audio_underruns",
+            "Chunks of audio that came after their listener had run out.",
+            registry=registry,
+        )
         self.requests = Counter(
             "paceline_requests",
             "Streams, by how they ended.",

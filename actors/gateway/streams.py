@@ -22,6 +22,7 @@ from actors.common.messages import (
     Deferred,
     EngineReady,
     GatewayJoined,
+    Heard,
     Jittered,
     Leaving,
     Message,
@@ -31,14 +32,17 @@ from actors.common.messages import (
     Placed,
     Refused,
     Roster,
+    Seated,
     Submit,
 )
 from actors.common.replica import node_address
+from actors.config.deployments import SPEAKERS
 from actors.gateway import open_request
 from actors.gateway.open_request import OpenRequest
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.payments import Payer, Payments
 from actors.gateway.peers import Peers
+from actors.gateway.speech import SpeechStreams
 from actors.links.admission_link import AdmissionLink
 from actors.links.link import Endpoint, Link
 from scheduler.gateway import streams as decisions
@@ -79,6 +83,7 @@ class Streams:
         self.peers = Peers(endpoint, model, self._worker_answered)
         self.admission = AdmissionLink(endpoint, admission, self._join)
         self._payments = Payments(self.admission, self._failover.quotas)
+        self.speech = SpeechStreams(endpoint, self.admission, outcomes, self._silence, failover_s)
         outcomes.open_streams.set_function(lambda: len(self._failover))
 
     def begin(self, background: Background) -> None:
@@ -101,10 +106,12 @@ class Streams:
         return [msgspec.structs.replace(engine, max_model_len=longest) for engine in engines]
 
     def groups_to_wake(self) -> set[str]:
-        return self._failover.groups_to_wake()
+        return self._failover.groups_to_wake() | (
+            {SPEAKERS} if self.speech.lacks_speakers else set()
+        )
 
     def owns(self, link: Link) -> bool:
-        return link is self.admission.link or self.peers.has(link)
+        return link is self.admission.link or self.peers.has(link) or self.speech.owns(link)
 
     @property
     def waiting(self) -> int:
@@ -119,17 +126,22 @@ class Streams:
         caller.bill.settle = self._payments.settle
         caller.streams.append(account := StreamAccount(Pace(now), generation.billed_tokens))
         siblings = open_request.join_siblings(generation, caller)
-        ticket = open_request.ticket_for(generation, caller, self._address, self.peers.model)
+        speech = self.speech.open(generation, caller, self.peers.model)
+        ticket = open_request.ticket_for(
+            generation, caller, self._address, self.peers.model, speech.ticket if speech else None
+        )
         payer = Payer(caller.tenant, caller.weight, caller.best_effort, caller.quota)
         latencies = None if caller.best_effort else self._outcomes.latencies(caller.service_class)
         request = OpenRequest(
-            generation.request, generation.seed, caller, account, payer, latencies
+            generation.request, generation.seed, caller, account, payer, latencies, speech
         )
         self._failover.open(ticket, request, now, siblings)
         self._act()
 
     def stop(self, generation_id: str, *, cancelled: bool) -> None:
         if stream := self._failover.close(generation_id):
+            if stream.request.speech and not cancelled:
+                self.speech.words(stream.request.speech, [], last=True)
             self._ended(stream.request, "cancelled" if cancelled else None)
             self._act()
 
@@ -148,6 +160,8 @@ class Streams:
         if stream is None:
             return None
         request = stream.request
+        if request.speech:
+            self.speech.words(request.speech, tokens, finished)
         if tokens:
             request.account.output_tokens += len(tokens)
             self._payments.output[request.payer] += len(tokens)
@@ -185,10 +199,17 @@ class Streams:
         """An `Output` comes here after its tokens have been through `advance`."""
         failover, now = self._failover, now_ms()
         match message:
+            case _ if self.speech.owns(link):
+                self.speech.receive(link, message)
             case Output(sent_ms=sent_ms):
                 self._jitter.observe(link.peer, sent_ms, now)
             case Began(id=run_id):
                 failover.began(run_id)
+            case Heard(run_id):
+                if (stream := failover.running(run_id)) and stream.request.speech:
+                    self.speech.heard(stream.request.speech, message)
+            case Seated(voicing):
+                self.speech.seated(voicing)
             case Placed(placement):
                 failover.placed(placement, now)
             case Refused(refusal):
@@ -200,6 +221,7 @@ class Streams:
                 self._worker_lost(link, Loss.CRASHED if crashed else Loss.STOPPED)
             case Roster(lengths=lengths):
                 self.peers.update(message)
+                self.speech.has_speakers = message.has_speakers
                 serving = {
                     address: Worker(worker.group, worker.engine.max_model_len, lengths[address])
                     for address, worker in self.peers.workers.items()
@@ -208,6 +230,7 @@ class Streams:
         self._act()
 
     def lost(self, link: Link) -> None:
+        self.speech.lost(link)
         if link is self.admission.link:
             self._failover.admission_lost()
         elif self.peers.forget(link):
@@ -227,6 +250,7 @@ class Streams:
             GatewayJoined(self._address, os.getpid(), node_address(), self._terms, self.peers.model)
         )
         self._failover.admission_joined(now_ms())
+        self.speech.speeches.admission_joined()
         self._act()
 
     async def _tick(self) -> None:
@@ -235,6 +259,7 @@ class Streams:
             self.peers.connect()
             self._payments.report_output()
             self._failover.tick(now_ms())
+            self.speech.tick()
             self._act()
             if (peak_ms := self._jitter.take_peak_ms(now_ms())) is not None:
                 self.admission.send(Jittered(peak_ms))
@@ -246,7 +271,9 @@ class Streams:
             match decision:
                 case decisions.SubmitTicket(ticket):
                     self.admission.send(Submit(ticket))
-                case decisions.StartRun(worker):
+                case decisions.StartRun(worker, stream=stream):
+                    if speech := stream.request.speech:
+                        self.speech.speeches.thinker_started(speech, now_ms())
                     open_request.note_start(decision, now_ms())
                     self.peers.link(worker).send(open_request.run_for(decision))
                 case decisions.Pay(run_id, stream):
@@ -264,6 +291,12 @@ class Streams:
                     self.peers.link(worker).send(Cleared(run_id))
                 case decisions.EndInError(stream, cause):
                     self._end_in_error(stream, cause)
+
+    def _silence(self, generation_id: str, error: ApiError) -> None:
+        if stream := self._failover.close(generation_id):
+            self._ended(stream.request, "failed")
+            self._fail(generation_id, error)
+            self._act()
 
     def _end_in_error(self, stream: Stream[OpenRequest], cause: Failure | Refusal) -> None:
         caller, error = stream.request.caller, open_request.error_for(cause, stream.deaths)

@@ -20,6 +20,7 @@ from actors.common.messages import (
     Disconnect,
     Drain,
     Granted,
+    Heard,
     Leaving,
     Message,
     ModelTerms,
@@ -32,13 +33,13 @@ from actors.common.messages import (
     WorkerJoined,
 )
 from actors.common.ray_compat import name_of, prepare_replica
+from actors.common.readiness import open_ready_port
 from actors.common.replica import node_address, own_address
 from actors.config.settings import EngineSettings, Timeouts
 from actors.links.admission_link import AdmissionLink
 from actors.links.link import Endpoint, Link
 from actors.worker.compilers import CompilerMeter
 from actors.worker.engine_process import describe_exit, start_engine
-from actors.worker.readiness import open_ready_port
 from actors.worker.watchdog import QUIET_S, Watchdog
 from scheduler.worker.quarantine import Quarantine
 
@@ -156,7 +157,9 @@ class WorkerActor:
                     case Answer(body=body):
                         # The engine's reader thread sends this, so it does not feed the watchdog.
                         self._scrapes.popleft().set_result(body)
-                    case Output(client) | Began(client) if client in self._links:
+                    case Output(client) | Began(client) | Heard(client=client) if (
+                        client in self._links
+                    ):
                         self._links[client].send(message)
                     case Reported(report):
                         self._watchdog.feed()

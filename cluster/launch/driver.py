@@ -141,7 +141,8 @@ class Driver:
                 gateway = serve.get_deployment_handle("Gateway", self._plan.name)
                 if answer := gateway.cluster_if_ready.remote().result():
                     cluster: dict[str, Any] = json.loads(answer)
-                    if len(cluster["replicas"]) + len(cluster["gateways"]) >= expected:
+                    actors = *cluster["replicas"], *cluster["speakers"], *cluster["gateways"]
+                    if len(actors) >= expected:
                         return cluster
             time.sleep(STARTING_POLL_S)
 
@@ -211,6 +212,7 @@ def _check_gpus(config: Config) -> None:
         for model in config.each_model().values()
         for group in model.groups.values()
     )
+    needed += sum(m.speech.replicas or 1 for m in config.each_model().values() if m.speech)
     if needed > gpus and (config.device == "gpu" or (config.device == "auto" and gpus)):
         raise StartupError(f"These replicas need {needed} GPUs, and this machine has {gpus}.")
 

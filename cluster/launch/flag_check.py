@@ -80,12 +80,16 @@ def _flags(section: Mapping[str, Any]) -> list[str]:
         return []  # The configuration's own check names this.
 
 
-def _sources(section: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
-    """Its model and its adapters."""
+def _sources(section: Mapping[str, Any]) -> tuple[str, dict[str, str], bool]:
+    """Its model, its adapters, and whether it is to speak."""
     adapters = section.get("adapters")
     named = adapters.items() if isinstance(adapters, dict) else ()
     usable = {str(name): source for name, source in named if isinstance(source, str) and source}
-    return str(section.get("model") or DEFAULT_MODEL), usable
+    return (
+        str(section.get("model") or DEFAULT_MODEL),
+        usable,
+        str(section.get("speech")).lower() not in ("none", "false"),
+    )
 
 
 def _find_faults(flags: list[str], each: list[Any], sources: list[Any], on_cpu: bool) -> list[str]:
@@ -93,14 +97,16 @@ def _find_faults(flags: list[str], each: list[Any], sources: list[Any], on_cpu: 
         from actors.engine.arguments import all_faults
 
     found = all_faults(flags, each, on_cpu)
-    for (own, groups), (model, adapters) in zip(each, sources, strict=False):
+    for (own, groups), (model, adapters, speech) in zip(each, sources, strict=False):
         from actors.engine.preflight import missing_adapters, model_faults
 
         if found and all_faults(flags, [(own, groups)], on_cpu):
             found += missing_adapters(adapters)
         else:
             at_hand = model_exists(model)
-            found += model_faults(model, [*flags, *own], groups, adapters, is_at_hand=at_hand)
+            found += model_faults(
+                model, [*flags, *own], groups, adapters, is_at_hand=at_hand, speech=speech
+            )
     return list(dict.fromkeys(found))
 
 

@@ -54,6 +54,8 @@ class Screen(contextlib.AbstractContextManager["Screen"]):
             )
             for warning in replica["warnings"]:
                 say(f"    {warning}", style="yellow")
+        for speaker in cluster["speakers"]:
+            say(f"  speaker {speaker['id']}: {speaker['device']}, {speaker['seats']} seats")
         if not has_key and not is_loopback(config.host):
             warning = f"Warning: anyone who reaches {config.host} can use it. Set --api-key."
             say(f"\n{warning}", style="yellow")

@@ -10,6 +10,9 @@ device: gpu
 # Host memory for each replica's idle contexts, also in a model or a group. With `auto` it is up to
 # half of the pod's memory. A size, such as 200Gi, is added to the pod's default memory.
 # host_cache: auto
+# Speakers for Qwen3-Omni, also in a model. Each has a pod with one GPU. It takes `replicas` or
+# `autoscaling`, and the keys of `worker`.
+# speech: {replicas: 1}
 # LoRA adapters by name, which need --enable-lora. They change in place.
 # adapters: {support: acme/support-lora}
 

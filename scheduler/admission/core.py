@@ -8,11 +8,11 @@ from scheduler.admission import demand
 from scheduler.admission.fleet.lag import Lag
 from scheduler.admission.fleet.replicas import Fleet
 from scheduler.admission.grants import Granter, Renewal
-from scheduler.admission.placement.backfill import Backfill
+from scheduler.admission.placement.backfill import Backfill, Decision
 from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.admission.queue.quotas import Quotas
 from scheduler.admission.queue.waiting import Waiting
-from scheduler.messages import Deferral, Grant, Placement, Refusal, Report, Ticket, Usage
+from scheduler.messages import Deferral, Grant, Refusal, Report, Ticket, Usage
 from scheduler.targets import Targets
 from scheduler.tuning import TUNING, Tuning
 
@@ -63,6 +63,7 @@ class Admission:
         """
         self.quotas = quotas or Quotas()
         self._fleet = Fleet(targets, lag, limits.prefix_keys, span_tokens, tuning)
+        self.speakers = self._fleet.speakers
         self._waiting = Waiting(self._fleet, limits, self.quotas)
         self._queue = self._waiting.queue
         self._granter = Granter(self._fleet, self._waiting, epoch)
@@ -117,6 +118,9 @@ class Admission:
         """Each serving replica's share of the number of replicas that the load needs."""
         return demand.replicas_wanted(self._fleet.serving(), self._waiting, now_ms)
 
+    def speakers_wanted(self) -> dict[str, float]:
+        return self.speakers.wanted(len(self._queue.spoken))
+
     def retarget(self, targets: Targets) -> None:
         """Requests that are already queued keep their deadlines."""
         self._fleet.retarget(targets)
@@ -140,6 +144,7 @@ class Admission:
 
     def cancel(self, ticket_id: str) -> None:
         self.quotas.cancel(ticket_id)
+        self.speakers.cancel(ticket_id)
         if not self._waiting.cancel(ticket_id):
             self._fleet.refund(ticket_id)
 
@@ -159,11 +164,12 @@ class Admission:
 
     def drop_gateway(self, gateway: str) -> None:
         self._waiting.drop_gateway(gateway)
+        self.speakers.drop_gateway(gateway)
         self._fleet.cut_off(gateway, ())
 
     # Decisions
 
-    def decide(self, now_ms: float) -> list[Placement | Refusal]:
+    def decide(self, now_ms: float) -> list[Decision]:
         """Every placement and refusal that can be made now."""
         return [*self._waiting.take_pushed_out(), *self._backfill.decide(now_ms)]
 

@@ -296,6 +296,7 @@ class Failover(Generic[T]):
             max_tokens=stream.ticket.max_tokens - len(stream.delivered),
             waited_ms=now_ms - stream.waiting_since_ms,
             resumed=stream.moved,
+            speech=None if stream.moved else stream.ticket.speech,
             accepted=stream.siblings.accepted and not stream.moved,
             quota_tokens=0 if stream.siblings.accepted else stream.ticket.quota_tokens,
             fits_fleet=True,

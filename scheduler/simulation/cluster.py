@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from scheduler.admission.core import Admission
 from scheduler.admission.fleet.lag import Lag
 from scheduler.admission.queue.bounds import QueueLimits
-from scheduler.messages import Refusal, Report, Ticket, Usage
+from scheduler.messages import Refusal, Report, Ticket, Usage, Voicing
 from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.events import Events
 from scheduler.simulation.job import Job
@@ -145,6 +145,7 @@ class SimulatedCluster:
 
     def _decide(self) -> None:
         for decision in self._admission.decide(self._events.now_ms):
+            assert not isinstance(decision, Voicing)
             job = self._queued.pop(decision.ticket_id)
             if isinstance(decision, Refusal):
                 self._refuse(job, decision)

@@ -17,6 +17,8 @@ from cluster.config_file import read_config
         ({"limits": {"n": 0}}, "limits.n: Input should be greater than 0"),
         ({"gap_ms": float("nan")}, "gap_ms"),
         ({"version": 2}, "version"),
+        ({"speech": {"chunk_size": 9}}, "speech.chunk_size: no such setting"),
+        ({"speech": True, "models": {"a": {"model": "b"}}}, "`speech` belongs inside"),
         ({"host_cache": 200}, "a size with its unit"),
         ({"groups": {"H 100": {}}}, "groups.H 100"),
         ({"groups": {"a": {}, "b": {}}}, "a needs `replicas`"),
@@ -171,5 +173,6 @@ def test_the_manual_has_every_key_with_its_description():
     named = [*vars(config).values(), *vars(settings).values()]
     sections = {s for s in named if isinstance(s, type) and issubclass(s, BaseModel)}
     sections.remove(settings.TargetSettings)  # `Config` inherits its keys.
+    sections.remove(config.Group)  # As does `WorkerGroup`.
     fields = [(name, f.description) for s in sections for name, f in s.model_fields.items()]
     assert sorted(re.findall(r"^\| `(\w+)` \|.*\| (.*) \|$", manual, re.M)) == sorted(fields)

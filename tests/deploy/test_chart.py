@@ -50,6 +50,7 @@ def test_groups_scale_as_they_would_without_the_chart(release):
         ("everything", "Worker-h100", "worker-h100", "nvidia.com/gpu", 2),
         ("everything", "Worker-l40s", "worker-l40s", "nvidia.com/gpu", 4),
         ("models", "Worker-Qwen_Qwen3-8B.big-gpu", "big-gpu", "nvidia.com/gpu", 2),
+        ("speech", "Speaker", "speaker", "nvidia.com/mig-3g.40gb", 1),
         ("models", "Worker-embed", "worker-embed-default", "nvidia.com/mig-1g.10gb", 1),
     ],
 )
@@ -66,6 +67,17 @@ def test_rays_autoscaler_sees_a_pod_offer_just_what_one_replica_takes(
     assert options["num_gpus"] == gpus
     # KubeRay would take such a resource for the number of GPUs.
     assert not any(name.endswith("gpu") for name in options["resources"])
+
+
+def test_a_model_s_speakers_have_pods_and_a_deployment_that_scales():
+    release = render(models={"omni": {"model": "a", "speech": True}, "chat": {"model": "b"}})
+    deployments = built(release.application)
+    assert overrides(release).keys() == deployments.keys()
+    assert overrides(release)["Speaker-omni"]["autoscaling_config"]["max_replicas"] == 1
+    speaks = [deployments[f"Worker-{name}"].init_args[1].speech for name in ("omni", "chat")]
+    assert speaks == [True, False]
+    scale = overrides(render(**values_file("speech")))["Speaker"]["autoscaling_config"]
+    assert scale == Autoscaling(max_replicas=4).model_dump() | POLICY
 
 
 def test_each_model_gets_its_own_groups_counts_and_pods():
@@ -115,8 +127,7 @@ def test_a_pod_has_memory_and_shared_memory_for_its_host_cache(size, memory, siz
     container = release.container("worker-default")
     assert container["resources"]["limits"]["memory"] == memory
     assert "/dev/shm" in [mount["mountPath"] for mount in container["volumeMounts"]]
-    settings = built(release.application)["Worker"].init_args[0]
-    assert settings.engine.host_cache_bytes == size_bytes
+    assert built(release.application)["Worker"].init_args[1].host_cache_bytes == size_bytes
 
 
 @pytest.mark.parametrize(

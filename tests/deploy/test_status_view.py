@@ -36,7 +36,7 @@ def printed(renderable):
 
 def view(replicas, **more):
     cluster = {"admission": QUEUE, "gateways": [{}], "models": {"chat": QUEUE}}
-    cluster |= {"replicas": replicas, "starting": {}, "refused_keys": []}
+    cluster |= {"replicas": replicas, "speakers": [], "starting": {}, "refused_keys": []}
     return printed(render(cluster | more))
 
 

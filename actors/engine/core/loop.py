@@ -107,6 +107,8 @@ class EngineLoop:
                 self._refuse(run.client, run.id, error)
             case _Arrival(run, request, at_s):
                 scheduler.expect(run, at_s * 1000)
+                if run.listen and scheduler.listener:
+                    scheduler.listener.add(request)
                 self._core.add_request(request)
             case Abort(request_id):
                 self._abort([request_id])
@@ -129,6 +131,8 @@ class EngineLoop:
             # vLLM would still compile its grammar. Relies on `_grammar` being that job's future.
             if isinstance(job := getattr(request.structured_output_request, "_grammar", 0), Future):
                 job.cancel()
+            if listener := self._scheduler.listener:
+                listener.spans.pop(request.request_id, None)
         self._core.abort_requests(request_ids)
 
     def _step(self) -> None:
@@ -138,6 +142,8 @@ class EngineLoop:
             if outputs.scheduler_stats is not None:
                 self._stats.record(outputs.scheduler_stats)
                 outputs.scheduler_stats = None
+            if (listener := self._scheduler.listener) and listener.spans:
+                self._outbox += listener.heard_before(outputs.outputs, client)
             if outputs.outputs:
                 self._emit(client, outputs)
         while (adapters := self._scheduler.adapters) and adapters.failed:

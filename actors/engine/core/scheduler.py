@@ -22,6 +22,7 @@ from vllm.v1.request import Request, RequestStatus
 from actors.common.messages import SPAN_TOKENS, Run
 from actors.engine.core.adapters import Adapters
 from actors.engine.core.drafts import DraftLimit
+from actors.engine.core.heard.listener import Listener
 from actors.engine.core.host_cache.keeper import HostKeeper
 from actors.engine.core.layout import layout_of
 from actors.engine.core.planning import StepPlan, StepPlanner, Terms
@@ -43,6 +44,7 @@ ONLY_DECODES = StepPlan()
 class PacedScheduler(Scheduler):
     running: list[Request]
     max_num_scheduled_tokens: int
+    listener: Listener | None = None
 
     def pace(
         self,
@@ -131,6 +133,8 @@ class PacedScheduler(Scheduler):
             steady = self._steady.schedule(prefilling=bool(plan.chunks))
         output = self._schedule_in_full(plan) if isinstance(steady, Fallback) else steady
         chunks = self._settle(plan.chunks, output) if plan.chunks else []
+        if chunks and self.listener:
+            self.listener.mark(output, chunks)
         if output.total_num_scheduled_tokens:
             if isinstance(steady, Fallback):
                 self.tally.fallbacks[steady] += 1

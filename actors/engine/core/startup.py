@@ -21,6 +21,7 @@ from actors.engine import arguments as vllm_arguments
 from actors.engine import mrope
 from actors.engine.core import connectors, device, fatal, grammar_caches, numa
 from actors.engine.core.adapters import Adapters
+from actors.engine.core.heard.listener import Listener, tapped
 from actors.engine.core.host_cache import setup as host_cache
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
@@ -69,6 +70,8 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
     steady_decode = settings.steady_decode and config.model_config.runner_type == "generate"
     adapters = Adapters(core) if config.lora_config else None
     core.scheduler.pace(settings.targets, chunk_size, model, steady_decode, adapters)
+    if settings.speech:
+        core.scheduler.listener = Listener(core.model_executor)
     calibrate(core)
     ready = EngineReady(
         pid=os.getpid(),
@@ -90,10 +93,11 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
 def _build(config: VllmConfig, settings: EngineSettings) -> EngineCore:
     mrope.configure(config, settings.token_major_mrope)
     numa.bind(config)
+    executor = tapped(config) if settings.speech else Executor.get_class(config)
     with connectors.starting_apart(config):
         return EngineCore(
             config,
-            Executor.get_class(config),
+            executor,
             collect_stats=True,
             executor_fail_callback=fatal.exit_on_rank_death,
         )

@@ -38,9 +38,11 @@ from actors.engine.frontend.model_routes import Cards, add_model_routes
 from actors.engine.frontend.remote_core import RemoteCore
 from actors.engine.frontend.token_cache import reuse_tokens
 from actors.engine.frontend.tracing import send_span
+from actors.engine.frontend.transcripts import with_transcripts
 from actors.engine.logs import hide_client_text, without_message
 from actors.engine.stats import gateway_metrics, vllm_collectors
 from actors.engine.tasks import tasks_of
+from actors.engine.voices import speaking_config
 
 logger = logging.getLogger("ray.serve")
 
@@ -52,13 +54,24 @@ MEDIA_CACHE_SHARE, TOKEN_CACHE_SHARE = 0.25, 0.125
 class ApiServer:
     """vLLM's routes, tokenizer and output processing, over a `ClusterLLM`."""
 
-    def __init__(self, model: str, flags: Sequence[str], limits: Limits, memory_bytes: int) -> None:
+    def __init__(
+        self,
+        model: str,
+        flags: Sequence[str],
+        limits: Limits,
+        memory_bytes: int,
+        speech: bool = False,
+    ) -> None:
         self._arguments = vllm_arguments.parse(model, flags)
         configure_logging_from_args(self._arguments)
         if faults := vllm_arguments.plugin_faults(self._arguments):
             raise StartupError(faults[0])
         self._config = gateway_config(self._arguments)
         self._limits = limits
+        self._speaking: Any = speaking_config(self._arguments) if speech else None
+        self.voices: list[str] = (
+            sorted(self._speaking.talker_config.speaker_id) if self._speaking else []
+        )
         self._token_cache_bytes = int(TOKEN_CACHE_SHARE * memory_bytes)
         media = self._config.model_config.multimodal_config
         if media and media.mm_processor_cache_gb == MultiModalConfig().mm_processor_cache_gb:
@@ -96,7 +109,14 @@ class ApiServer:
         self._state = app.state
         self._watch_threads()
         hide_client_text()
-        return _with_private_logs(app)
+        return _with_private_logs(with_transcripts(app) if self.voices else app)
+
+    def silent_tokens(self) -> set[int]:
+        """Those with which an answer ends, or turns to a tool. Call it after `start`."""
+        model, tokenizer = self._config.model_config, self._engine.renderer.tokenizer
+        ends = model.try_get_generation_config().get("eos_token_id") or []
+        ends = [self._speaking.im_end_token_id, *([ends] if isinstance(ends, int) else ends)]
+        return {*ends, tokenizer.eos_token_id, tokenizer.get_added_vocab().get("<tool_call>", -1)}
 
     def front(self, door: Callable[[ASGIApp], ASGIApp], cards: Cards) -> ASGIApp:
         """vLLM's middleware around `door`, and behind that the routes that are no one model's."""

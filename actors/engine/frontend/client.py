@@ -29,6 +29,7 @@ class ClusterLLM(async_llm.AsyncLLM):
         self._cluster = cluster
         self._grammars = GrammarCheck(limits, config.structured_outputs_config.backend)
         core.vocabulary = config.model_config.get_vocab_size()
+        core.state_bytes = 4 * config.model_config.get_hidden_size()
         core.tasks = tasks_of(config.model_config)
         # Relies on the constructor starting its engine through this one call, and no other way.
         factory = SimpleNamespace(make_async_mp_client=lambda **_: core)

@@ -1,6 +1,7 @@
 """The client through which vLLM reaches the whole cluster, in place of a single engine."""
 
 import asyncio
+import random
 import time
 from collections import deque
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from vllm.v1.engine import (
 
 from actors.api.caller import CALLER
 from actors.api.errors import ApiError
-from actors.api.generations import Generation, OutputReader, StreamOwner
+from actors.api.generations import Generation, OutputReader, SpeechInput, StreamOwner
 from actors.engine import wire
 from actors.engine.frontend import costs
 from actors.engine.frontend.prefix_keys import prefix_keys
@@ -62,6 +63,8 @@ class RemoteCore:
         self.charged_bytes = 0
         """What the prompt that is being added has cost so far."""
         self.vocabulary = 0
+        self.state_bytes = 0
+        """The most that a hidden state takes."""
         self.tasks: tuple[str, ...] = ()
         # vLLM's output handler empties this on each turn of the event loop, so it stays short.
         self._outputs: asyncio.Queue[EngineCoreOutputs] = asyncio.Queue()
@@ -166,7 +169,15 @@ class RemoteCore:
             adapter=request.lora_request.lora_int_id if request.lora_request else 0,
             billed_tokens=0 if is_beam else tokens,
             request_tokens=prompts.tokens,
+            speech=self._speech_input(request) if CALLER.get().is_spoken else None,
         )
+
+    def _speech_input(self, request: EngineCoreRequest) -> SpeechInput:
+        prompt, params = list(request.prompt_token_ids), request.sampling_params
+        seed = random.getrandbits(63) if params.seed is None else params.seed
+        media_tokens = sum(item.mm_position.length for item in request.mm_features or ())
+        held_bytes = costs.prompt_bytes(b"", len(prompt)) + self.state_bytes * media_tokens
+        return SpeechInput(prompt, seed if params.temperature else None, held_bytes)
 
     def _charge(self, size: int, what: str) -> None:
         costs.charge(CALLER.get(), size, what)

@@ -5,19 +5,19 @@ name that its pods have in KubeRay.
 {{- define "paceline.groups" -}}
 {{- $values := .Values -}}
 {{- if $values.models -}}
-  {{- if or $values.groups $values.adapters (ne $values.model "HuggingFaceTB/SmolLM2-135M-Instruct") -}}
-    {{- fail "With models, each of model, groups and adapters belongs inside a model." -}}
+  {{- if or $values.groups $values.adapters $values.speech (ne $values.model "HuggingFaceTB/SmolLM2-135M-Instruct") -}}
+    {{- fail "With models, each of model, groups, adapters and speech belongs inside a model." -}}
   {{- end -}}
 {{- end -}}
 {{- $all := dict -}}
-{{- range $served, $model := $values.models | default (dict "" (pick $values "model" "groups" "adapters")) -}}
+{{- range $served, $model := $values.models | default (dict "" (pick $values "model" "groups" "adapters" "speech")) -}}
   {{- $where := empty $served | ternary "" (printf "models.%s." $served) -}}
   {{- if and $model.replicas $model.autoscaling -}}
     {{- fail (printf "models.%s: give either replicas or autoscaling." $served) -}}
   {{- end -}}
   {{- range $name, $given := $model.groups | default (dict "default" dict) -}}
     {{- $group := deepCopy (omit $values.worker "resources") -}}
-    {{- range $layer := list (omit $model "vllm_args" "groups" "replicas" "autoscaling") $given -}}
+    {{- range $layer := list (omit $model "vllm_args" "groups" "replicas" "autoscaling" "speech") $given -}}
       {{- range $key, $value := $layer }}{{ $_ := set $group $key $value }}{{ end -}}
     {{- end -}}
 
@@ -51,6 +51,20 @@ name that its pods have in KubeRay.
       {{- fail (printf "Two groups would have pods named %s. Rename one." $pods) -}}
     {{- end -}}
     {{- $_ := set $all $pods $group -}}
+  {{- end -}}
+
+  {{- /* To Kubernetes, a model's speakers are one more group of workers, with one device each. */ -}}
+  {{- if or $model.speech (kindIs "map" $model.speech) -}}
+    {{- $given := kindIs "map" $model.speech | ternary $model.speech dict -}}
+    {{- $group := deepCopy (omit $values.worker "resources") -}}
+    {{- $_ := set $group "resources" (include "paceline.workerResources" (dict "given" dict "devices" 1 "cacheGi" 0) | fromJson) -}}
+    {{- range $key, $value := $given }}{{ $_ := set $group $key $value }}{{ end -}}
+    {{- $scale := include "paceline.scale" (dict "where" (print $where "speech") "given" $given "replicas" 1) | fromJson -}}
+    {{- $deployment := list "Speaker" (regexReplaceAll "[^A-Za-z0-9-]" $served "_") | compact | join "-" -}}
+    {{- range $key, $value := dict "scale" $scale "deployment" $deployment "served" $served "model" $model.model "speaks" true "gpus" (eq $values.device "gpu" | ternary 1 0) -}}
+      {{- $_ := set $group $key $value -}}
+    {{- end -}}
+    {{- $_ := set $all (list "speaker" (include "paceline.slug" $served) | compact | join "-") $group -}}
   {{- end -}}
 {{- end -}}
 {{- toJson $all -}}

@@ -3,7 +3,7 @@ The application's `args`. Targets and counts are left to `deployments`, which Se
 building the application again.
 */}}
 {{- define "paceline.args" -}}
-{{- $args := omit .Values "gap_ms" "ttft_ms" "classes" "gateways" "groups" "models" "api_keys" "global" "image" "keySecrets" "hfTokenSecret" "rayTokenSecret" "modelCache" "compileCache" "env" "podAnnotations" "head" "gateway" "worker" "podSecurityContext" "securityContext" "service" "ingress" "podDisruptionBudget" "networkPolicy" "gcsFaultTolerance" "monitoring" -}}
+{{- $args := omit .Values "gap_ms" "ttft_ms" "classes" "gateways" "groups" "speech" "models" "api_keys" "global" "image" "keySecrets" "hfTokenSecret" "rayTokenSecret" "modelCache" "compileCache" "env" "podAnnotations" "head" "gateway" "worker" "podSecurityContext" "securityContext" "service" "ingress" "podDisruptionBudget" "networkPolicy" "gcsFaultTolerance" "monitoring" -}}
 {{- $models := dict -}}
 {{- range $served, $model := .Values.models -}}
   {{- $_ := set $models $served (pick $model "model" "vllm_args" "adapters" "gap_ms" "ttft_ms") -}}
@@ -15,7 +15,11 @@ building the application again.
   {{- /* A gateway must know if it may have to wake the group. */ -}}
   {{- if not $group.scale.min_replicas }}{{ $_ := set $own "autoscaling" (dict "min_replicas" 0 "max_replicas" 1) }}{{ end -}}
   {{- $model := get $models $group.served | default $args -}}
-  {{- $_ := set $model "groups" (set ($model.groups | default dict) $group.name (merge $own (pick $group "chunk_size" "host_cache" "vllm_args"))) -}}
+  {{- if $group.speaks -}}
+    {{- $_ := set $model "speech" $own -}}
+  {{- else -}}
+    {{- $_ := set $model "groups" (set ($model.groups | default dict) $group.name (merge $own (pick $group "chunk_size" "host_cache" "vllm_args"))) -}}
+  {{- end -}}
 {{- end -}}
 {{- if include "paceline.asksForKeys" . }}{{ $_ := set $args "api_keys_file" "/keys/list/keys.json" }}{{ end -}}
 {{- /* KubeRay gives every pod this variable, and Prometheus has the token for Ray's own metrics. */ -}}

@@ -10,6 +10,7 @@ from scheduler.admission.fleet.forecast import Charge
 from scheduler.admission.fleet.lag import Lag
 from scheduler.admission.fleet.ledger import Replica
 from scheduler.admission.fleet.sessions import Sessions
+from scheduler.admission.fleet.speakers import Speakers
 from scheduler.messages import Report, Ticket
 from scheduler.step_time import StepTime
 from scheduler.targets import Targets, yardstick_ms
@@ -46,6 +47,7 @@ class Fleet:
         self.lag = lag
         self.caches = Caches(prefix_keys, span_tokens)
         self.sessions = Sessions(span_tokens, tuning)
+        self.speakers = Speakers(tuning)
         self.pools: dict[str, Pool] = {}
         self.serving_since_ms = -math.inf
         """When a replica last came that holds longer prompts than any other, or was the first."""

@@ -3,7 +3,8 @@
 Take the waiters in one order. Give each its cheapest offer. If even that is late, the waiter goes
 back in line, behind those that are on time. If it can start, it is placed. If not, it holds what it
 needs on that replica: blocks, a sequence slot, an adapter slot, prefill time. A later waiter's
-offers count the holds as taken, so it starts only where it delays none of them.
+offers count the holds as taken, so it starts only where it delays none of them. An answer that is
+to be spoken needs a seat on a speaker first, and holds that in the same way.
 
 Every few milliseconds the holds are dropped and made again, from the latest reports.
 """
@@ -14,6 +15,7 @@ from collections import defaultdict
 from scheduler.admission.fleet.forecast import Charge
 from scheduler.admission.fleet.ledger import Replica
 from scheduler.admission.fleet.replicas import Fleet
+from scheduler.admission.fleet.speakers import Speaker
 from scheduler.admission.grants import Granter
 from scheduler.admission.placement import search
 from scheduler.admission.placement.offers import Offer
@@ -21,9 +23,9 @@ from scheduler.admission.queue import refusals
 from scheduler.admission.queue.order import Turn
 from scheduler.admission.queue.shares import Lane, Waiter
 from scheduler.admission.queue.waiting import Waiting
-from scheduler.messages import NO_SESSION, Placement, Refusal, SessionHint
+from scheduler.messages import NO_SESSION, Placement, Refusal, SessionHint, SpeechTicket, Voicing
 
-Decision = Placement | Refusal
+Decision = Placement | Refusal | Voicing
 
 
 class Backfill:
@@ -56,7 +58,9 @@ class Backfill:
 
     def _take_turns(self, now_ms: float, before: Turn | None = None) -> list[Decision]:
         queue, most_holds = self._queue, self._fleet.tuning.most_holds
-        decisions: list[Decision] = []
+        speakers = self._fleet.speakers
+        seat_holds: dict[Speaker, list[SpeechTicket]] = {}
+        decisions: list[Decision] = [*speakers.seat_the_moving(seat_holds, now_ms)]
         holds: defaultdict[Replica, list[Offer]] = defaultdict(list)
         lanes: list[Lane] = []
         # Past `most_holds`, only a waiter that needs something else than the held ones gets a turn.
@@ -72,16 +76,24 @@ class Backfill:
                 decisions.append(refusals.too_large(ticket, pool.most_kv_tokens))
                 continue
 
-            offer = search.cheapest(
-                waiter, self._fleet, pool, holds, max(len(queue.timely) - 1, 0), now_ms
-            )
-            if offer.late and not (waiter.late or ticket.resumed):
+            speech, offer = ticket.speech, None
+            seat = speech and speakers.offer(speech, seat_holds)
+            waiter.lacks_a_speaker = bool(speech) and not (seat and seat.is_free)
+            if not waiter.lacks_a_speaker:
+                others = max(len(queue.timely) - 1, 0)
+                offer = search.cheapest(waiter, self._fleet, pool, holds, others, now_ms)
+            if offer and offer.late and not (waiter.late or ticket.resumed):
                 waiter.late = True
                 queue.line_up(waiter)
-            elif offer.has_room and offer.has_time:
+            elif offer and offer.has_room and offer.has_time:
+                if speech and seat:
+                    decisions.append(speakers.take(speech, seat.speaker, now_ms))
                 decisions.append(self._place(offer, now_ms))
             else:
-                holds[offer.replica].append(offer)
+                if offer:
+                    holds[offer.replica].append(offer)
+                if speech and seat:
+                    seat_holds.setdefault(seat.speaker, []).append(speech)
                 lanes.append(waiter.lane)
                 self._held[waiter] = queue.turn_of(waiter)
                 queue.set_aside(waiter)

@@ -34,6 +34,8 @@ class Queue:
 
     def __init__(self) -> None:
         self.timely, self.best_effort = Shares(), Shares()
+        self.spoken: set[Waiter] = set()
+        """Those of the timely that need a speaker."""
         self._waiters: dict[str, Waiter] = {}
         self._lined_up: dict[Waiter, tuple[Lane, Turn]] = {}
         self._lines: dict[Tenant, dict[Lane, _Line]] = {}
@@ -59,12 +61,15 @@ class Queue:
         """The new waiter is set aside."""
         waiter = self._waiters[ticket.id] = Waiter(ticket, arrived_ms, next(self._numbers))
         self.shares(ticket.best_effort).add(waiter)
+        if ticket.speech and not ticket.best_effort:
+            self.spoken.add(waiter)
         return waiter
 
     def remove(self, waiter: Waiter, served_tokens: int = 0) -> None:
         tenant = self._tenant(waiter)
         self.set_aside(waiter)
         del self._waiters[waiter.ticket.id]
+        self.spoken.discard(waiter)
         self.shares(waiter.ticket.best_effort).remove(waiter, served_tokens)
         self._update_turns(tenant)
 

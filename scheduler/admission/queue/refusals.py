@@ -43,6 +43,19 @@ def no_replica(ticket: Ticket, waited_ms: float) -> Refusal:
     return _retry_later(ticket, Reason.NO_REPLICA, message, waited_ms)
 
 
+def no_speaker(ticket: Ticket, waited_ms: float) -> Refusal:
+    message = f"No speaker could keep one more answer in real time for {waited_ms / 1000:.1f} s."
+    return _retry_later(ticket, Reason.WAITED_TOO_LONG, message, waited_ms)
+
+
+def too_long_to_speak(ticket: Ticket, most_tokens: int) -> Refusal:
+    message = (
+        f"The prompt has {ticket.prompt_tokens:,} tokens, and a speaker holds {most_tokens:,}. "
+        "Shorten the prompt, or ask for text."
+    )
+    return Refusal(ticket.id, ticket.gateway, Reason.TOO_LARGE, message)
+
+
 def over_quota(ticket: Ticket, per_minute: int, left: int, wait_ms: float) -> Refusal:
     limit = f"this key's limit of {per_minute:,} tokens a minute (tokens_per_minute)"
     if ticket.quota_tokens > per_minute:

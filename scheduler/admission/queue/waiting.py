@@ -36,6 +36,8 @@ class Waiting:
         pool = self._fleet.pools.get(ticket.model)
         if pool and ticket.prompt_tokens >= pool.most_kv_tokens and not ticket.fits_fleet:
             return refusals.too_large(ticket, pool.most_kv_tokens)
+        if ticket.speech and (most := self._fleet.speakers.most_prompt_tokens(ticket.speech)):
+            return refusals.too_long_to_speak(ticket, most)
         is_new = not (ticket.resumed or ticket.accepted)
         if is_new and (refusal := self.quotas.check(ticket, now_ms)):
             return refusal
@@ -109,6 +111,8 @@ class Waiting:
     def servable(self) -> tuple[int, int]:
         """The requests, and their tokens, that more of the running replicas would serve sooner."""
         timely, unserved = self.queue.timely, self._unserved
+        if self.queue.spoken:
+            unserved = unserved | {waiter for waiter in self.queue.spoken if waiter.lacks_a_speaker}
         tokens = sum([waiter.ticket.prompt_tokens for waiter in unserved])
         return len(timely) - len(unserved), timely.tokens - tokens
 
@@ -136,7 +140,8 @@ class Waiting:
 
     def _lane(self, waiter: Waiter) -> Lane:
         ticket = waiter.ticket
-        return Lane(ticket.best_effort, ticket.model, ticket.adapter, self._fleet.barred(ticket))
+        barred, spoken = self._fleet.barred(ticket), ticket.speech is not None
+        return Lane(ticket.best_effort, ticket.model, ticket.adapter, barred, spoken)
 
     def fill_seats(self, now_ms: float) -> list[Refusal]:
         """Queues the turns that get a seat, and refuses those that cannot be kept waiting."""
@@ -179,6 +184,7 @@ class Waiting:
             if now_ms - since_ms >= bounds.wait_limit_ms(waiter, self._fleet, self._limits):
                 self.withdraw(waiter)
                 refuse = refusals.waited_too_long if served else refusals.no_replica
+                refuse = refusals.no_speaker if waiter.lacks_a_speaker else refuse
                 yield refuse(ticket, now_ms - waiter.arrived_ms)
 
     def _move_up(self, aged_by_ms: float, now_ms: float) -> None:

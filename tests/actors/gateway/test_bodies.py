@@ -50,7 +50,6 @@ def test_streams_are_counted(body, streams):
         (b'{"a": [%b[]]}' % (b"[]," * 20), "json_items"),
         (b'{"n": "\\u0036"}', r"\(n\)"),
         (b'{"n": " 0006 "}', r"\(n\)"),
-        (b'{"modalities": ["text", "audio"]}', "Speech"),
     ],
 )
 def test_a_bad_body_is_a_400_that_says_why(body, cause):

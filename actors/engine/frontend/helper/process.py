@@ -80,6 +80,7 @@ class _Server:
         memory.share = opened.memory_share
         CALLER.set(caller := _HelperCaller(request=request.number, memory=memory))
         caller.cache_scope, caller.cache_salt = opened.cache_scope, opened.cache_salt
+        caller.is_spoken = opened.is_spoken
 
         async def send(message: Message) -> None:
             for piece in _pieces(message):

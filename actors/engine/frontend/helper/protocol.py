@@ -21,6 +21,7 @@ class Opened(NamedTuple):
     memory_share: float
     cache_scope: str
     cache_salt: str | None
+    is_spoken: bool
 
 
 class Received(NamedTuple):

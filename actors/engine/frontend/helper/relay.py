@@ -83,7 +83,9 @@ class Helper:
         self._requests[number] = request = _Request(caller)
         portable = {key: scope[key] for key in (*SCOPE_KEYS, "headers") if key in scope}
         caches = caller.cache_scope, caller.cache_salt
-        channel.send(protocol.Opened(number, portable, caller.memory.share, *caches))
+        channel.send(
+            protocol.Opened(number, portable, caller.memory.share, *caches, caller.is_spoken)
+        )
         from_client = asyncio.create_task(self._relay_client(number, channel, receive))
         try:
             while isinstance(reply := await request.replies.get(), protocol.Sent):

@@ -1,0 +1,1 @@
+"""The speaker: Qwen3-Omni's talker, code predictor and vocoder, from transformers."""
