@@ -28,6 +28,7 @@ def test_generated_files_are_current():
     [
         ("cpu", {"Worker": 0}),
         ("gpu", {"Worker": 1}),
+        ("omni", {"Worker": 2, "Speaker": 1}),
         ("mixed", {"Worker-h100": 2, "Worker-a100": 4}),
     ],
 )
@@ -37,7 +38,9 @@ def test_serve_config_builds_the_deployments_that_it_names(name, gpus):
     (application,) = config["applications"]
     options = {name: part.ray_actor_options for name, part in built(application).items()}
 
-    assert {name: options[name]["num_gpus"] for name in options if "Worker" in name} == gpus
+    assert {
+        name: options[name]["num_gpus"] for name in options.keys() - {"Admission", "Gateway"}
+    } == gpus
     assert [d["name"] for d in application["deployments"]] == ["Admission", "Gateway", *gpus]
     assert "node:__internal_head__" in options["Gateway"]["resources"]
     for deployment in application["deployments"]:

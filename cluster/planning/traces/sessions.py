@@ -17,6 +17,7 @@ from scheduler.simulation.sessions import Session, SessionWorkload, Turn
 
 # A request log is taken for sessions if most of this many first lines continue one.
 SAMPLED_LINES = 20_000
+TOTALS = "total", "totals", "grand total", "sum"
 
 
 class LoadedSessions(NamedTuple):
@@ -119,7 +120,9 @@ def _read_lines(
         columns, own = layouts[row.names]
         cells = {role: row.values[n] for role, n in (columns.index | own).items()}
         cells = {role: value for role, value in cells.items() if value not in (None, "")}
-        if "pause" in own:
+        if "pause" in own and cell_text(cells.get("session", "")).lower() in TOTALS:
+            notes.append(f"{path.name}: left out line {row.line}, which is a row of totals.")
+        elif "pause" in own:
             _require(cells, row, "session", "pause", "shared tokens")
             lines[path, cell_text(cells["session"])].append(_line(cells, row))
         elif "total" not in own:

@@ -29,8 +29,9 @@ def load(*paths):
         TABLE.replace(",", "\t").encode("utf-16"),
         TABLE.replace(",", ";").replace("12500", "12.500").replace("13000", "13.001").encode(),
         TABLE.replace("pause_ms", "Pause (ms)").replace("12500", "12500.0").encode(),
+        f"{TABLE}Total,12500,28000,310,11900,,4500".encode(),
     ],
-    ids=["plain", "windows", "unicode text", "german", "by hand"],
+    ids=["plain", "windows", "unicode text", "german", "by hand", "with totals"],
 )
 def test_a_table_gives_its_sessions_however_it_was_saved(tmp_path, saved):
     (path := tmp_path / "turns.csv").write_bytes(saved)
