@@ -1,5 +1,6 @@
 """Admission's account of the speakers: their last reports, plus the seats given out since."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -50,12 +51,22 @@ class Speakers:
         self.by_id: dict[str, Speaker] = {}
         self.moving: dict[str, SpeechTicket] = {}
         """The answers that are under way and have no speaker. They go before any that is new."""
+        self.are_full = False
+        """At the last review, a waiter with a latency target found no seat."""
+        self._serving_since_ms = math.inf
         self._tuning = tuning
 
     def serving(self) -> list[Speaker]:
         return [speaker for speaker in self.by_id.values() if not speaker.report.draining]
 
+    @property
+    def serving_since_ms(self) -> float:
+        """When the last time with no speaker ended. Infinite while it lasts."""
+        return self._serving_since_ms if self.serving() else math.inf
+
     def report(self, id: str, report: SpeakerReport, now_ms: float) -> None:
+        if not self.serving():
+            self._serving_since_ms = now_ms
         speaker = self.by_id.setdefault(id, Speaker(id, report))
         speaker.report = report
         for speech, (_, lapses_ms) in list(speaker.charges.items()):

@@ -51,6 +51,7 @@ class Backfill:
                 self._waiting.line_up(waiter, now_ms)
         self._held.clear()
         refused = [*self._waiting.fill_seats(now_ms), *self._waiting.pass_time(now_ms)]
+        self._fleet.speakers.are_full = False
         decisions = [*refused, *self._take_turns(now_ms)]
         tuning = self._fleet.tuning
         self._review_ms = now_ms + tuning.review_ms * max(len(self._held) / tuning.most_holds, 1)
@@ -78,8 +79,9 @@ class Backfill:
 
             speech, offer = ticket.speech, None
             seat = speech and speakers.offer(speech, seat_holds)
-            waiter.lacks_a_speaker = bool(speech) and not (seat and seat.is_free)
-            if not waiter.lacks_a_speaker:
+            if speech and not (seat and seat.is_free):
+                speakers.are_full |= not ticket.best_effort
+            else:
                 others = max(len(queue.timely) - 1, 0)
                 offer = search.cheapest(waiter, self._fleet, pool, holds, others, now_ms)
             if offer and offer.late and not (waiter.late or ticket.resumed):

@@ -105,6 +105,7 @@ def wait_limit_ms(waiter: Waiter, fleet: Fleet, limits: QueueLimits) -> float:
         # It needs a replica almost to itself, whose streams must end first.
         limit_ms = max(limit_ms, fleet.tuning.outage_wait_ms)
     # A request that sat out an outage should not be refused just as the outage ends.
-    return limit_ms + min(
-        max(fleet.serving_since_ms - waiter.arrived_ms, 0), fleet.tuning.outage_wait_ms
-    )
+    since_ms = fleet.serving_since_ms
+    if ticket.speech:
+        since_ms = max(since_ms, fleet.speakers.serving_since_ms)
+    return limit_ms + min(max(since_ms - waiter.arrived_ms, 0), fleet.tuning.outage_wait_ms)

@@ -50,8 +50,6 @@ class Waiter:
     """It has used half its wait, and no longer yields even to a more urgent priority."""
     unserved_since_ms: float = math.inf
     """Since when it has had no replica to go to at all."""
-    lacks_a_speaker: bool = False
-    """At its last turn, no speaker had a seat for it."""
 
     @property
     def is_a_turn(self) -> bool:

@@ -111,8 +111,8 @@ class Waiting:
     def servable(self) -> tuple[int, int]:
         """The requests, and their tokens, that more of the running replicas would serve sooner."""
         timely, unserved = self.queue.timely, self._unserved
-        if self.queue.spoken:
-            unserved = unserved | {waiter for waiter in self.queue.spoken if waiter.lacks_a_speaker}
+        if self._fleet.speakers.are_full:
+            unserved = unserved | self.queue.spoken
         tokens = sum([waiter.ticket.prompt_tokens for waiter in unserved])
         return len(timely) - len(unserved), timely.tokens - tokens
 
@@ -184,7 +184,8 @@ class Waiting:
             if now_ms - since_ms >= bounds.wait_limit_ms(waiter, self._fleet, self._limits):
                 self.withdraw(waiter)
                 refuse = refusals.waited_too_long if served else refusals.no_replica
-                refuse = refusals.no_speaker if waiter.lacks_a_speaker else refuse
+                if ticket.speech and self._fleet.speakers.are_full:
+                    refuse = refusals.no_speaker
                 yield refuse(ticket, now_ms - waiter.arrived_ms)
 
     def _move_up(self, aged_by_ms: float, now_ms: float) -> None:

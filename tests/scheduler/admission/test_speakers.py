@@ -35,11 +35,20 @@ def test_a_seat_comes_just_before_its_placement_and_seats_are_spread():
 
 def test_answers_that_wait_for_a_seat_hold_up_no_text_and_add_no_thinker():
     admission = fleet(a={})
-    decisions = decided(admission, *map(spoken, range(200)), ticket("text", 100))
+    decisions = decided(
+        admission, *(spoken(n, 3000) for n in range(200)), ticket("text", 100, priority=1)
+    )
     assert list(placed(decisions)) == ["0", "1", "text"]
     assert admission.replicas_wanted(0)["thinker"] < 1 < admission.speakers_wanted()["a"]
     refusals = admission.decide(61_000)
-    assert len(refusals) == 198 and "No speaker" in refusals[0].message
+    assert len(refusals) == 198 and all("No speaker" in refusal.message for refusal in refusals)
+
+
+def test_an_answer_outwaits_a_speaker_s_start():
+    admission = fleet()
+    assert decided(admission, spoken(1)) == admission.decide(200_000) == []
+    admission.speakers.report("a", IDLE, 201_000)
+    assert list(placed(admission.decide(201_000))) == ["1"]
 
 
 def test_a_long_prompt_holds_its_room_on_a_speaker_against_short_ones():
