@@ -177,6 +177,7 @@ class Placement:
     quota_left: int | None = None
     """The tokens that its key has left, if the key has a quota."""
     hint: SessionHint = NO_SESSION
+    rank: int = 0
 
 
 class Deferral(NamedTuple):
@@ -243,7 +244,7 @@ class AdapterLoad(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    """What stays the same for as long as a replica lives."""
+    """What stays the same for as long as a rank lives."""
 
     chunk_size: int
     block_size: int
@@ -273,7 +274,7 @@ NO_CHANGES = PrefixChanges()
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """A replica's state. Totals are absolute, so the next report makes up for a lost one.
+    """A rank's state. Totals are absolute, so the next report makes up for a lost one.
 
     Best-effort requests give way to all others, so only `free_blocks` and `best_effort` count them.
     """
@@ -321,6 +322,7 @@ class Report:
     draining: bool = False
     missing_gap: bool = False
     prompt_tokens: PromptTokens = NO_PROMPT_TOKENS
+    rank: int = 0
 
     @property
     def all_running(self) -> int:

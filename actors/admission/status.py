@@ -11,7 +11,7 @@ from actors.admission.model import ModelAdmission
 from actors.common.messages import SpeakerJoined, WorkerJoined
 from actors.common.ray_compat import name_of
 from actors.config.deployments import is_group_of
-from scheduler.admission.core import Admission, ReplicaView
+from scheduler.admission.core import Admission, RankView
 from scheduler.admission.fleet.speakers import Speaker
 from scheduler.targets import ServiceClass, Targets
 
@@ -81,9 +81,9 @@ def describe(
             for address, gateway in gateways.items()
         ],
         "replicas": [
-            _replica(view, model.workers[view.id], model.unusable.get(view.id))
+            _replica(view, model.workers[view.replica_id], model.unusable.get(view.replica_id))
             for model in models
-            for view in model.core.replicas()
+            for view in model.core.ranks()
         ],
         "speakers": [
             _speaker(speaker, model.speakers[speaker.id])
@@ -110,10 +110,10 @@ def _service_class(name: str, targets: Targets) -> dict[str, Any]:
     return dataclasses.asdict(ServiceClass(targets.of(name).gap_ms, targets.of(name).ttft_ms))
 
 
-def _replica(view: ReplicaView, worker: WorkerJoined, problem: str | None) -> dict[str, Any]:
+def _replica(view: RankView, worker: WorkerJoined, problem: str | None) -> dict[str, Any]:
     report = view.report
     return {
-        "id": name_of(view.id),
+        "id": name_of(view.replica_id),
         "model": worker.model,
         "group": worker.group,
         "pid": worker.pid,

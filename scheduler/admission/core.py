@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from scheduler.admission import demand
 from scheduler.admission.fleet.lag import Lag
-from scheduler.admission.fleet.replicas import Fleet
+from scheduler.admission.fleet.pools import Fleet
 from scheduler.admission.grants import Granter, Renewal
 from scheduler.admission.placement.backfill import Backfill, Decision
 from scheduler.admission.queue.bounds import QueueLimits
@@ -18,13 +18,13 @@ from scheduler.tuning import TUNING, Tuning
 
 
 @dataclass(frozen=True, slots=True)
-class ReplicaView:
-    """One replica as admission sees it, including placements that are still on their way."""
+class RankView:
+    """One rank as admission sees it, including placements that are still on their way."""
 
-    id: str
+    replica_id: str
     report: Report
     prefill_budget: int
-    """The current grant, in tokens a step beside the decodes last reported."""
+    """Its replica's grant, in tokens a step beside the decodes last reported."""
     backlog_tokens: int
     gap_ms: float
     requests: int
@@ -90,15 +90,14 @@ class Admission:
         """The two figures above leave these requests out."""
         return len(self._queue.best_effort)
 
-    def replicas(self) -> list[ReplicaView]:
+    def ranks(self) -> list[RankView]:
         budgets = self._granter.prefill_budgets()
         return [
-            ReplicaView(
-                *(r.id, r.report, budgets[r.id], r.backlog_tokens, r.target_ms),
-                requests=r.report.running + len(r.charges),
-                has_best_effort=r.has_best_effort,
+            RankView(
+                *(r.replica_id, r.report, budgets[r.replica_id]),
+                *(r.backlog_tokens, r.target_ms, r.requests, r.has_best_effort),
             )
-            for r in self._fleet
+            for r in self._fleet.ranks()
         ]
 
     def sessions(self) -> SessionsView:
@@ -108,11 +107,14 @@ class Admission:
 
     def serving(self) -> list[str]:
         """The replicas that take new requests."""
-        return [replica.id for replica in self._fleet.serving()]
+        return list(self.lengths())
 
     def lengths(self) -> dict[str, int]:
         """Each serving replica holds the prompts that are shorter than this."""
-        return {replica.id: replica.kv_tokens for replica in self._fleet.serving()}
+        lengths: dict[str, int] = {}
+        for rank in self._fleet.serving():
+            lengths[rank.replica_id] = max(rank.kv_tokens, lengths.get(rank.replica_id, 0))
+        return lengths
 
     def replicas_wanted(self, now_ms: float) -> dict[str, float]:
         """Each serving replica's share of the number of replicas that the load needs."""

@@ -1,8 +1,9 @@
 """How many replicas the load needs, for an autoscaler."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.ledger import Rank
 from scheduler.admission.queue.waiting import Waiting
 
 # Longer than Serve's window for metrics, so that it misses no short request.
@@ -11,37 +12,36 @@ IDLE_AFTER_MS = 5000
 KEPT_USE = 1e-5
 
 
-def replicas_wanted(
-    replicas: Sequence[Replica], waiting: Waiting, now_ms: float
-) -> dict[str, float]:
+def replicas_wanted(ranks: Sequence[Rank], waiting: Waiting, now_ms: float) -> dict[str, float]:
     """Each replica's own load plus an even part of the queue's, where 1 is one such replica.
 
     The working set, with the sessions that wait to join it, is a load on every replica's caches.
     """
-    requests, tokens = (total / max(len(replicas), 1) for total in waiting.servable())
+    requests, tokens = (total / max(len(ranks), 1) for total in waiting.servable())
     seats = waiting.working_set
     caches = (seats.tokens + seats.line_tokens) / (seats.most_tokens or 1)
-    return {
-        replica.id: max(_use(replica, requests, tokens, now_ms), caches) / replica.tuning.target_use
-        for replica in replicas
-    }
+    uses = defaultdict(list)
+    for rank in ranks:
+        use = max(_use(rank, requests, tokens, now_ms), caches)
+        uses[rank.replica_id].append(use / rank.tuning.target_use)
+    return {replica_id: sum(own) / len(own) for replica_id, own in uses.items()}
 
 
-def _use(replica: Replica, queued_requests: float, queued_tokens: float, now_ms: float) -> float:
+def _use(rank: Rank, queued_requests: float, queued_tokens: float, now_ms: float) -> float:
     """The use of whichever resource is scarcest, where 1 is all of it."""
-    report, forecast, step_time = replica.report, replica.forecast(now_ms), replica.report.step_time
-    busy = forecast.requests or queued_requests or now_ms - replica.placed_ms < IDLE_AFTER_MS
+    report, forecast, step_time = rank.report, rank.forecast(now_ms), rank.report.step_time
+    busy = forecast.requests or queued_requests or now_ms - rank.placed_ms < IDLE_AFTER_MS
     if not busy:
         # Exactly 0 lets a group scale to zero. Best-effort work keeps one replica, and adds none.
-        return KEPT_USE if replica.has_best_effort else 0.0
+        return KEPT_USE if rank.has_best_effort else 0.0
     # A full step of a mixture of experts can have a fixed cost above a tight ceiling.
     usable_ms = max(forecast.ceiling_ms - step_time.base_ms, forecast.ceiling_ms / 10)
 
     work_ms = forecast.work_ms
     if queued_requests:
         work_ms += queued_requests * step_time.chunk_ms(0, int(queued_tokens / queued_requests))
-    clearing = work_ms / (replica.tuning.clear_backlog_gaps * replica.gap_ms)
-    prefill = max(replica.recent_prefill_share(now_ms), clearing) * forecast.ceiling_ms / usable_ms
+    clearing = work_ms / (rank.tuning.clear_backlog_gaps * rank.gap_ms)
+    prefill = max(rank.recent_prefill_share(now_ms), clearing) * forecast.ceiling_ms / usable_ms
     decode_ms = forecast.beside_ms - step_time.base_ms + queued_requests * step_time.decode_ms
 
     queued_blocks = queued_tokens / report.shape.block_size

@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 from scheduler.admission import demand
-from scheduler.admission.fleet.ledger import Replica
-from scheduler.admission.fleet.replicas import Fleet
+from scheduler.admission.fleet.ledger import Rank
+from scheduler.admission.fleet.pools import Fleet
+from scheduler.admission.fleet.replicas import Replica
 from scheduler.admission.queue.waiting import Waiting
 from scheduler.messages import Grant
 from scheduler.step_budget import headroom, idle_step_ms, least_prefill_ms, step_limit_ms
@@ -47,9 +48,9 @@ class Granter:
             self._epoch,
             self._sequence,
             *self._budget(replica, self._backlog_steps, now_ms),
-            replica.lifetime_ms,
+            replica.first.lifetime_ms,
             self._fleet.targets,
-            replica.wants_snapshot,
+            any(rank.wants_snapshot for rank in replica.ranks.values()),
         )
 
     def for_placement(self, replica: Replica, now_ms: float) -> Grant:
@@ -58,10 +59,10 @@ class Granter:
         return replica.granted
 
     def renewals(self, now_ms: float) -> list[Renewal]:
-        due = []
+        due, tolerance = [], self._fleet.tuning.grant_tolerance
         for replica in self._fleet:
             grant = self.grant(replica, now_ms)
-            if now_ms >= replica.renew_at_ms or _differs(grant, replica):
+            if now_ms >= replica.renew_at_ms or _differs(grant, replica.granted, tolerance):
                 replica.granted, replica.renew_at_ms = grant, now_ms + grant.lifetime_ms / 2
                 due.append((replica.id, grant))
         if not due:
@@ -73,50 +74,48 @@ class Granter:
         """What each replica's grant comes to in tokens, for people to read."""
         backlog_steps, budgets = self._survey(), {}
         for replica in self._fleet:
-            budget = self._budget(replica, backlog_steps, replica.reported_ms)
-            budgets[replica.id] = min(budget.tokens, _spare_tokens(replica, budget.step_ms))
+            budget = self._budget(replica, backlog_steps, replica.first.reported_ms)
+            budgets[replica.id] = min(budget.tokens, _spare_tokens(replica.first, budget.step_ms))
         return budgets
 
     def _survey(self) -> float:
         """The full steps that the whole cluster would need to clear all its prefill."""
         serving = self._fleet.serving()
         _, queued_tokens = self._waiting.servable()
-        tokens = queued_tokens + sum([replica.backlog_tokens for replica in serving])
+        tokens = queued_tokens + sum([rank.backlog_tokens for rank in serving])
         return tokens / max(sum([_spare_tokens(r, r.gap_ms) for r in serving]), 1)
 
     def _budget(self, replica: Replica, backlog_steps: float, now_ms: float) -> Budget:
-        report, forecast = replica.report, replica.forecast(now_ms)
-        limit_ms = step_limit_ms(replica.gap_ms, forecast.decode_ms)
+        rank = replica.first
+        report, forecast = rank.report, rank.forecast(now_ms)
+        limit_ms = step_limit_ms(rank.gap_ms, forecast.decode_ms)
         without_prefill_ms = min(forecast.beside_ms / headroom(report.step_error), limit_ms)
         own_steps = forecast.work_ms / (forecast.share * forecast.step_ms)
-        share = max(own_steps, backlog_steps) / replica.tuning.clear_within_steps
+        share = max(own_steps, backlog_steps) / rank.tuning.clear_within_steps
         # Shorter steps would only speed streams up beyond their target, at best-effort work's cost.
-        share = (
-            1 if replica.has_best_effort else min(max(share, replica.tuning.min_share_of_spare), 1)
-        )
+        share = 1 if rank.has_best_effort else min(max(share, rank.tuning.min_share_of_spare), 1)
         # The time cap protects streams. With none, it is the token cap that ends a step.
         idle_tokens = report.step_time.tokens_within(idle_step_ms(self._fleet.targets, limit_ms))
         return Budget(
-            tokens=min(max(idle_tokens, replica.tuning.min_chunk_tokens), report.shape.chunk_size),
+            tokens=min(max(idle_tokens, rank.tuning.min_chunk_tokens), report.shape.chunk_size),
             step_ms=limit_ms - (1 - share) * (limit_ms - without_prefill_ms),
         )
 
 
-def _spare_tokens(replica: Replica, step_ms: float) -> int:
+def _spare_tokens(rank: Rank, step_ms: float) -> int:
     """The prefill that fits a step of this length, beside the batch last reported."""
-    report = replica.report
+    report = rank.report
     beside_ms = report.step_time.beside_prefill_ms(report.decodes, report.context_tokens)
     spare_ms = step_ms * headroom(report.step_error) - beside_ms
-    spare_ms = max(spare_ms, least_prefill_ms(report.step_time, replica.target_ms))
+    spare_ms = max(spare_ms, least_prefill_ms(report.step_time, rank.target_ms))
     return min(max(report.step_time.tokens_within(spare_ms), 1), report.shape.chunk_size)
 
 
-def _differs(new: Grant, replica: Replica) -> bool:
-    held = replica.granted
+def _differs(new: Grant, held: Grant | None, tolerance: float) -> bool:
     return (
         held is None
         or new.wants_snapshot
         or new.targets != held.targets
-        or not math.isclose(new.tokens, held.tokens, rel_tol=replica.tuning.grant_tolerance)
-        or not math.isclose(new.step_ms, held.step_ms, rel_tol=replica.tuning.grant_tolerance)
+        or not math.isclose(new.tokens, held.tokens, rel_tol=tolerance)
+        or not math.isclose(new.step_ms, held.step_ms, rel_tol=tolerance)
     )

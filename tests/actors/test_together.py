@@ -114,7 +114,7 @@ async def test_streams_outlive_admission_and_the_next_actor_learns_the_cluster_a
 
     def running():
         models = cluster.admission._models.values()
-        return sum(r.report.running for model in models for r in model.core.replicas())
+        return sum(r.report.running for model in models for r in model.core.ranks())
 
     await until(lambda: running() == 9)
     assert failovers(gateway) == 0

@@ -1,4 +1,4 @@
-"""What each replica has of a prompt: in either tier, on its device, and in use there."""
+"""What each rank has of a prompt: in either tier, on its device, and in use there."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from scheduler.admission.fleet.forecast import Charge
 from scheduler.admission.fleet.in_flight import InFlight
-from scheduler.admission.fleet.ledger import Replica, Reuse
+from scheduler.admission.fleet.ledger import Rank, Reuse
 from scheduler.admission.fleet.prefix_index import Match, PrefixIndex
 from scheduler.messages import Ticket
 from scheduler.prefix_keys import common_spans
 
-ANY_REPLICA = -1
-# Prompts that share a prefix come in bursts, so only a replica's last few charges are compared.
+ANY_RANK = -1
+# Prompts that share a prefix come in bursts, so only a rank's last few charges are compared.
 CHARGES_COMPARED = 3
 
 
@@ -23,11 +23,11 @@ class Matches(NamedTuple):
 
 
 class Caches:
-    """Holds an index for each kind of key that replicas report."""
+    """Holds an index for each kind of key that ranks report."""
 
-    def __init__(self, keys_per_replica: int, span_tokens: int) -> None:
+    def __init__(self, keys_per_rank: int, span_tokens: int) -> None:
         self._span_tokens = span_tokens
-        self._indexes = [PrefixIndex(keys_per_replica) for _ in Matches._fields]
+        self._indexes = [PrefixIndex(keys_per_rank) for _ in Matches._fields]
         self._cached, self._on_device, self._in_use = self._indexes
         self._in_flight = InFlight(self._cached, span_tokens)
 
@@ -38,22 +38,22 @@ class Caches:
         return Matches(cached, self._on_device.matches(keys), self._in_use.matches(keys))
 
     def most_cached(self, ticket: Ticket, matches: Matches | None = None) -> int:
-        """The most of a prompt that any one replica has."""
+        """The most of a prompt that any one rank has."""
         cached = matches.cached if matches else self._cached.matches(ticket.prefix_keys)
-        return self._tokens(ticket, cached, ANY_REPLICA) or ticket.cached_tokens
+        return self._tokens(ticket, cached, ANY_RANK) or ticket.cached_tokens
 
-    def reuse(self, ticket: Ticket, matches: Matches, replica: Replica) -> Reuse:
-        if not (cached := self._tokens(ticket, matches.cached, replica.bit)):
+    def reuse(self, ticket: Ticket, matches: Matches, rank: Rank) -> Reuse:
+        if not (cached := self._tokens(ticket, matches.cached, rank.bit)):
             return Reuse(ticket.cached_tokens)
-        in_use = self._tokens(ticket, matches.in_use, replica.bit)
-        charges = replica.best_effort_charges if ticket.best_effort else replica.charges
+        in_use = self._tokens(ticket, matches.in_use, rank.bit)
+        charges = rank.best_effort_charges if ticket.best_effort else rank.charges
         spans = in_use // self._span_tokens
         for charge in islice(reversed(charges.values()), CHARGES_COMPARED):
             spans = common_spans(ticket.prefix_keys, charge.ticket.prefix_keys, spans)
         in_use = min(max(in_use, spans * self._span_tokens), cached)
-        if not replica.report.shape.host_tokens:
+        if not rank.report.shape.host_tokens:
             return Reuse(cached, in_use)
-        on_device = max(self._tokens(ticket, matches.on_device, replica.bit), in_use)
+        on_device = max(self._tokens(ticket, matches.on_device, rank.bit), in_use)
         return Reuse(cached, in_use, max(cached - on_device, 0))
 
     def _tokens(self, ticket: Ticket, matches: Sequence[Match], bits: int) -> int:
@@ -63,9 +63,9 @@ class Caches:
                 return min(spans * self._span_tokens, ticket.prompt_tokens - 1)
         return 0
 
-    def report(self, replica: Replica, now_ms: float) -> None:
-        """Takes in the keys of a replica's latest report."""
-        report, bit = replica.report, replica.bit
+    def report(self, rank: Rank, now_ms: float) -> None:
+        """Takes in the keys of a rank's latest report."""
+        report, bit = rank.report, rank.bit
         changes = report.prefixes, report.on_device, report.in_use
         for index, (added, evicted, _) in zip(self._indexes, changes, strict=True):
             if report.prefixes.whole:
@@ -75,15 +75,15 @@ class Caches:
         if report.shape.kv_layout and report.shape.kv_layout.has_checkpoints:
             self._cached.holds_checkpoints(bit)
             self._on_device.holds_checkpoints(bit)
-        self._in_flight.settle(replica, now_ms)
+        self._in_flight.settle(rank, now_ms)
 
-    def charge(self, replica: Replica, charge: Charge) -> None:
-        self._in_flight.add(replica, charge)
+    def charge(self, rank: Rank, charge: Charge) -> None:
+        self._in_flight.add(rank, charge)
 
-    def refund(self, replica: Replica, ticket_id: str) -> None:
-        self._in_flight.cancel(replica, ticket_id)
+    def refund(self, rank: Rank, ticket_id: str) -> None:
+        self._in_flight.cancel(rank, ticket_id)
 
-    def forget(self, replica: Replica) -> None:
+    def forget(self, rank: Rank) -> None:
         for index in self._indexes:
-            index.forget(replica.bit)
-        self._in_flight.forget(replica)
+            index.forget(rank.bit)
+        self._in_flight.forget(rank)

@@ -1,4 +1,4 @@
-"""Works out what a replica will do with the work that it has, and where a new prompt would fit."""
+"""Works out what a rank will do with the work that it has, and where a new prompt would fit."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from scheduler.tuning import Tuning
 
 
 class Charge(NamedTuple):
-    """A placement that the replica has not yet confirmed in a report."""
+    """A placement that the rank has not yet confirmed in a report."""
 
     ticket: Ticket
     expires_ms: float
@@ -20,8 +20,17 @@ class Charge(NamedTuple):
     blocks: int
 
 
+class Others(NamedTuple):
+    """What the other ranks of a replica add to a rank's steps."""
+
+    requests: int = 0
+
+
+ALONE = Others()
+
+
 class Effect(NamedTuple):
-    """What happens if a new prompt joins a replica's backlog in order of deadline."""
+    """What happens if a new prompt joins a rank's backlog in order of deadline."""
 
     starts_in_ms: float
     harm: float
@@ -30,11 +39,11 @@ class Effect(NamedTuple):
     """The largest share of its remaining time that any of those prompts would then use."""
 
 
-class ReplicaForecast:
-    """What a replica will do if it is sent nothing more.
+class Forecast:
+    """What a rank will do if it is sent nothing more.
 
     Work is in milliseconds of the device alone. Dividing it by `share` gives the time that it takes
-    beside the replica's streams.
+    beside the rank's streams.
     """
 
     __slots__ = (
@@ -57,6 +66,7 @@ class ReplicaForecast:
         report: Report,
         reported_ms: float,
         charges: Collection[Charge],
+        others: Others,
         gap_ms: float,
         now_ms: float,
         tuning: Tuning,
@@ -100,7 +110,7 @@ class ReplicaForecast:
         """The time of a step that is full of prefill."""
         spare_ms = max(self.step_ms * planned - beside_ms, least_prefill_ms(step_time, gap_ms))
         self.share = prefill_share(spare_ms, beside_ms)
-        """The share of the replica's time that goes to prefill in such steps."""
+        """The share of the rank's time that goes to prefill in such steps."""
 
     def _order_prompts(self, prompts: list[tuple[float, float]], now_ms: float) -> None:
         self.work_ms = self.largest_work_ms = busy_ms = 0.0

@@ -1,13 +1,12 @@
-"""Admission's account of a replica: its last report, plus what has been placed on it since."""
+"""Admission's account of a rank: its last report, plus what has been placed on it since."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from scheduler.admission.fleet.forecast import Charge, ReplicaForecast
+from scheduler.admission.fleet.forecast import ALONE, Charge, Forecast, Others
 from scheduler.admission.fleet.lag import usable_ms
-from scheduler.messages import BestEffortLoad, Grant, Report, Ticket
+from scheduler.messages import BestEffortLoad, Report, Ticket
 from scheduler.reservation import blocks_for, reserved_tokens
 from scheduler.step_budget import best_effort_step_ms
 from scheduler.targets import Targets
@@ -15,7 +14,7 @@ from scheduler.tuning import Tuning
 
 
 class Reuse(NamedTuple):
-    """What a replica has of a prompt."""
+    """What a rank has of a prompt."""
 
     cached_tokens: int = 0
     in_use_tokens: int = 0
@@ -24,28 +23,42 @@ class Reuse(NamedTuple):
     """Those of them that it must load from its host cache."""
 
 
-class Replica:
-    """Holds a report and the charges since. A placement is charged at once, so that a burst does
-    not herd onto the replica that last looked idle."""
+class Clock(NamedTuple):
+    """What paces a replica's steps, and so those of all its ranks."""
 
-    def __init__(self, id: str, bit: int, tuning: Tuning, now_ms: float) -> None:
-        """Call `update` with a first report before anything else."""
-        self.id = id
+    targets: Targets
+    jitter_ms: float
+    has_classes: bool
+    """It holds requests, and the operator has defined classes."""
+    target_ms: float
+    """The gap target of the tightest class that has a request there."""
+    gap_ms: float
+    """The part of that target that a step may take."""
+
+
+class Rank:
+    """Holds a report and the charges since. A placement is charged at once, so that a burst does
+    not herd onto the rank that last looked idle.
+
+    After any change, its replica must call `follow`.
+    """
+
+    def __init__(
+        self, replica_id: str, report: Report, bit: int, tuning: Tuning, now_ms: float
+    ) -> None:
+        self.replica_id, self.number, self.report = replica_id, report.rank, report
+        self.id = f"{replica_id}/{report.rank}"
         self.tuning = tuning
         self.bit = bit
-        """The one bit that stands for this replica in the prefix index."""
+        """The one bit that stands for this rank in the prefix index."""
         self.charges: dict[str, Charge] = {}
         self.best_effort_charges: dict[str, Charge] = {}
         self.wants_snapshot = False
-        self.granted: Grant | None = None
-        self.renew_at_ms = -math.inf
         self._claims: dict[tuple[str, int], float] = {}
         """Reports omit tenants, so admission remembers when the last prompt that each (tenant,
         priority) has here should finish prefill."""
-        self._forecasts: dict[float, ReplicaForecast] = {}
-        self._best_effort_forecast: ReplicaForecast | None = None
-        self._classes: Counter[str] = Counter()
-        """The requests here in each class. It is kept only if the operator has defined classes."""
+        self._forecasts: dict[float, Forecast] = {}
+        self._best_effort_forecast: Forecast | None = None
         self._placed_work_ms, self.placed_ms, self.reported_ms = 0.0, now_ms, now_ms
         self.usual_use = 0.0
         """The share of its blocks that has been in use over the last minutes."""
@@ -54,7 +67,7 @@ class Replica:
 
     @property
     def kv_tokens(self) -> int:
-        """The longest request that the replica can hold."""
+        """The longest request that the rank can hold."""
         shape = self.report.shape
         tokens = shape.total_blocks * shape.block_size
         if shape.kv_layout:
@@ -82,7 +95,7 @@ class Replica:
 
     @property
     def adapter_slots(self) -> int:
-        """A replica without LoRA has one, so that its engine can refuse the request by name."""
+        """A rank without LoRA has one, so that its engine can refuse the request by name."""
         return self.report.adapters.slots if self.report.adapters else 1
 
     def load_ms_for(self, adapter: int) -> float:
@@ -106,27 +119,29 @@ class Replica:
         return tokens
 
     @property
+    def requests(self) -> int:
+        """Those with a latency target."""
+        return self.report.running + len(self.charges)
+
+    @property
     def has_best_effort(self) -> bool:
         return bool(self.report.best_effort or self.best_effort_charges)
 
-    def update(self, report: Report, targets: Targets, jitter_ms: float, now_ms: float) -> None:
+    def update(self, report: Report, now_ms: float) -> None:
         use = 1 - report.free_blocks / report.shape.total_blocks
         kept = 0.5 ** (max(now_ms - self.reported_ms, 0) / self.tuning.use_half_life_ms)
         self.usual_use = kept * self.usual_use + (1 - kept) * use
         self.report, self.reported_ms = report, now_ms
-        self._targets, self._jitter_ms = targets, jitter_ms
-        # Only a report expires a charge: a silent replica must not come to look idle.
+        # Only a report expires a charge: a silent rank must not come to look idle.
         if self.charges:
             self.charges = _unconfirmed(self.charges, report, now_ms)
         if self.best_effort_charges:
             self.best_effort_charges = _unconfirmed(self.best_effort_charges, report, now_ms)
-        self._changed()
 
     def charge(self, charge: Charge, now_ms: float) -> None:
         ticket = charge.ticket
         if ticket.best_effort:
             self.best_effort_charges[ticket.id] = charge
-            self._best_effort_forecast = None
             return
         self.charges[ticket.id] = charge
         owner, until_ms = (ticket.tenant, ticket.priority), max(charge.due_ms, charge.expires_ms)
@@ -135,11 +150,25 @@ class Replica:
         self._claims[owner] = max(self._claims.get(owner, until_ms), until_ms)
         self._placed_work_ms = self._recent_work_ms(now_ms) + charge.work_ms
         self.placed_ms = now_ms
-        self._changed()
 
-    def refund(self, ticket_id: str) -> None:
-        if self.charges.pop(ticket_id, None) or self.best_effort_charges.pop(ticket_id, None):
-            self._changed()
+    def refund(self, ticket_id: str) -> bool:
+        """Says whether the ticket had been charged here."""
+        return bool(
+            self.charges.pop(ticket_id, None) or self.best_effort_charges.pop(ticket_id, None)
+        )
+
+    def follow(self, clock: Clock, others: Others = ALONE) -> None:
+        self._clock, self._others = clock, others
+        self.target_ms, self.gap_ms = clock.target_ms, clock.gap_ms
+        # A rank reports more often than it is weighed, so its forecast waits until it is needed.
+        # Only `load_ms`, a rough figure that orders ranks for the shortlist, is kept up to date.
+        self._forecasts.clear()
+        self._best_effort_forecast = None
+        step_time = self.report.step_time
+        self.load_ms = (
+            step_time.decode_step_ms(self.requests, self.report.context_tokens)
+            + step_time.prefill_token_ms * self.backlog_tokens / 4
+        )
 
     def needs(self, ticket: Ticket, reuse: Reuse) -> tuple[int, float]:
         """The KV blocks and the prefill time that a request would take here."""
@@ -157,14 +186,14 @@ class Replica:
 
     def target_for(self, service_class: str) -> float:
         """One class's gap target on this device."""
-        return self._targets.of(service_class).gap_for(self.report.step_time)
+        return self._clock.targets.of(service_class).gap_for(self.report.step_time)
 
     def gap_with(self, service_class: str) -> float:
         """What `gap_ms` would be with one more request, of this class."""
-        if not self._targets.classes:
+        if not self._clock.targets.classes:
             return self.gap_ms
-        gap_ms = usable_ms(self.target_for(service_class), self._jitter_ms)
-        return min(gap_ms, self.gap_ms) if self._classes else gap_ms
+        gap_ms = usable_ms(self.target_for(service_class), self._clock.jitter_ms)
+        return min(gap_ms, self.gap_ms) if self._clock.has_classes else gap_ms
 
     def yields_to(self, ticket: Ticket, now_ms: float) -> bool:
         """Whether every prompt here has a lower priority."""
@@ -178,27 +207,28 @@ class Replica:
             for (tenant, priority), until_ms in self._claims.items()
         )
 
-    def forecast(self, now_ms: float, gap_ms: float | None = None) -> ReplicaForecast:
-        """With steps of at most `gap_ms`, or else of the replica's own."""
+    def forecast(self, now_ms: float, gap_ms: float | None = None) -> Forecast:
+        """With steps of at most `gap_ms`, or else of the rank's own."""
         gap_ms = gap_ms or self.gap_ms
         if (forecast := self._forecasts.get(gap_ms)) is None:
-            forecast = self._forecasts[gap_ms] = ReplicaForecast(
-                self.report, self.reported_ms, self.charges.values(), gap_ms, now_ms, self.tuning
+            forecast = self._forecasts[gap_ms] = Forecast(
+                *(self.report, self.reported_ms, self.charges.values(), self._others),
+                *(gap_ms, now_ms, self.tuning),
             )
         return forecast
 
-    def forecast_for(self, ticket: Ticket, now_ms: float) -> ReplicaForecast:
+    def forecast_for(self, ticket: Ticket, now_ms: float) -> Forecast:
         """What a new request would find. Only a best-effort one has such work in its way."""
         if not ticket.best_effort:
             return self.forecast(now_ms, self.gap_with(ticket.service_class))
         if self._best_effort_forecast is None:
-            gap_ms = best_effort_step_ms(self._targets, self.report.step_time)
-            if self.report.running or self.charges:
+            gap_ms = best_effort_step_ms(self._clock.targets, self.report.step_time)
+            if self.requests or self._others.requests:
                 gap_ms = min(gap_ms, self.gap_ms)
             report = _with_best_effort(self.report, self.tuning.best_effort_spare_blocks)
             charges = [*self.charges.values(), *self.best_effort_charges.values()]
-            self._best_effort_forecast = ReplicaForecast(
-                report, self.reported_ms, charges, gap_ms, now_ms, self.tuning
+            self._best_effort_forecast = Forecast(
+                report, self.reported_ms, charges, self._others, gap_ms, now_ms, self.tuning
             )
         return self._best_effort_forecast
 
@@ -213,25 +243,6 @@ class Replica:
     def _recent_work_ms(self, now_ms: float) -> float:
         half_lives = (now_ms - self.placed_ms) / (self.tuning.load_half_life_gaps * self.gap_ms)
         return self._placed_work_ms * 0.5**half_lives
-
-    def _changed(self) -> None:
-        report, step_time = self.report, self.report.step_time
-        if self._targets.classes:
-            self._classes = Counter(report.classes)
-            self._classes.update([charge.ticket.service_class for charge in self.charges.values()])
-        self.target_ms = self._targets.tightest_gap(self._classes, step_time)
-        """The gap target of the tightest class that has a request here."""
-        self.gap_ms = usable_ms(self.target_ms, self._jitter_ms)
-        """The part of that target that a step may take."""
-        # A replica reports more often than it is weighed, so its forecast waits until it is needed.
-        # Only `load_ms`, a rough figure that ranks replicas for the shortlist, is kept up to date.
-        self._forecasts.clear()
-        self._best_effort_forecast = None
-        requests = report.running + len(self.charges)
-        self.load_ms = (
-            step_time.decode_step_ms(requests, report.context_tokens)
-            + step_time.prefill_token_ms * self.backlog_tokens / 4
-        )
 
 
 def _with_best_effort(report: Report, spare_share: float) -> Report:

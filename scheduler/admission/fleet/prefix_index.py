@@ -1,4 +1,4 @@
-"""Which replicas hold which prompt prefixes, or are about to."""
+"""Which ranks hold which prompt prefixes, or are about to."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -9,29 +9,29 @@ from typing import NamedTuple
 class Match(NamedTuple):
     spans: int
     holders: int
-    """The bits of the replicas that can skip exactly this many spans of the prompt."""
+    """The bits of the ranks that can skip exactly this many spans of the prompt."""
 
 
 class PrefixIndex:
-    """Maps each prefix key to the replicas that hold it.
+    """Maps each prefix key to the ranks that hold it.
 
-    Each replica is one bit of an integer, so one look-up answers for the whole cluster.
+    Each rank is one bit of an integer, so one look-up answers for the whole cluster.
 
     A key means one of two things. A full-attention cache can resume anywhere, so its key stands for
     the whole span and implies the keys before it. A sliding-window or Mamba cache can resume only
     at a checkpoint. Its key says that there is one within the span, and nothing about other spans.
 
-    Replicas report their keys. Those of a prompt that has just been placed are promised, and count
+    Ranks report their keys. Those of a prompt that has just been placed are promised, and count
     like any others until a report confirms them or they are retracted.
     """
 
-    def __init__(self, keys_per_replica: int) -> None:
-        self._keys_per_replica = keys_per_replica
+    def __init__(self, keys_per_rank: int) -> None:
+        self._keys_per_rank = keys_per_rank
         self._holders: dict[int, int] = {}
         self._held: dict[int, set[int]] = {}
         self._promised: dict[int, set[int]] = {}
         self._checkpointed = 0
-        """The bits of the replicas whose keys stand for checkpoints."""
+        """The bits of the ranks whose keys stand for checkpoints."""
 
     def __len__(self) -> int:
         return len(self._holders)
@@ -42,7 +42,7 @@ class PrefixIndex:
         self._change(bit, added, evicted)
 
     def promise(self, bit: int, keys: Iterable[int]) -> list[int]:
-        """Returns those of the keys that are new to the replica."""
+        """Returns those of the keys that are new to the rank."""
         held = self._held.get(bit, ())
         new = [key for key in keys if key not in held]
         self._promised.setdefault(bit, set()).update(new)
@@ -62,7 +62,7 @@ class PrefixIndex:
                 held.remove(key)
                 if others := holders.pop(key) ^ bit:
                     holders[key] = others
-        for key in added[: self._keys_per_replica - len(held)]:
+        for key in added[: self._keys_per_rank - len(held)]:
             held.add(key)
             holders[key] = holders.get(key, 0) | bit
 
@@ -75,7 +75,7 @@ class PrefixIndex:
         self._change(bit, (), list(self._held.get(bit, ())))
 
     def matches(self, keys: Sequence[int]) -> list[Match]:
-        """How much of a prompt the replicas hold, longest first."""
+        """How much of a prompt the ranks hold, longest first."""
         holders_of = self._holders.get
         bits = holders_of(keys[0], 0) & ~self._checkpointed if keys else 0
         matches, spans = [], 0
@@ -90,7 +90,7 @@ class PrefixIndex:
         return matches[::-1]
 
     def _checkpoint_matches(self, keys: Sequence[int]) -> list[Match]:
-        """Each replica's last checkpoint in the prompt, counted as the whole spans before it."""
+        """Each rank's last checkpoint in the prompt, counted as the whole spans before it."""
         holders, unmatched, matches = self._holders, self._checkpointed, []
         for spans in compress(range(len(keys) - 1, 0, -1), map(holders.get, reversed(keys))):
             if bits := holders[keys[spans]] & unmatched:

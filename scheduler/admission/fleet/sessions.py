@@ -35,7 +35,7 @@ class Session:
     mark: int = 0
     placed_ms: float | None = None
     """When its last turn was placed, until the next one arrives."""
-    replica_id: str = ""
+    rank_id: str = ""
 
     @property
     def own_tokens(self) -> int:

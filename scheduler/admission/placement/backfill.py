@@ -2,7 +2,7 @@
 
 Take the waiters in one order. Give each its cheapest offer. If even that is late, the waiter goes
 back in line, behind those that are on time. If it can start, it is placed. If not, it holds what it
-needs on that replica: blocks, a sequence slot, an adapter slot, prefill time. A later waiter's
+needs on that rank: blocks, a sequence slot, an adapter slot, prefill time. A later waiter's
 offers count the holds as taken, so it starts only where it delays none of them. An answer that is
 to be spoken needs a seat on a speaker first, and holds that in the same way.
 
@@ -13,8 +13,8 @@ import math
 from collections import defaultdict
 
 from scheduler.admission.fleet.forecast import Charge
-from scheduler.admission.fleet.ledger import Replica
-from scheduler.admission.fleet.replicas import Fleet
+from scheduler.admission.fleet.ledger import Rank
+from scheduler.admission.fleet.pools import Fleet
 from scheduler.admission.fleet.speakers import Speaker
 from scheduler.admission.grants import Granter
 from scheduler.admission.placement import search
@@ -39,7 +39,7 @@ class Backfill:
         self._held: dict[Waiter, Turn] = {}
         self._review_ms = -math.inf
         self.turns = self.moved_turns = 0
-        """The sessions' later turns, and those placed on another replica than the turn before."""
+        """The sessions' later turns, and those placed on another rank than the turn before."""
 
     def decide(self, now_ms: float) -> list[Decision]:
         """Every placement and refusal that can be made now."""
@@ -62,7 +62,7 @@ class Backfill:
         speakers = self._fleet.speakers
         seat_holds: dict[Speaker, list[SpeechTicket]] = {}
         decisions: list[Decision] = [*speakers.seat_the_moving(seat_holds, now_ms)]
-        holds: defaultdict[Replica, list[Offer]] = defaultdict(list)
+        holds: defaultdict[Rank, list[Offer]] = defaultdict(list)
         lanes: list[Lane] = []
         # Past `most_holds`, only a waiter that needs something else than the held ones gets a turn.
         while waiter := queue.first(passing_over=lanes if len(lanes) >= most_holds else ()):
@@ -93,7 +93,7 @@ class Backfill:
                 decisions.append(self._place(offer, now_ms))
             else:
                 if offer:
-                    holds[offer.replica].append(offer)
+                    holds[offer.rank].append(offer)
                 if speech and seat:
                     seat_holds.setdefault(seat.speaker, []).append(speech)
                 lanes.append(waiter.lane)
@@ -102,38 +102,39 @@ class Backfill:
         return decisions
 
     def _place(self, offer: Offer, now_ms: float) -> Placement:
-        waiter, replica, ticket = offer.waiter, offer.replica, offer.waiter.ticket
+        waiter, rank, ticket = offer.waiter, offer.rank, offer.waiter.ticket
         charge = Charge(
             ticket,
-            now_ms + replica.lifetime_ms,
+            now_ms + rank.lifetime_ms,
             waiter.due_ms,
             offer.work_ms,
             offer.new_tokens,
             offer.blocks,
         )
-        self._fleet.charge(replica, charge, now_ms)
+        self._fleet.charge(rank, charge, now_ms)
         self._queue.remove(waiter, served_tokens=offer.new_tokens)
         return Placement(
             ticket_id=ticket.id,
             gateway=ticket.gateway,
-            replica_id=replica.id,
-            grant=self._granter.for_placement(replica, now_ms),
+            replica_id=rank.replica_id,
+            rank=rank.number,
+            grant=self._granter.for_placement(self._fleet[rank.replica_id], now_ms),
             due_in_ms=waiter.due_ms - now_ms,
             charged_tokens=offer.new_tokens,
             margin_ms=waiter.margin_ms,
-            gap_ms=replica.target_for(ticket.service_class),
+            gap_ms=rank.target_for(ticket.service_class),
             quota_left=self._waiting.quotas.left(ticket.quota, now_ms),
-            hint=self._note_turn(waiter, replica, now_ms),
+            hint=self._note_turn(waiter, rank, now_ms),
         )
 
-    def _note_turn(self, waiter: Waiter, replica: Replica, now_ms: float) -> SessionHint:
+    def _note_turn(self, waiter: Waiter, rank: Rank, now_ms: float) -> SessionHint:
         session, seats = waiter.session, self._waiting.working_set
         if session is None:
             return NO_SESSION
-        if session.replica_id and session.placed_ms is None:
+        if session.rank_id and session.placed_ms is None:
             self.turns += 1
-            self.moved_turns += session.replica_id != replica.id
-        session.replica_id, session.placed_ms = replica.id, now_ms
+            self.moved_turns += session.rank_id != rank.id
+        session.rank_id, session.placed_ms = rank.id, now_ms
         seats.placed(waiter.ticket, session, waiter.due_ms < now_ms, now_ms)
         pause_ms = seats.pause_ms(session)
         return SessionHint(session.id, pause_ms, session.shared_tokens, session.system_tokens)

@@ -1,4 +1,4 @@
-"""What it would cost to run a waiter on one replica, and whether it could start there now.
+"""What it would cost to run a waiter on one rank, and whether it could start there now.
 
 A cost has two terms: the deadlines that are expected to be missed, the waiter's own and its
 session's among them, and a price on the milliseconds of device time that it takes, loads included.
@@ -7,21 +7,21 @@ session's among them, and a price on the milliseconds of device time that it tak
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from scheduler.admission.fleet.forecast import ReplicaForecast
-from scheduler.admission.fleet.ledger import Replica, Reuse
+from scheduler.admission.fleet.forecast import Forecast
+from scheduler.admission.fleet.ledger import Rank, Reuse
 from scheduler.admission.queue.shares import Waiter
 from scheduler.messages import Ticket
 
 
 class Ask(NamedTuple):
-    """What a waiter brings to every replica that it is offered."""
+    """What a waiter brings to every rank that it is offered."""
 
     waiter: Waiter
     now_ms: float
     ms_price: float
     """What a millisecond of device time costs, in deadlines missed."""
     most_cached_tokens: int
-    """On any one replica."""
+    """On any one rank."""
     other_waiters: int
 
 
@@ -34,36 +34,36 @@ class Offer(NamedTuple):
     tie_break: int
     late: bool
     waiter: Waiter
-    replica: Replica
+    rank: Rank
     new_tokens: int
     work_ms: float
     blocks: int
     has_room: bool
-    """The replica has the blocks, the slots and the decode time, beside what is held there."""
+    """The rank has the blocks, the slots and the decode time, beside what is held there."""
     has_time: bool
     """Its prefill would start soon, and without undue harm to the prompts that it overtakes."""
     done_in_ms: float
 
 
-def offer(ask: Ask, replica: Replica, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
-    """`holds` are those of the waiters before this one, on this replica."""
+def offer(ask: Ask, rank: Rank, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
+    """`holds` are those of the waiters before this one, on this rank."""
     waiter, now_ms, ms_price, most_cached, other_waiters = ask
-    ticket, tuning = waiter.ticket, replica.tuning
-    forecast = replica.forecast_for(ticket, now_ms)
-    blocks, work_ms = replica.needs(ticket, reuse)
-    load_ms = reuse.host_tokens * replica.report.shape.load_token_ms
+    ticket, tuning = waiter.ticket, rank.tuning
+    forecast = rank.forecast_for(ticket, now_ms)
+    blocks, work_ms = rank.needs(ticket, reuse)
+    load_ms = reuse.host_tokens * rank.report.shape.load_token_ms
     step_ms, takes_ms = forecast.step_ms, work_ms / forecast.share
     horizon_ms = tuning.horizon_steps * step_ms
 
     # Room comes free as streams end, and at least one of them has to.
-    fullness, room_in_ms = _fullness(ticket, blocks, replica, forecast, holds), 0.0
+    fullness, room_in_ms = _fullness(ticket, blocks, rank, forecast, holds), 0.0
     if fullness > 1:
         shortage = max(fullness - 1, 1 / max(forecast.requests, 1))
         room_in_ms = shortage * tuning.stream_steps * min(step_ms, forecast.decode_ms)
     # Time comes free as the prompts before it end, whether they are placed or held.
     held_ms = _held_ms(ask, work_ms, takes_ms, holds) if holds else 0.0
     backlog_ms, harm, tightest = forecast.effect_on_backlog(waiter.due_ms, takes_ms, now_ms)
-    if outranks := forecast.work_ms > 0 and replica.yields_to(ticket, now_ms):
+    if outranks := forecast.work_ms > 0 and rank.yields_to(ticket, now_ms):
         backlog_ms = 0.0
     # Its last chunk shares a step with other work. That step is full only if there is enough work.
     last_step_ms = min(step_ms, forecast.beside_ms + forecast.work_ms + work_ms)
@@ -74,7 +74,7 @@ def offer(ask: Ask, replica: Replica, reuse: Reuse, holds: Sequence[Offer]) -> O
     device_ms = takes_ms + load_ms + tuning.stream_ms * forecast.requests
     redone_ms = 0.0
     if (redone := most_cached - reuse.cached_tokens) > 0:
-        redone_ms = replica.report.step_time.chunk_ms(reuse.cached_tokens, redone)
+        redone_ms = rank.report.step_time.chunk_ms(reuse.cached_tokens, redone)
         redone_ms *= tuning.redone_weight * (forecast.requests + other_waiters)
     device_ms += redone_ms
     if late := done_in_ms > left_ms:
@@ -82,34 +82,32 @@ def offer(ask: Ask, replica: Replica, reuse: Reuse, holds: Sequence[Offer]) -> O
         device_ms += forecast.work_ms / forecast.share + held_ms
         if fullness > 1:
             # The longer that room has not come, the longer it is likely to take. So a turn waits
-            # for the replica with its context until that has cost as much as moving would.
+            # for the rank with its context until that has cost as much as moving would.
             device_ms += room_in_ms + now_ms - waiter.arrived_ms
         backlog_ms = 0.0 if outranks else forecast.late_start_ms(waiter.due_ms, takes_ms, now_ms)
     else:
         misses += (done_in_ms / left_ms) ** tuning.risk_power + harm
     later_turns = tuning.later_turns * waiter.is_a_turn
     if later_turns:
-        uses = replica.usual_use, replica.seated_tokens / (replica.cache_tokens or 1)
+        uses = rank.usual_use, rank.seated_tokens / (rank.cache_tokens or 1)
         misses += later_turns * sum([min(use, 1) ** tuning.risk_power for use in uses])
-    if ticket.adapter and replica.load_ms_for(ticket.adapter):
+    if ticket.adapter and rank.load_ms_for(ticket.adapter):
         misses += tuning.stall_risk * (1 + forecast.requests)
 
     has_time = waiter.insists or (
         not held_ms
         and backlog_ms <= horizon_ms
         and (
-            tightest <= tuning.rival_share
-            or outranks
-            or _may_squeeze(ask, replica, work_ms, tightest)
+            tightest <= tuning.rival_share or outranks or _may_squeeze(ask, rank, work_ms, tightest)
         )
     )
     return Offer(
         late=late,
         loses_a_deadline=late or ms_price * redone_ms > 1 + later_turns,
         cost=misses + ms_price * device_ms,
-        tie_break=replica.bit,
+        tie_break=rank.bit,
         waiter=waiter,
-        replica=replica,
+        rank=rank,
         new_tokens=ticket.prompt_tokens - reuse.cached_tokens,
         work_ms=work_ms,
         blocks=blocks,
@@ -120,15 +118,15 @@ def offer(ask: Ask, replica: Replica, reuse: Reuse, holds: Sequence[Offer]) -> O
 
 
 def _fullness(
-    ticket: Ticket, blocks: int, replica: Replica, forecast: ReplicaForecast, holds: Sequence[Offer]
+    ticket: Ticket, blocks: int, rank: Rank, forecast: Forecast, holds: Sequence[Offer]
 ) -> float:
-    """The share of its scarcest resource that a replica would use, with this ticket and the holds.
+    """The share of its scarcest resource that a rank would use, with this ticket and the holds.
 
-    An empty replica takes any prompt that fits its cache.
+    An empty rank takes any prompt that fits its cache.
     """
     if not (requests := forecast.requests + len(holds)):
         return 0.0
-    report = replica.report
+    report = rank.report
     decode_ms = forecast.decode_ms + report.step_time.stream_ms(ticket.prompt_tokens)
     for hold in holds:
         blocks += hold.blocks
@@ -137,16 +135,16 @@ def _fullness(
         1 - (forecast.free_blocks - blocks) / report.shape.total_blocks,
         (requests + 1) / report.shape.max_sequences,
         decode_ms / forecast.ceiling_ms,
-        _adapter_fullness(ticket.adapter, replica, holds) if ticket.adapter else 0.0,
+        _adapter_fullness(ticket.adapter, rank, holds) if ticket.adapter else 0.0,
     )
 
 
-def _adapter_fullness(adapter: int, replica: Replica, holds: Sequence[Offer]) -> float:
+def _adapter_fullness(adapter: int, rank: Rank, holds: Sequence[Offer]) -> float:
     """A hold on a slot takes it from the least busy adapter, which gets no more requests there."""
-    in_use, held = replica.adapters_in_use, [hold.waiter.ticket.adapter for hold in holds]
+    in_use, held = rank.adapters_in_use, [hold.waiter.ticket.adapter for hold in holds]
     wanted = [*dict.fromkeys(filter(None, [*held, *in_use, adapter]))]
-    keeps_its_slot = adapter in in_use and wanted.index(adapter) < replica.adapter_slots
-    return 0.0 if keeps_its_slot else len(wanted) / replica.adapter_slots
+    keeps_its_slot = adapter in in_use and wanted.index(adapter) < rank.adapter_slots
+    return 0.0 if keeps_its_slot else len(wanted) / rank.adapter_slots
 
 
 def _held_ms(ask: Ask, work_ms: float, takes_ms: float, holds: Sequence[Offer]) -> float:
@@ -157,7 +155,7 @@ def _held_ms(ask: Ask, work_ms: float, takes_ms: float, holds: Sequence[Offer]) 
     """
     waiter, held_ms = ask.waiter, 0.0
     for hold in holds:
-        spare_ms = hold.replica.tuning.rival_share * (hold.waiter.due_ms - ask.now_ms)
+        spare_ms = hold.rank.tuning.rival_share * (hold.waiter.due_ms - ask.now_ms)
         slips_past = (
             not waiter.late
             and _much_smaller(work_ms, hold.work_ms)
@@ -169,14 +167,14 @@ def _held_ms(ask: Ask, work_ms: float, takes_ms: float, holds: Sequence[Offer]) 
     return held_ms
 
 
-def _may_squeeze(ask: Ask, replica: Replica, work_ms: float, tightest: float) -> bool:
+def _may_squeeze(ask: Ask, rank: Rank, work_ms: float, tightest: float) -> bool:
     """Whether a waiter may push a placed prompt close to its deadline, or past it.
 
     Only a much smaller prompt may make another late, and never one of a different tenant.
     """
-    largest_ms = replica.forecast(ask.now_ms).largest_work_ms
+    largest_ms = rank.forecast(ask.now_ms).largest_work_ms
     worth_it = tightest < 1 or _much_smaller(work_ms, largest_ms)
-    return worth_it and not replica.serves_a_rival_of(ask.waiter.ticket, ask.now_ms)
+    return worth_it and not rank.serves_a_rival_of(ask.waiter.ticket, ask.now_ms)
 
 
 def _much_smaller(work_ms: float, other_ms: float) -> bool:

@@ -4,40 +4,40 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from operator import attrgetter
 
-from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.ledger import Rank
+from scheduler.admission.fleet.pools import Fleet, Pool
 from scheduler.admission.fleet.prefix_index import Match
-from scheduler.admission.fleet.replicas import Fleet, Pool
 from scheduler.admission.placement.offers import Ask, Offer, offer
 from scheduler.admission.queue.shares import Waiter
 
-Holds = Mapping[Replica, Sequence[Offer]]
+Holds = Mapping[Rank, Sequence[Offer]]
 
 
 def cheapest(
     waiter: Waiter, fleet: Fleet, pool: Pool, holds: Holds, others: int, now_ms: float
 ) -> Offer:
-    """At least one replica of the pool must be large enough. `others` are waiting too."""
-    ticket, tuning, replicas = waiter.ticket, fleet.tuning, pool.replicas
+    """At least one rank of the pool must be large enough. `others` are waiting too."""
+    ticket, tuning, ranks = waiter.ticket, fleet.tuning, pool.ranks
     if ticket.prompt_tokens >= pool.least_kv_tokens:
-        replicas = [replica for replica in replicas if ticket.prompt_tokens < replica.kv_tokens]
+        ranks = [rank for rank in ranks if ticket.prompt_tokens < rank.kv_tokens]
     matches = fleet.caches.matches(ticket)
     most_cached = fleet.caches.most_cached(ticket, matches)
     ask = Ask(waiter, now_ms, tuning.gap_price / pool.usual_gap_ms, most_cached, others)
-    if len(replicas) > tuning.weigh_all_up_to:
-        replicas = _shortlist(ask, replicas, matches.cached, tuning.weighed_of_a_kind)
+    if len(ranks) > tuning.weigh_all_up_to:
+        ranks = _shortlist(ask, ranks, matches.cached, tuning.weighed_of_a_kind)
     reuse = fleet.caches.reuse
-    return min([offer(ask, r, reuse(ticket, matches, r), holds.get(r, ())) for r in replicas])
+    return min([offer(ask, r, reuse(ticket, matches, r), holds.get(r, ())) for r in ranks])
 
 
-def _shortlist(ask: Ask, replicas: list[Replica], matches: list[Match], few: int) -> list[Replica]:
+def _shortlist(ask: Ask, ranks: list[Rank], matches: list[Match], few: int) -> list[Rank]:
     """The lightest few, the lightest few that suit the waiter in each way, and one in rotation."""
     ticket = ask.waiter.ticket
-    by_load = sorted(replicas, key=attrgetter("load_ms"))
+    by_load = sorted(ranks, key=attrgetter("load_ms"))
     chosen, rest = by_load[:few], by_load[few:]
     if matches:
         chosen += islice((r for r in rest if r.bit & matches[0].holders), few)
     if ticket.adapter:
         chosen += islice((r for r in rest if ticket.adapter in r.adapters_in_use), few)
         chosen += islice((r for r in rest if len(r.adapters_in_use) < r.adapter_slots), few)
-    # The rotation moves on with time too, so that a waiter which is held sees every replica.
+    # The rotation moves on with time too, so that a waiter which is held sees every rank.
     return [*chosen, rest[(ask.waiter.number + int(ask.now_ms)) % len(rest)]]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from scheduler.admission.fleet.replicas import Fleet
+from scheduler.admission.fleet.pools import Fleet
 from scheduler.admission.queue import refusals
 from scheduler.admission.queue.shares import Shares, Tenant, Waiter
 from scheduler.messages import Refusal, Ticket
@@ -19,7 +19,7 @@ class QueueLimits:
     wait_ms: float | None = None
     """The longest stay in the queue. None derives it from the devices' speed."""
     prefix_keys: int = 500_000
-    """The most keys that an index holds for one replica: 1 TB of cache, at 16 kB a token."""
+    """The most keys that an index holds for one rank: 1 TB of cache, at 16 kB a token."""
 
 
 def make_room(ticket: Ticket, queue: Shares, limits: QueueLimits, now_ms: float) -> list[Refusal]:

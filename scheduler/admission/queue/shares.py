@@ -15,13 +15,13 @@ REMEMBERED_TENANTS = 10_000
 
 
 class Lane(NamedTuple):
-    """Waiters that can use the same replicas, and need the same adapter there."""
+    """Waiters that can use the same ranks, and need the same adapter there."""
 
     best_effort: bool
     model: str
     adapter: int
     barred: int
-    """The bits of the replicas that are too small for them, or out of their gateway's reach."""
+    """The bits of the ranks that are too small for them, or out of their gateway's reach."""
     spoken: bool = False
 
 
@@ -49,7 +49,7 @@ class Waiter:
     aged: bool = False
     """It has used half its wait, and no longer yields even to a more urgent priority."""
     unserved_since_ms: float = math.inf
-    """Since when it has had no replica to go to at all."""
+    """Since when it has had no rank to go to at all."""
 
     @property
     def is_a_turn(self) -> bool:

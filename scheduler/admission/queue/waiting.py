@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from operator import attrgetter
 
-from scheduler.admission.fleet.replicas import Fleet, Pool
+from scheduler.admission.fleet.pools import Fleet, Pool
 from scheduler.admission.fleet.sessions import Session
 from scheduler.admission.queue import bounds, refusals
 from scheduler.admission.queue.bounds import QueueLimits
@@ -211,5 +211,5 @@ class Waiting:
                     work_ms = steps * pool.fastest.stream_ms(ticket.prompt_tokens)
                     work_ms += pool.fastest.chunk_ms(0, ticket.prompt_tokens)
                     share = tuning.oldest_turns / len(timely)
-                    self._next_move_ms = now_ms + work_ms / (share * len(pool.replicas))
+                    self._next_move_ms = now_ms + work_ms / (share * len(pool.ranks))
                     return

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scheduler.admission.fleet.replicas import Fleet
+from scheduler.admission.fleet.pools import Fleet
 from scheduler.admission.fleet.sessions import Session
 from scheduler.messages import Ticket
 from scheduler.tuning import Tuning
@@ -90,7 +90,7 @@ class WorkingSet:
 
     @property
     def most_tokens(self) -> float:
-        caches = sum([replica.cache_tokens for replica in self._fleet.serving()])
+        caches = sum([rank.cache_tokens for rank in self._fleet.serving()])
         tuning = self._fleet.tuning
         roomy_tokens = tuning.working_set_share * caches - self.line_tokens
         return max(roomy_tokens, tuning.crowded_set_share * caches)
@@ -155,13 +155,13 @@ class WorkingSet:
 
         seated = Counter[str]()
         for session, seat in self._seats.items():
-            seated[session.replica_id] += seat.tokens
-        for replica in self._fleet:
-            replica.seated_tokens = seated[replica.id]
+            seated[session.rank_id] += seat.tokens
+        for rank in self._fleet.ranks():
+            rank.seated_tokens = seated[rank.id]
 
         self._strain.fade(now_ms)
-        # Each replica computes one newcomer at a time, so that the strain shows before the next.
-        idle = sum([not replica.backlog_tokens for replica in self._fleet.serving()])
+        # Each rank computes one newcomer at a time, so that the strain shows before the next.
+        idle = sum([not rank.backlog_tokens for rank in self._fleet.serving()])
         for turn in sorted(self.line.values(), key=lambda t: (t.ticket.priority, t.place_ms)):
             if (
                 (idle > 0 and self._has_room(turn.session, most_tokens))
@@ -209,7 +209,7 @@ class WorkingSet:
     def _needs_seat(self, ticket: Ticket, session: Session) -> bool:
         """A short context is cheaper to compute again than to wait for."""
         pool = self._fleet.pools.get(ticket.model)
-        if pool is None or not session.established or not pool.replicas[0].cache_tokens:
+        if pool is None or not session.established or not pool.ranks[0].cache_tokens:
             return False
         work_ms = pool.fastest.chunk_ms(session.system_tokens, session.own_tokens)
         return work_ms > self._fleet.tuning.short_context_gaps * pool.usual_gap_ms
@@ -220,7 +220,7 @@ class WorkingSet:
             return 0.0
         tuning, tokens = self._fleet.tuning, max(session.own_tokens, 1)
         token_ms = pool.fastest.chunk_ms(session.system_tokens, tokens) / tokens
-        limit_ms = tuning.idle_seat_refills * token_ms * self.most_tokens / len(pool.replicas)
+        limit_ms = tuning.idle_seat_refills * token_ms * self.most_tokens / len(pool.ranks)
         return min(limit_ms, tuning.seat_wait_ms)
 
     def _is_cached(self, ticket: Ticket, session: Session) -> bool:

@@ -162,29 +162,29 @@ def test_a_charge_ends_when_it_is_confirmed_cancelled_or_expires():
     admission = admission_over(a=report())
     submit_all(admission, [ticket("confirmed", 100), ticket("cancelled", 20), ticket("lost", 3)])
     admission.decide(0)
-    backlogs = [admission.replicas()[0].backlog_tokens]
+    backlogs = [admission.ranks()[0].backlog_tokens]
     admission.cancel("cancelled")
     for sequence, received, now_ms in (2, [], 10), (3, ["confirmed"], 20), (4, [], 5000):
         admission.report("a", report(sequence=sequence, received=received), now_ms)
-        backlogs.append(admission.replicas()[0].backlog_tokens)
+        backlogs.append(admission.ranks()[0].backlog_tokens)
     assert backlogs == [123, 103, 3, 0]
 
 
 def test_an_old_report_is_ignored():
     admission = admission_over(a=report(sequence=5, running=5))
     admission.report("a", report(sequence=4, running=4), 1)
-    assert admission.replicas()[0].report.running == 5
+    assert admission.ranks()[0].report.running == 5
 
 
 def test_load_on_one_replica_raises_the_grant_of_another():
     streams = report(running=50, decodes=50, context_tokens=50_000)
     admission = admission_over(a=streams, b=streams)
-    slack, slack_tokens = admission.grant("a", 0), admission.replicas()[0].prefill_budget
+    slack, slack_tokens = admission.grant("a", 0), admission.ranks()[0].prefill_budget
     loaded = replace(streams, sequence=2, backlog_tokens=50_000, backlog=[(9000, 2500)])
     admission.report("b", loaded, 500)
     backlog = admission.grant("a", 500)
     assert slack.step_ms < 35 < backlog.step_ms == 50
-    assert admission.replicas()[0].prefill_budget > 1.8 * slack_tokens
+    assert admission.ranks()[0].prefill_budget > 1.8 * slack_tokens
     assert backlog.sequence > slack.sequence
 
 

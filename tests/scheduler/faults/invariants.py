@@ -66,10 +66,12 @@ def check_at_rest(
 ) -> None:
     """Checks a cluster whose last request ended some seconds ago."""
     require(admission.queued_requests == admission.queued_tokens == 0, "the queue empties")
-    views = admission.replicas()
-    require({view.id for view in views} == set(living), "admission knows the living replicas")
+    views = admission.ranks()
+    require(
+        {view.replica_id for view in views} == set(living), "admission knows the living replicas"
+    )
     for view in views:
-        report, engine = view.report, living[view.id]
+        report, engine = view.report, living[view.replica_id]
         require(not engine.requests and not engine.context_tokens, "workers keep no request")
         require(report.free_blocks == report.shape.total_blocks, "all blocks come back")
         require(report.reserved_blocks == 0, "all reservations come back")

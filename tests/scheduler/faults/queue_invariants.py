@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from scheduler.admission.core import Admission, ReplicaView
+from scheduler.admission.core import Admission, RankView
 from scheduler.admission.fleet.lag import Lag
 from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import Deferral, Placement, Reason, Refusal, Report, Ticket, Usage
@@ -28,6 +28,10 @@ class _Waiting(NamedTuple):
     arrived_ms: float
 
 
+def _where(placement: Placement) -> tuple[str, int]:
+    return placement.replica_id, placement.rank
+
+
 class CheckedAdmission(Admission):
     """Holds its own list of the waiting tickets, made from the messages in and out."""
 
@@ -44,14 +48,14 @@ class CheckedAdmission(Admission):
         self._room_since_ms: dict[str, float] = {}
         self._next_patrol_ms = self._changed_ms = -math.inf
         self._leads: defaultdict[tuple[str, str], float] = defaultdict(float)
-        self._unreported: dict[str, tuple[Report, dict[str, int]]] = {}
-        """Each replica's last report, and the tokens of each ticket placed on it since."""
+        self._unreported: dict[tuple[str, int], tuple[Report, dict[str, int]]] = {}
+        """Each rank's last report, and the tokens of each ticket placed on it since."""
 
     def report(self, replica_id: str, report: Report, now_ms: float) -> bool:
         if changed := super().report(replica_id, report, now_ms):
             self._changed_ms = now_ms
-        if any(view.report is report for view in self.replicas()):
-            self._unreported[replica_id] = report, {}
+        if any(view.report is report for view in self.ranks()):
+            self._unreported[replica_id, report.rank] = report, {}
         return changed
 
     def used(self, usages: Iterable[Usage], now_ms: float) -> None:
@@ -109,7 +113,7 @@ class CheckedAdmission(Admission):
             self._check_shares(waiting.ticket, placement)
             self._check_room(waiting.ticket, placement)
             for leader, its_placement in placed[:index]:
-                if its_placement.replica_id == placement.replica_id:
+                if _where(its_placement) == _where(placement):
                     self._check_sharing(leader.ticket, waiting.ticket, placement)
         if self._tickets and now_ms >= self._next_patrol_ms:
             self._next_patrol_ms = now_ms + PATROL_MS
@@ -125,7 +129,7 @@ class CheckedAdmission(Admission):
         if reason is Reason.WAITED_TOO_LONG and self._own_wait_ms is None:
             target_ms = self.targets.of(ticket.service_class).ttft_ms
             require(now_ms - waiting.arrived_ms > target_ms, "nobody is refused within its target")
-            reports = [view.report for view in self.replicas()]
+            reports = [view.report for view in self.ranks()]
             used = sum(r.shape.total_blocks - r.free_blocks for r in reports)
             large = all(
                 2 * ticket.prompt_tokens > r.shape.total_blocks * r.shape.block_size
@@ -149,7 +153,7 @@ class CheckedAdmission(Admission):
                 and not self._unreachable.get(other.gateway)
             ):
                 slots = any(
-                    view.requests < view.report.shape.max_sequences for view in self.replicas()
+                    view.requests < view.report.shape.max_sequences for view in self.ranks()
                 )
                 require(slots, "room is given out in order of priority")
 
@@ -194,7 +198,7 @@ class CheckedAdmission(Admission):
     def _check_room(self, ticket: Ticket, placement: Placement) -> None:
         if ticket.best_effort:
             return
-        report, placed = self._unreported[placement.replica_id]
+        report, placed = self._unreported[placement.replica_id, placement.rank]
         placed[ticket.id] = placement.charged_tokens
         requests = report.running + len(placed)
         free_blocks = report.free_blocks + (
@@ -210,7 +214,7 @@ class CheckedAdmission(Admission):
         require(placement.charged_tokens <= expected, "prompts in flight are in the prefix index")
 
     def _check_idle_room(self, now_ms: float) -> None:
-        before, views = self._room_since_ms, self.replicas()
+        before, views = self._room_since_ms, self.ranks()
         # While any replica has prefill, a ticket may rightly wait for that one.
         quiet = not any(view.backlog_tokens for view in views)
         room = {
@@ -225,14 +229,14 @@ class CheckedAdmission(Admission):
         since_ms = min(self._room_since_ms.values(), default=now_ms)
         require(now_ms - since_ms <= LONGEST_IDLE_MS, "room is never left idle beside a request")
 
-    def _with_room_for(self, ticket: Ticket, views: list[ReplicaView]) -> Iterator[ReplicaView]:
+    def _with_room_for(self, ticket: Ticket, views: list[RankView]) -> Iterator[RankView]:
         for view in views:
             report = view.report
             tokens = ticket.prompt_tokens + reserved_tokens(report.reserve_ratio, ticket.max_tokens)
             decode_ms = report.step_time.decode_step_ms(view.requests, report.context_tokens)
             if (
                 not (report.draining or ticket.adapter)
-                and view.id not in self._unreachable.get(ticket.gateway, ())
+                and view.replica_id not in self._unreachable.get(ticket.gateway, ())
                 and not (ticket.best_effort and (view.requests or view.has_best_effort))
                 and view.requests < report.shape.max_sequences
                 and blocks_for(tokens, report.shape.block_size)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import A100_40, H100
-from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.ledger import Rank
 from scheduler.admission.fleet.prefix_index import PrefixIndex
 from scheduler.admission.queue import quotas
 from scheduler.gateway import fallback
@@ -151,7 +151,7 @@ def wait_for_the_whole_fleet(failover, stream, now_ms):
     ("owner", "name", "bug", "faults", "invariant"),
     [
         (Pacer, "accept", accept_any_grant, only(), "older grant"),
-        (Replica, "charge", never_expire, only(), "every charge|all requests end|fails only"),
+        (Rank, "charge", never_expire, only(), "every charge|all requests end|fails only"),
         (PrefixIndex, "_change", never_evict, only(), "prefix index"),
         (Failover, "_move", forget_the_last_token, only("kill_worker"), "lost or repeated"),
         (Failover, "output", swallow_the_first_token_after_a_move, only("kill_worker"), "lost or"),

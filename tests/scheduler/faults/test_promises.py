@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.planning.profiles import H100
-from scheduler.admission.fleet.ledger import Replica
+from scheduler.admission.fleet.ledger import Rank
 from scheduler.admission.placement import offers, search
 from scheduler.admission.queue.shares import Shares, Waiter
 from scheduler.admission.queue.waiting import Waiting
@@ -82,7 +82,7 @@ PROMISES = {
     ),
     "priority": (two_priorities, Waiter, "urgency", NO_PRIORITY, "order of priority"),
     "shares": (two_floods, Shares, "remove", count_no_service, "their shares"),
-    "twice": (two_floods, Replica, "charge", lambda *_: None, "reserved twice"),
+    "twice": (two_floods, Rank, "charge", lambda *_: None, "reserved twice"),
 }
 
 

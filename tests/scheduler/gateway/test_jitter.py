@@ -39,4 +39,4 @@ def test_jitter_is_kept_back_from_a_grant(peaks_ms, step_ms):
         admission.jittered(peak_ms)
     admission.report("a", report(sequence=2, **BACKLOG), 20)
     assert admission.grant("a", 20).step_ms == pytest.approx(step_ms)
-    assert admission.replicas()[0].gap_ms == 50
+    assert admission.ranks()[0].gap_ms == 50

@@ -137,7 +137,7 @@ def check_charges(engine):
         admission = admission_over(replica=report_over_the_wire(engine))
         admission.submit(ticket_for(engine, text, output_tokens), 0)
         admission.decide(0)
-        charged = admission._fleet["replica"].charges["t"].blocks
+        charged = admission._fleet["replica"].first.charges["t"].blocks
 
         engine.add(f"r{number}", text, output_tokens)
         assert engine.scheduler.report().backlog_blocks == charged
