@@ -29,6 +29,7 @@ NAMES = (
     "agent-turn",
     "head-to-head-agents",
     "speech",
+    "wide",
 )
 
 

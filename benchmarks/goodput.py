@@ -8,7 +8,15 @@ from benchmarks.harness.results import Results
 
 def run() -> Results:
     winners = peers.winners()
-    results = capacities.compare(lambda case: [Entrant(winners[case].peer, winners[case].near_rps)])
+
+    def baselines(case: str) -> list[Entrant]:
+        best = winners[case]
+        split = [Entrant(best.split, best.split_rps)] if best.split else []
+        return [Entrant(best.peer, best.near_rps), *split]
+
+    results = capacities.compare(baselines)
+    splits = (f"{case} {winners[case].split_rps:.4g}" for case in results.cases)
+    results.notes.append(f"The best split carried, as it was tuned: {', '.join(splits)}.")
     if unswept := [case for case in results.cases if not winners[case].full_grid]:
         results.notes.append(f"Not yet tuned over the full grid: {', '.join(unswept)}.")
     return results

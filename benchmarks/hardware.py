@@ -94,7 +94,7 @@ def speech(model: str, flags: Sequence[str]) -> int:
 
 def main(model: str, flags: Sequence[str]) -> bool:
     gpus = torch.cuda.device_count()
-    gpus_each = Config(vllm_args=list(flags)).devices_per_replica(WorkerGroup()) if gpus else 0
+    gpus_each = Config(vllm_args=list(flags)).layout(WorkerGroup()).devices if gpus else 0
     with servers.vllm_serve(1, *flags, model=model, gpus_each=gpus_each) as (stock,):
         expected = _answers(stock.url)
         longest = stock.get("/v1/models").json()["data"][0]["max_model_len"]

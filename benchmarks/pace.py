@@ -9,18 +9,24 @@ import random
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import NormalDist
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput
 
+from benchmarks.harness.devices import WIDE
 from benchmarks.harness.engines import ModelledEngine
 from benchmarks.harness.modelled_gpu.options import Speculation
 from benchmarks.harness.modelled_gpu.presets import NOISE, PRESETS, preset
+from benchmarks.harness.ranks import ModelledRanks
 from benchmarks.harness.results import Case, Results
 from scheduler.step_time import StepShape, attention_pairs
 
 GAP_MS = 50.0
+# As in `wide`, which has the same device.
+RANKS_GAP_MS = 100.0
 REQUIRED_SHARE = 0.99
 STREAMS = 2, 48
 PROMPT_TOKENS = 12_000
@@ -106,10 +112,46 @@ class InformedPacer:
         return self._schedule_in_vllm(*arguments)
 
 
+class InformedRanks:
+    """The same baseline for ranks that step together. It knows what each has in the next step.
+
+    Their prompts get all of the step that they can use, the shortest first.
+    """
+
+    def __init__(self, replica: ModelledRanks, gap_ms: float) -> None:
+        self._planned_ms = gap_ms / NormalDist(1, NOISE).inv_cdf(REQUIRED_SHARE)
+        self._profile, self._schedulers = replica.profile, [r.scheduler for r in replica.ranks]
+        self._step_in_vllm = replica.step
+        replica.step = self._step  # type: ignore[method-assign]
+
+    def _step(self) -> list[EngineCoreOutput]:
+        shapes, prompts = {}, []
+        for number, scheduler in enumerate(self._schedulers):
+            decodes = [r.num_computed_tokens for r in scheduler.running if not r.is_prefill_chunk]
+            shapes[number] = StepShape(0, len(decodes), sum(decodes))
+            scheduler.max_num_scheduled_tokens = len(decodes)
+            if own := [*(r for r in scheduler.running if r.is_prefill_chunk), *scheduler.waiting]:
+                left = sum(r.num_tokens - r.num_computed_tokens for r in own)
+                prompts.append((left, own[0].num_computed_tokens, number))
+        for left, start, number in sorted(prompts):
+            options = [
+                shapes[number]._replace(prefill_tokens=tokens, pairs=attention_pairs(start, tokens))
+                for tokens in range(min(left, self._profile.chunk_size) + 1)
+            ]
+            others = [shape for n, shape in shapes.items() if n != number and any(shape)]
+            fitting = bisect_right(options, self._planned_ms, 1, key=partial(self._step_ms, others))
+            shapes[number] = options[fitting - 1]
+            self._schedulers[number].max_num_scheduled_tokens += fitting - 1
+        return self._step_in_vllm()
+
+    def _step_ms(self, others: list[StepShape], shape: StepShape) -> float:
+        return self._profile.step_ms([shape, *others])
+
+
 class PaceLoad:
     """Keeps a number of streams going on an engine, and sends it long prompts at fixed times."""
 
-    def __init__(self, engine: ModelledEngine) -> None:
+    def __init__(self, engine: ModelledEngine | ModelledRanks) -> None:
         self._engine = engine
         self._steps = engine.record_device_steps()
         self._chance = random.Random(0)
@@ -122,7 +164,7 @@ class PaceLoad:
         engine = self._engine
         while len(self._streams) < streams:
             self._add_stream()
-        while not all(engine.scheduler.requests[name].num_output_tokens for name in self._streams):
+        while not all(engine.requests[name].num_output_tokens for name in self._streams):
             self._step(Phase())
         phase = Phase()
         for number in range(1, prompts + 1):
@@ -137,7 +179,7 @@ class PaceLoad:
         return phase
 
     def _step(self, phase: Phase) -> None:
-        requests, prompts = self._engine.scheduler.requests, self._unfinished_prompts
+        requests, prompts = self._engine.requests, self._unfinished_prompts
         prefilling = any(requests[name].num_computed_tokens < PROMPT_TOKENS for name in prompts)
         outputs = self._engine.step()
         for step in self._steps:
@@ -172,16 +214,20 @@ def measure(
     informed: bool, gap_ms: float = GAP_MS, prompts: int = PROMPTS_PER_PHASE, **device: Any
 ) -> list[Phase]:
     """One cold replica through every phase, under the informed pacer or under Paceline's."""
-    engine = ModelledEngine(paced=not informed, gap_ms=gap_ms, **device)
+    has_ranks = device["profile"].ranks > 1
+    kind, baseline = (
+        (ModelledRanks, InformedRanks) if has_ranks else (ModelledEngine, InformedPacer)
+    )
+    engine = kind(paced=not informed, gap_ms=gap_ms, **device)
     if informed:
-        InformedPacer(engine, gap_ms)
+        baseline(engine, gap_ms)
     load = PaceLoad(engine)
     return [load.run_phase(streams, prompts) for streams in STREAMS]
 
 
-def _describe(phase: Phase) -> str:
+def _describe(phase: Phase, gap_ms: float) -> str:
     return (
-        f"{share_within_gap([phase]):.1%} of {len(phase.steps_ms)} steps within the gap, "
+        f"{share_within_gap([phase], gap_ms):.1%} of {len(phase.steps_ms)} steps within the gap, "
         f"longest {max(phase.steps_ms):.0f} ms, prefill {prefill_tokens_per_s([phase]):,.0f} and "
         f"streams {1000 * phase.streamed_tokens / phase.elapsed_ms:,.0f} tokens/s"
     )
@@ -202,17 +248,19 @@ def _compare_harder(name: str, gap_ms: float, changes: dict[str, Any]) -> str:
 
 def run() -> Results:
     cases, notes = {}, []
-    for name in PRESETS:
-        ours, informed = (measure(informed, **preset(name)) for informed in (False, True))
-        share, unit = share_within_gap(ours), "share of prefill steps within the gap"
+    devices = {name: (GAP_MS, preset(name)) for name in PRESETS}
+    devices["ranks"] = RANKS_GAP_MS, {"profile": WIDE.profile, "noise": NOISE}
+    for name, (gap_ms, device) in devices.items():
+        ours, informed = (measure(informed, gap_ms, **device) for informed in (False, True))
+        share, unit = share_within_gap(ours, gap_ms), "share of prefill steps within the gap"
         cases[name] = Case(share, REQUIRED_SHARE, unit, "modelled GPU", higher_is_better=True)
         speeds = prefill_tokens_per_s(ours), prefill_tokens_per_s(informed)
         cases[f"{name}-use"] = Case(
             *speeds, "prefill tokens/s", "modelled GPU", higher_is_better=True
         )
         for streams, our_phase, its_phase in zip(STREAMS, ours, informed, strict=True):
-            notes.append(f"{name}, {streams} streams, Paceline: {_describe(our_phase)}.")
-            notes.append(f"{name}, {streams} streams, informed: {_describe(its_phase)}.")
+            notes.append(f"{name}, {streams} streams, Paceline: {_describe(our_phase, gap_ms)}.")
+            notes.append(f"{name}, {streams} streams, informed: {_describe(its_phase, gap_ms)}.")
     notes += [f"{title}: {_compare_harder(*setting)}." for title, setting in HARDER.items()]
     notes.append(
         "Step times rest on kernel timings measured by NVIDIA. Paceline has not run on these GPUs."

@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.config import GangPlacementStrategy, GangSchedulingConfig
 
 from actors import autoscaling
 from actors.admission.actor import AdmissionActor
@@ -15,6 +16,7 @@ from actors.common import ray_compat
 from actors.common.messages import ModelTerms
 from actors.config import host_cache, settings, vllm_flags
 from actors.config.deployments import speaker_deployment, worker_deployment
+from actors.config.layout import Layout
 from actors.gateway.actor import GatewayActor
 from actors.speaker.actor import SpeakerActor
 from actors.worker.actor import WorkerActor
@@ -65,7 +67,9 @@ def application(
             ModelTerms(name, own.gap_ms, own.ttft_ms, labelled=True) if own else ModelTerms(name)
         )
         # The models' CPU replicas share their nodes.
-        others = sum(_most_replicas(m, group) for m, group in replicas if m is not model)
+        others = sum(
+            _most_replicas(m, g) * m.layout(g).nodes for m, g in replicas if m is not model
+        )
         workers[name] = [
             _worker(model, terms, key, others, environment, admission) for key in model.groups
         ]
@@ -144,16 +148,16 @@ def _worker(
     config: Config,
     terms: ModelTerms,
     name: str,
-    other_replicas: int,
+    other_workers: int,
     environment: dict[str, str],
     admission: serve.Application,
 ) -> serve.Application:
     group = config.groups[name]
     on_gpu = _on_gpu(config, group)
-    devices = config.devices_per_replica(group)
-    if not on_gpu and devices > 1 and config.device != "cpu":
+    layout = config.layout(group)
+    if not on_gpu and layout.devices > 1 and config.device != "cpu":
         raise ConfigError(
-            f"A replica of {devices} devices needs GPUs, and there are none. "
+            f"A replica of {layout.devices} devices needs GPUs, and there are none. "
             "To run its ranks on the CPU, set `device: cpu`."
         )
     replicas = _most_replicas(config, group)
@@ -162,8 +166,8 @@ def _worker(
         model=config.model,
         vllm_args=[*config.vllm_args, *group.vllm_args],
         targets=config.targets,
-        gpus=devices if on_gpu else 0,
-        node_share=_node_share(group, replicas + other_replicas + _speakers(config)),
+        gpus=layout.node_devices if on_gpu else 0,
+        node_share=_node_share(group, replicas * layout.nodes + other_workers + _speakers(config)),
         chunk_size=group.chunk_size or config.chunk_size,
         steady_decode=config.steady_decode,
         token_major_mrope=config.token_major_mrope,
@@ -173,7 +177,7 @@ def _worker(
     deployment = serve.deployment(
         WorkerActor,
         name=worker_deployment(name, terms.name if terms.labelled else None),
-        **_placed(config, group, replicas, engine.gpus, environment),
+        **_placed(config, group, replicas, engine.gpus, environment, layout),
     )
     # A running engine keeps its share of the node when another model comes or goes.
     parts = replace(engine, targets=Targets(), node_share=0), config.timeouts, terms.name
@@ -201,16 +205,32 @@ def _speaker(
 
 
 def _placed(
-    config: Config, group: Group, replicas: int, gpus: int, environment: dict[str, str]
+    config: Config,
+    group: Group,
+    replicas: int,
+    gpus: int,
+    environment: dict[str, str],
+    layout: Layout = Layout(),  # noqa: B008
 ) -> dict[str, Any]:
-    """A deployment's options for how many replicas it has, and what each reserves."""
-    scale: dict[str, Any] = {"num_replicas": replicas}
-    if group.autoscaling is not None:
-        # It starts with a replica even if it may have none, so that a fault shows at once.
-        first = {} if group.autoscaling.min_replicas else {"initial_replicas": 1}
-        scale = {"autoscaling_config": group.autoscaling.model_dump() | first | autoscaling.POLICY}
+    """A deployment's options for how many workers it has, and what each reserves."""
+    scale: dict[str, Any] = {"num_replicas": replicas * layout.nodes}
+    if bounds := group.autoscaling:
+        each = layout.nodes * layout.copies
+        counts = {
+            "min_replicas": bounds.min_replicas * each,
+            "max_replicas": replicas * layout.nodes,
+        }
+        if not bounds.min_replicas:
+            # It starts with a replica even if it may have none, so that a fault shows at once.
+            counts["initial_replicas"] = layout.nodes
+        scale = {"autoscaling_config": bounds.model_dump() | counts | autoscaling.POLICY}
+    if layout.nodes > 1:
+        scale["gang_scheduling_config"] = GangSchedulingConfig(
+            gang_size=layout.nodes, gang_placement_strategy=GangPlacementStrategy.SPREAD
+        )
     placement: dict[str, Any] = {
-        "num_cpus": group.cpus or 0,
+        # Each member of a gang must reserve something.
+        "num_cpus": group.cpus or SLIVER * (layout.nodes > 1),
         "num_gpus": gpus,
         "resources": group.resources,
     }
@@ -230,7 +250,8 @@ def _default_gateways(
     groups: list[tuple[Config, WorkerGroup]], node_resources: dict[str, float]
 ) -> int:
     cores = [node.get("CPU", 0) for node in _nodes() if node.keys() >= node_resources.keys()]
-    return gateways_for(sum(_most_replicas(*each) for each in groups if _on_gpu(*each)), sum(cores))
+    ranks = [_most_replicas(m, g) * m.layout(g).ranks for m, g in groups if _on_gpu(m, g)]
+    return gateways_for(sum(ranks), sum(cores))
 
 
 def _on_gpu(config: Config, group: Group) -> bool:
@@ -240,11 +261,13 @@ def _on_gpu(config: Config, group: Group) -> bool:
 
 
 def _most_replicas(config: Config, group: WorkerGroup) -> int:
+    layout = config.layout(group)
     if group.autoscaling is not None:
-        return group.autoscaling.max_replicas
+        return group.autoscaling.max_replicas * layout.copies
+    if (stated := group.replicas or config.replicas) or layout.copies > 1:
+        return (stated or 1) * layout.copies
     gpus = max(_cluster_gpus() - _speakers(config), 0)
-    fit = gpus // config.devices_per_replica(group) if _on_gpu(config, group) else 0
-    return group.replicas or config.replicas or fit or 1
+    return max(gpus // layout.devices, 1) if _on_gpu(config, group) else 1
 
 
 def _cluster_gpus() -> int:

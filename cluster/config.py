@@ -18,6 +18,7 @@ from pydantic import (
 from actors.config import vllm_flags
 from actors.config.deployments import worker_deployment
 from actors.config.host_cache import HostCacheSize
+from actors.config.layout import Layout
 from actors.config.settings import (
     DEFAULT_GROUP,
     ApiKey,
@@ -223,7 +224,12 @@ class Config(TargetSettings):
     def _usable_groups(self) -> Self:
         for model in self.each_model().values():
             for name, group in model.groups.items():
-                model.devices_per_replica(group)
+                layout = model.layout(group)
+                if model.speech and (layout.ranks > 1 or layout.nodes > 1):
+                    raise ValueError(
+                        "`speech` needs each replica to be one rank on one node: use "
+                        "--tensor-parallel-size in place of --data-parallel-size and --nnodes"
+                    )
                 counted = group.replicas or group.autoscaling or model.replicas
                 if len(model.groups) > 1 and not counted:
                     raise ValueError(
@@ -311,9 +317,9 @@ class Config(TargetSettings):
                 )
         return self
 
-    def devices_per_replica(self, group: WorkerGroup) -> int:
+    def layout(self, group: WorkerGroup) -> Layout:
         """Ray must reserve a replica's GPUs before its worker can ask vLLM how many it needs."""
-        return vllm_flags.gpus_per_replica([*self.vllm_args, *group.vllm_args])
+        return Layout.of([*self.vllm_args, *group.vllm_args])
 
 
 def validate(values: Mapping[str, Any]) -> Config:

@@ -95,7 +95,7 @@ def render(cluster: dict[str, Any]) -> RenderableType:
         table.add_row(
             *(Text(replica[key]) for key in ("id", *["model"] * several)),
             Text(replica["state"], "green" if replica["state"] == "ready" else "yellow"),
-            Text(replica["device"].removeprefix("NVIDIA "), no_wrap=True),
+            Text(device_of(replica).removeprefix("NVIDIA "), no_wrap=True),
             gigabytes(replica["memory_bytes"]),
             *(f"{replica[k]:,}" for k in ("chunk_size", "prefill_budget", "running")),
             f"{replica['backlog_tokens']:,}",
@@ -108,6 +108,7 @@ def render(cluster: dict[str, Any]) -> RenderableType:
     for group, count in cluster["starting"].items():
         for _ in range(count):
             table.add_row(Text(group, "dim"), *[""] * several, Text("starting", "yellow"))
+    warnings += [f"{group} has not started. {why}" for group, why in cluster["not_started"].items()]
     queue = cluster["admission"]
     best_effort = queue["queued_best_effort"]
     heading = (
@@ -141,6 +142,11 @@ def _about_caches(cluster: dict[str, Any]) -> Iterator[str]:
             f"{queue['waiting_sessions']:,} waiting   "
             f"Turns moved: {queue['moved_turns']:,} of {queue['turns']:,}"
         )
+
+
+def device_of(replica: dict[str, Any]) -> str:
+    counts = [(len(replica[name]), name) for name in ("ranks", "nodes")]
+    return ", ".join([replica["device"], *(f"{n} {name}" for n, name in counts if n > 1)])
 
 
 def gigabytes(size_bytes: int) -> str:

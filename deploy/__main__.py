@@ -25,8 +25,12 @@ def generated() -> dict[Path, str]:
 
 
 def _flag_spellings() -> dict[str, object]:
+    data = vllm_flags.DATA_PARALLEL_SIZE, vllm_flags.DATA_PARALLEL_SIZE_LOCAL
     return {
-        "parallelSizes": {flag.name: flag.spellings for flag in vllm_flags.PARALLEL_SIZES},
+        "sizes": {f.name: f.spellings for f in (*vllm_flags.RANK_SIZES, *data, vllm_flags.NNODES)},
+        "rankSizes": [flag.name for flag in vllm_flags.RANK_SIZES],
+        "expertParallel": vllm_flags.EXPERT_PARALLEL.spellings,
+        "noExpertParallel": [s for flag in vllm_flags.NO_EXPERT_PARALLEL for s in flag.spellings],
         "names": [spelling for flag in yaml_files.NAME_FLAGS for spelling in flag.spellings],
         "secrets": [*vllm_flags.API_KEY.spellings, *vllm_flags.HF_TOKEN.spellings],
     }

@@ -4,9 +4,13 @@ Attention costs the same for each pair of tokens, so it is a straight line. The 
 not: a dense model's time is flat until about 200 tokens and then rises, and a mixture of experts'
 rises steeply at first, as more experts are read. So the model is a line plus a bend, which is
 given at 1, 2, 4, 8... tokens in the step and is straight in between.
+
+Ranks that step together each run their own attention, and share the experts. So their step takes
+the slowest rank's own time, plus the experts' time for the tokens of all.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
@@ -26,6 +30,13 @@ class StepShape(NamedTuple):
     encoder_tokens: int = 0
     draft_tokens: int = 0
     """Speculative tokens that the step verifies, beside one token for each decode."""
+    other_tokens: int = 0
+    """Where ranks step together, those of all these tokens that are not on the slowest rank. The
+    context, the pairs and the encoder's tokens are then that rank's alone."""
+
+    @property
+    def tokens(self) -> int:
+        return self.prefill_tokens + self.decodes + self.draft_tokens
 
 
 def attention_pairs(start: int, tokens: int) -> float:
@@ -53,27 +64,59 @@ class StepTime:
     prefill_bends_ms: Bends = ()
     decode_bends_ms: Bends = ()
     """For steps with no prefill, which run other kernels and replay CUDA graphs."""
+    own_token_ms: float = 0.0
+    """The part of a token's time that its rank spends alone. The rest holds up every rank."""
 
     @property
     def quiet_ms(self) -> float:
         """A step that decodes one short stream and does nothing else."""
         return self.base_ms + self.decode_ms + _bend_ms(self.decode_bends_ms, 1)
 
+    @property
+    def shared_token_ms(self) -> float:
+        return self.prefill_token_ms - self.own_token_ms
+
     def step_ms(self, shape: StepShape) -> float:
-        tokens, decodes, context_tokens, _, _, drafts = shape
+        tokens, decodes, context_tokens, _, _, drafts, others = shape
         if not tokens:
-            return self.decode_step_ms(decodes, context_tokens, drafts)
+            return self.decode_step_ms(decodes, context_tokens, drafts) - self.own_token_ms * others
         return self.line_ms(shape) + _bend_ms(self.prefill_bends_ms, tokens + decodes + drafts)
 
     def line_ms(self, shape: StepShape) -> float:
         """A step's time without its bend."""
-        tokens, decodes, context_tokens, pairs, encoder_tokens, drafts = shape
+        tokens, decodes, context_tokens, pairs, encoder_tokens, drafts, others = shape
         return (
             self.beside_prefill_ms(decodes, context_tokens, drafts)
             + self.prefill_token_ms * tokens
             + self.pair_ms * pairs
             + self.encoder_token_ms * encoder_tokens
+            - self.own_token_ms * others
         )
+
+    def own_ms(self, shape: StepShape) -> float:
+        """The time that one rank spends alone on its part of a step."""
+        return (
+            self.own_token_ms * shape.tokens
+            + self.context_token_ms * shape.context_tokens
+            + self.pair_ms * shape.pairs
+            + self.encoder_token_ms * shape.encoder_tokens
+        )
+
+    def together(self, shapes: Sequence[StepShape]) -> StepShape:
+        """The step of ranks that have one of these each."""
+        slowest, whole = (
+            max(shapes, key=self.own_ms),
+            StepShape(*map(sum, zip(*shapes, strict=True))),
+        )
+        return slowest._replace(
+            prefill_tokens=whole.prefill_tokens,
+            decodes=whole.decodes,
+            draft_tokens=whole.draft_tokens,
+            other_tokens=whole.tokens - slowest.tokens,
+        )
+
+    def together_ms(self, shapes: Sequence[StepShape]) -> float:
+        return self.step_ms(self.together(shapes))
 
     def decode_step_ms(self, decodes: int, context_tokens: int, draft_tokens: int = 0) -> float:
         """A step with no prefill."""
@@ -129,9 +172,9 @@ class StepTime:
 
     def scaled(self, factor: float) -> "StepTime":
         """The same device, this many times slower."""
-        *line, prefill_bends, decode_bends = astuple(self)
+        *line, prefill_bends, decode_bends, own_ms = astuple(self)
         bends = (tuple(factor * ms for ms in bends) for bends in (prefill_bends, decode_bends))
-        return StepTime(*(factor * ms for ms in line), *bends)
+        return StepTime(*(factor * ms for ms in line), *bends, factor * own_ms)
 
     def _solve(self, spare_ms: float, token_ms: float) -> int:
         """The most tokens n for which n * token_ms + pair_ms * n**2 / 2 fits."""

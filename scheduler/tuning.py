@@ -94,6 +94,12 @@ class Tuning:
     """No more prompts start in a step once those that have started found this many tokens cached.
     The host visits each cached block, about 25 ms for these, and no step time accounts for that."""
 
+    # Ranks that step together. Benchmark: `wide`.
+
+    rank_need_margin: float = 1.3
+    """A rank asks for this many times the prefill that would just meet its deadlines. With less, a
+    burst on other ranks makes it late; with more, steps are uneven and so carry fewer tokens."""
+
     # The queue. Benchmarks: `admission`, `soak`.
 
     most_holds: int = 16

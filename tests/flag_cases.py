@@ -12,3 +12,15 @@ GPU_COUNTS = [
     (["--chat-template", "Use -tp 4 or --tensor-parallel-size=4"], 1),
     (["--served-model-name=-tp", "--max-model-len", "4"], 1),
 ]
+
+# Flags, and for one stated replica: its workers, the GPUs of each, and how many are in a gang.
+SPREADS = [
+    (["-tp", "16", "--nnodes", "2"], 2, 8, 2),
+    (["-tp", "4", "-pp", "2", "-n=2"], 2, 4, 2),
+    (["-dp", "8", "-ep"], 1, 8, 1),
+    (["-dp", "16", "-dpl", "8", "--enable-expert-parallel"], 2, 8, 2),
+    (["-dp", "2", "-tp", "8", "--nnodes", "4", "-ep"], 4, 4, 4),
+    (["--data-parallel-size", "4", "-tp", "2"], 4, 2, 1),
+    (["-dp", "4", "-ep", "--no-enable-expert-parallel", "--nnodes", "2"], 4, 1, 1),
+    (["-dp", "2", "-tp", "16", "--nnodes", "4"], 4, 8, 2),
+]

@@ -20,6 +20,7 @@ from benchmarks.harness.servers import BIN, ROOT, START_S, free_port, wait_for
 from cluster.launch.private_ray import ENVIRONMENT, LOOPBACK, OBJECT_STORE_BYTES, private_home
 
 CLONE_NEWNET = 0x40000000
+HEAD, OTHER = "10.99.0.1", "10.99.0.2"
 
 
 def lacking(reason: str) -> NoReturn:
@@ -85,6 +86,20 @@ def namespace() -> Iterator[Namespace]:
         if not process.stdout.readline():
             lacking("This user may not make a network namespace.")
         yield Namespace(process.pid)
+
+
+@contextlib.contextmanager
+def two_machines() -> Iterator[tuple[Namespace, Namespace]]:
+    """Namespaces at HEAD and OTHER, joined by the device `cable`. This thread is in the first."""
+    with namespace() as near, namespace() as far:
+        near.run(
+            "ip", "link", "add", "cable", "type", "veth", "peer", "cable", "netns", f"{far.pid}"
+        )
+        for space, ip in ((near, HEAD), (far, OTHER)):
+            space.run("ip", "address", "add", f"{ip}/24", "dev", "cable")
+            space.run("ip", "link", "set", "cable", "up")
+        with near.entered():
+            yield near, far
 
 
 @dataclass(frozen=True)

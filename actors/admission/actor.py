@@ -91,7 +91,7 @@ class AdmissionActor:
                 self._announce()
 
     async def answer(self, topic: Topic) -> bytes:
-        starting = await self._starting.by_group()
+        starting = await self._starting.latest()
         models = list(self._models.values())
         cluster = status.describe(models, self._targets, starting, os.getpid())
         if topic == "status":

@@ -1,18 +1,22 @@
 """Admission's picture of the cluster, as JSON for `/cluster` and as gauges for `/metrics`."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
 from actors.admission.model import ModelAdmission
+from actors.admission.starting import Starting
 from actors.common.messages import SpeakerJoined, WorkerJoined
 from actors.common.ray_compat import name_of
 from actors.config.deployments import is_group_of
 from scheduler.admission.core import Admission, RankView
 from scheduler.admission.fleet.speakers import Speaker
+from scheduler.messages import PromptTokens
 from scheduler.targets import ServiceClass, Targets
 
 # A field of a queue's status: (metric name, help).
@@ -57,7 +61,7 @@ REPLICA_GAUGES = {
 
 
 def describe(
-    models: Sequence[ModelAdmission], targets: Targets, starting: Mapping[str, int], pid: int
+    models: Sequence[ModelAdmission], targets: Targets, starting: Starting, pid: int
 ) -> dict[str, Any]:
     queues = {model.terms.name: _queue(model.core) for model in models}
     totals = {
@@ -75,15 +79,16 @@ def describe(
         },
         "models": queues,
         "classes": {name: _service_class(name, targets) for name in targets.class_names},
-        "starting": starting,
+        "starting": starting.replicas,
+        "not_started": starting.troubles,
         "gateways": [
             {"id": name_of(address), "pid": gateway.pid, "node": gateway.node}
             for address, gateway in gateways.items()
         ],
         "replicas": [
-            _replica(view, model.workers[view.replica_id], model.unusable.get(view.replica_id))
+            _replica([*ranks], model.workers[id], model.unusable.get(id))
             for model in models
-            for view in model.core.ranks()
+            for id, ranks in itertools.groupby(model.core.ranks(), attrgetter("replica_id"))
         ],
         "speakers": [
             _speaker(speaker, model.speakers[speaker.id])
@@ -110,38 +115,51 @@ def _service_class(name: str, targets: Targets) -> dict[str, Any]:
     return dataclasses.asdict(ServiceClass(targets.of(name).gap_ms, targets.of(name).ttft_ms))
 
 
-def _replica(view: RankView, worker: WorkerJoined, problem: str | None) -> dict[str, Any]:
+def _rank(view: RankView) -> dict[str, int]:
+    """A replica's own figures of these names are the sums of its ranks'."""
     report = view.report
     return {
-        "id": name_of(view.replica_id),
+        "running": report.all_running,
+        "best_effort": report.all_running - report.running,
+        "backlog_tokens": view.backlog_tokens,
+        "total_blocks": report.shape.total_blocks,
+        "free_blocks": report.free_blocks,
+        "reserved_blocks": report.reserved_blocks,
+        "max_sequences": report.shape.max_sequences,
+        "host_cache_tokens": report.shape.host_tokens,
+        "adapters": len(report.adapters.loaded) if report.adapters else 0,
+    }
+
+
+def _replica(views: list[RankView], worker: WorkerJoined, problem: str | None) -> dict[str, Any]:
+    views.sort(key=attrgetter("report.rank"))
+    first, report, ranks = views[0], views[0].report, [*map(_rank, views)]
+    places = [dict(zip(("node", "engine_pid"), place, strict=True)) for place in worker.ranks]
+    prompt_tokens = map(sum, zip(*(view.report.prompt_tokens for view in views), strict=True))
+    return {
+        "id": name_of(worker.address),
         "model": worker.model,
         "group": worker.group,
         "pid": worker.pid,
         "engine_pid": worker.engine.pid,
         "node": worker.node,
+        "nodes": worker.nodes,
+        "ranks": [places[view.report.rank] | rank for view, rank in zip(views, ranks, strict=True)],
         "state": "draining" if report.draining else "unusable" if problem else "ready",
         "device": worker.engine.device,
         "memory_bytes": worker.engine.memory_bytes or 0,
         "chunk_size": report.shape.chunk_size,
-        "prefill_budget": view.prefill_budget,
-        "running": report.all_running,
-        "best_effort": report.all_running - report.running,
-        "backlog_tokens": view.backlog_tokens,
+        "prefill_budget": first.prefill_budget,
+        **{name: sum(rank[name] for rank in ranks) for name in ranks[0]},
         "block_size": report.shape.block_size,
-        "total_blocks": report.shape.total_blocks,
         "host_cache_bytes": worker.engine.host_cache_bytes,
-        "host_cache_tokens": report.shape.host_tokens,
-        "prompt_tokens": report.prompt_tokens._asdict(),
-        "free_blocks": report.free_blocks,
-        "reserved_blocks": report.reserved_blocks,
-        "max_sequences": report.shape.max_sequences,
-        "gap_ms": view.gap_ms,
-        "missing_gap": report.missing_gap,
+        "prompt_tokens": PromptTokens(*prompt_tokens)._asdict(),
+        "gap_ms": first.gap_ms,
+        "missing_gap": any(view.report.missing_gap for view in views),
         "step_time": dataclasses.asdict(report.step_time),
         "step_error": report.step_error,
         "warnings": [*worker.engine.warnings, *filter(None, [problem])],
         "max_model_len": worker.engine.max_model_len,
-        "adapters": len(report.adapters.loaded) if report.adapters else 0,
     }
 
 

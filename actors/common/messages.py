@@ -24,7 +24,7 @@ from scheduler.targets import DEFAULT_CLASS, Targets
 # placement, and at this size a replica's whole cache is only a few thousand keys.
 SPAN_TOKENS = 128
 
-Topic = Literal["metrics", "status"]
+Topic = Literal["metrics", "status", "compilers"]
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -57,6 +57,10 @@ class WorkerJoined(_Message):
     engine: EngineReady
     model: str = ""
     """The name by which clients ask for its model."""
+    nodes: Sequence[str] = ()
+    """Where each of its replica's workers is, itself first."""
+    ranks: Sequence[tuple[str, int]] = (("", 0),)
+    """The node and the process of each rank's engine."""
 
 
 class SpeakerJoined(_Message):
@@ -218,6 +222,7 @@ class Output(_Message):
     payload: bytes
     sent_ms: float
     """When it was sent, on the engine's clock. Only the difference between two means anything."""
+    rank: int = 0
 
 
 class Jittered(_Message):
@@ -238,6 +243,46 @@ class Resync(_Message):
 
 class Drain(_Message):
     """Worker to engine: report that this replica takes no new requests."""
+
+
+class Wake(_Message):
+    """An engine to the other ranks of its replica: it has a request, so they must step too."""
+
+    step: int
+
+
+class Following(_Message):
+    """A worker to the first of its gang, which starts all of a replica's engines."""
+
+    node: int
+    address: str
+
+
+class StartEngine(_Message):
+    id: int
+    settings: bytes
+
+
+class StopEngine(_Message):
+    id: int
+
+
+class Relayed(_Message):
+    """Messages to or from an engine on another node of the gang."""
+
+    id: int
+    batch: bytes
+
+
+class EngineExited(_Message):
+    id: int
+    status: int
+
+
+class Launched(_Message):
+    """The first worker to the rest of its gang: the replica is up, or has failed to start."""
+
+    failure: str | None
 
 
 class Leaving(_Message):
@@ -352,6 +397,13 @@ Message = (
     | Disconnect
     | Resync
     | Drain
+    | Wake
+    | Following
+    | StartEngine
+    | StopEngine
+    | Relayed
+    | EngineExited
+    | Launched
     | Leaving
     | SpeakerJoined
     | Heard

@@ -67,6 +67,24 @@ def name_of(address: str) -> str:
     return address.rpartition("#")[2]
 
 
+def sibling_address(address: str, name: str) -> str:
+    """That of the replica with this short id in the same deployment. It relies on the same."""
+    return f"{address.rpartition('#')[0]}#{name}"
+
+
+def gangs(application: str, deployment: str) -> list[dict[str, Any]]:
+    """The entries of `ray.util.placement_group_table` for a deployment's gangs.
+
+    Relies on Serve naming each one's group after both of these, and then a number and an id.
+    """
+    import ray
+    from ray.serve._private.common import GANG_PG_NAME_PREFIX
+
+    name = f"{GANG_PG_NAME_PREFIX}{application}_{deployment}"
+    groups = ray.util.placement_group_table().values()
+    return [g for g in groups if g["name"].rsplit("_", 2)[0] == name and g["state"] != "REMOVED"]
+
+
 def remote_caller(address: str) -> Callable[..., Awaitable[Any]]:
     """Returns `call(function, *arguments)`, which runs a function in one replica's process.
 
@@ -226,6 +244,12 @@ def startup_failure(message: str) -> str | None:
     if "failed to start" not in message and "Error" not in message:
         return None
     return re.sub(r"\x1b\[[0-9;]*m", "", message).rpartition("StartupError: ")[2].strip()
+
+
+def startup_trouble(message: str) -> str | None:
+    """As `startup_failure`, or else what Serve has said of a replica that is slow to be placed."""
+    is_unplaced = "to be scheduled" in message
+    return startup_failure(message) or (message.partition(" Use `ray")[0] if is_unplaced else None)
 
 
 def with_version(deployment: Any, version: str) -> Any:

@@ -25,6 +25,7 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from actors.common.messages import ModelTerms
+from actors.config.layout import Layout
 from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.targets import DEFAULT_CLASS, FLEX_CLASS, ServiceClass, Targets
 
@@ -231,12 +232,25 @@ class Timeouts(Section):
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where an engine is in its replica, and where it meets the replica's other engines."""
+
+    node: int = 0
+    rank: int = 0
+    number: int = 0
+    """Among all `engines`. The first listens for the others."""
+    engines: int = 1
+    host: str = ""
+    port: int = 0
+
+
+@dataclass(frozen=True)
 class EngineSettings:
     model: str
     vllm_args: list[str]
     targets: Targets
     gpus: int
-    """How many GPUs Ray reserves for the replica. 0 means that it runs on the CPU."""
+    """How many of its node's GPUs are its own. 0 means that it runs on the CPU."""
     node_share: float
     """The fraction of its node's cores and memory that the engine may use."""
     chunk_size: int | None
@@ -247,6 +261,11 @@ class EngineSettings:
     host_cache_fault: str | None = None
     """Why it was turned off, if an engine has failed to start with one."""
     speech: bool = False
+    place: Place = Place()
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.vllm_args)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ Importing vLLM takes many seconds, and Helm cannot do it at all. So this module 
 that vLLM's parser accepts for these flags, and a test compares the list with that parser.
 """
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,6 +48,17 @@ class VllmFlag:
                 return value if equals else "" if is_flag(following) else following
         return None
 
+    def size(self, words: Sequence[str]) -> int | None:
+        if (value := self.value(words)) is None:
+            return None
+        if not re.fullmatch(r"0*[1-9][0-9]*", value):
+            raise ValueError(f"{self.name} must be a whole number above 0")
+        return int(value)
+
+    def is_on(self, words: Sequence[str], opposites: Sequence["VllmFlag"]) -> bool:
+        uses = [word for word in words if any(f.matches(word) for f in (self, *opposites))]
+        return bool(uses) and self.matches(uses[-1])
+
 
 API_KEY = VllmFlag("--api-key", "--api-k")
 DOWNLOAD_DIR = VllmFlag("--download-dir", "--do")
@@ -62,24 +72,22 @@ TOKENIZER_REVISION = VllmFlag("--tokenizer-revision", "--tokenizer-r")
 ENABLE_LORA = VllmFlag("--enable-lora", "--enable-lora")
 SSL_CERTFILE = VllmFlag("--ssl-certfile", "--ssl-certf")
 
-# A replica runs on as many GPUs as the product of these sizes, which vLLM calls its world size.
-PARALLEL_SIZES = (
+# A rank runs on as many GPUs as the product of these sizes, which vLLM calls its world size.
+RANK_SIZES = (
     VllmFlag("--tensor-parallel-size", "--te", ("-tp", "-t")),
     VllmFlag("--pipeline-parallel-size", "--pi", ("-pp",)),
     VllmFlag("--prefill-context-parallel-size", "--prefill-c", ("-pcp", "-pc")),
 )
-
-
-def gpus_per_replica(words: Sequence[str]) -> int:
-    return math.prod(_size(flag, words) for flag in PARALLEL_SIZES)
-
-
-def _size(flag: VllmFlag, words: Sequence[str]) -> int:
-    if (value := flag.value(words)) is None:
-        return 1
-    if not re.fullmatch(r"0*[1-9][0-9]*", value):
-        raise ValueError(f"{flag.name} must be a whole number above 0")
-    return int(value)
+DATA_PARALLEL_SIZE = VllmFlag("--data-parallel-size", "--data-parallel-size", ("-dp",))
+DATA_PARALLEL_SIZE_LOCAL = VllmFlag(
+    "--data-parallel-size-local", "--data-parallel-size-", ("-dpl",)
+)
+NNODES = VllmFlag("--nnodes", "--nn", ("-n",))
+EXPERT_PARALLEL = VllmFlag("--enable-expert-parallel", "--enable-exp", ("-ep", "-e"))
+NO_EXPERT_PARALLEL = (
+    VllmFlag("--no-enable-expert-parallel", "--no-enable-exp"),
+    VllmFlag("--disable-expert-parallel", "--disable-exp"),
+)
 
 
 def split_api_keys(words: Sequence[str]) -> tuple[list[str], list[str]]:

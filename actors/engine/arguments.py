@@ -24,8 +24,9 @@ from vllm.entrypoints.common.cli_args import (
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from actors.config.layout import Layout
 from actors.config.settings import StartupError
-from actors.config.vllm_flags import PARALLEL_SIZES, is_flag
+from actors.config.vllm_flags import RANK_SIZES, is_flag
 from actors.config.yaml_files import YamlError, as_flags, parse_yaml
 from actors.engine.refusals import cpu_faults, reason_to_refuse, variable_faults
 
@@ -196,14 +197,19 @@ def _misplaced(outer: Namespace, inner: Namespace, level: str, names: Collection
     ]
 
 
-def gpus_needed(arguments: Namespace) -> int:
-    return math.prod(getattr(arguments, flag.attribute) for flag in PARALLEL_SIZES)
+def layout_of(arguments: Namespace) -> Layout:
+    return Layout.from_sizes(
+        math.prod(getattr(arguments, flag.attribute) for flag in RANK_SIZES),
+        *(arguments.data_parallel_size, arguments.enable_expert_parallel),
+        *(arguments.nnodes, arguments.data_parallel_size_local),
+    )
 
 
-def check_gpus(arguments: Namespace, reserved: int) -> None:
-    """Ray reserved GPUs by `vllm_flags.py`, which cannot see into a vLLM --config file."""
-    if reserved and (needed := gpus_needed(arguments)) != reserved:
+def check_layout(arguments: Namespace, reserved: Layout) -> None:
+    """Ray reserved devices by `vllm_flags.py`, which cannot see into a vLLM --config file."""
+    if (needed := layout_of(arguments)) != reserved:
         raise StartupError(
-            f"vLLM's flags call for {needed} GPUs for each replica, but Ray reserved {reserved}. "
+            f"vLLM's flags call for {needed.devices * needed.copies} GPUs on {needed.nodes} "
+            f"node(s), but Ray reserved {reserved.devices * reserved.copies} on {reserved.nodes}. "
             "Give the parallel sizes directly in vllm_args, as in --tensor-parallel-size 2."
         )

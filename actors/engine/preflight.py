@@ -26,7 +26,9 @@ def model_faults(
         check = AdapterCheck(model, flags, groups)
         adapters = check.flagged | dict(adapters)
         if is_at_hand:
-            config = gateway_config(arguments.parse(model, flags))
+            config = gateway_config(parsed := arguments.parse(model, flags))
+            if parsed.enable_expert_parallel and not config.model_config.is_moe:
+                raise StartupError(f"{model} has no experts: leave --enable-expert-parallel out.")
             tasks_of(config.model_config)
             if speech:
                 speaking_config(config.model_config)

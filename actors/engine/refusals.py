@@ -18,20 +18,22 @@ UNSUPPORTED = {
         "scheduler_reserve_full_isl",
     ),
     "set the queue's bounds under `limits` in --config": ("max_num_queued",),
-    "use --replicas for more engines": (
-        "data_parallel",
-        "dp_supervisor_",
+    "it is for a further node: give only the first node's command, and Ray starts the rest": (
         "headless",
+        "node_rank",
+        "data_parallel_rank",
+        "data_parallel_start_rank",
+    ),
+    "a replica's ranks are started and replaced together; use --replicas or `autoscaling`": (
+        "data_parallel_multi_port",
+        "data_parallel_supervisor_",
+        "dp_supervisor_",
+        "elastic_ep_",
         "enable_elastic_ep",
         "enable_fault_tolerance",
     ),
     "use --gateways for more API servers": ("api_server_count",),
-    "Ray places each replica within one node, and picks its GPUs": (
-        "nnodes",
-        "node_rank",
-        "master_",
-        "device_ids",
-    ),
+    "Ray picks each replica's GPUs": ("device_ids",),
     "Paceline speaks HTTP over TCP; put a proxy in front of it": ("uds", "grpc"),
     "set `timeouts.gateway_drain_s` in --config": ("shutdown_timeout",),
     "only the documented routes are served": (
@@ -99,14 +101,14 @@ def cpu_faults(parallel: Any) -> list[str]:
     """The ways to split a model that only GPUs run, in vLLM's parsed flags or `ParallelConfig`."""
     used = {
         f"--{kind}-parallel-size": getattr(parallel, f"{kind}_parallel_size".replace("-", "_")) > 1
-        for kind in ("pipeline", "data", "prefill-context", "decode-context")
+        for kind in ("pipeline", "prefill-context", "decode-context")
     }
-    # vLLM's CPU experts do not know which of them a rank holds. With one rank, the flag is idle.
-    used["--enable-expert-parallel"] = (
-        parallel.enable_expert_parallel and parallel.tensor_parallel_size > 1
+    used["--tensor-parallel-size within data-parallel ranks"] = (
+        parallel.enable_expert_parallel
+        and min(parallel.data_parallel_size, parallel.tensor_parallel_size) > 1
     )
     return [
-        f"{flag} cannot be used on the CPU: use more replicas, or --tensor-parallel-size alone."
+        f"{flag} cannot be used on the CPU: use tensor or data parallelism alone."
         for flag, is_used in used.items()
         if is_used
     ]
@@ -127,7 +129,7 @@ def reason_to_refuse(name: str, value: object, default: object) -> str | None:
     if name == "enable_chunked_prefill" and value is False:
         return "Paceline cuts prompts into chunks wherever the model allows it"
     if name == "distributed_executor_backend" and value in ("ray", "external_launcher"):
-        return "each replica runs its GPUs from one process tree; leave the flag out"
+        return "Ray places whole workers; leave the flag out, and give --nnodes to span nodes"
     if not value and not default:
         return None  # It turns off what is off already, as `enable-lora: false` does.
     return next((why for why, starts in UNSUPPORTED.items() if name.startswith(starts)), None)

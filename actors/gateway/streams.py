@@ -201,8 +201,8 @@ class Streams:
         match message:
             case _ if self.speech.owns(link):
                 self.speech.receive(link, message)
-            case Output(sent_ms=sent_ms):
-                self._jitter.observe(link.peer, sent_ms, now)
+            case Output(sent_ms=sent_ms, rank=rank):
+                self._jitter.observe(link.peer, sent_ms, now, rank)
             case Began(id=run_id):
                 failover.began(run_id)
             case Heard(run_id):

@@ -11,8 +11,9 @@ COMPILERS = ("nvcc", "ptxas", "cicc", "cudafe++", "cc1", "ninja")
 class CompilerMeter:
     """Follows compilers' CPU time. An engine's own does not count: it spins on a stuck device."""
 
-    def __init__(self, engine_pid: int) -> None:
-        self._engine_pid = engine_pid
+    def __init__(self, pid: int) -> None:
+        """`pid` is an engine, or the worker that has started it."""
+        self._pid = pid
         self._cpu_s = self._read()
 
     def advanced(self) -> bool:
@@ -36,7 +37,7 @@ class CompilerMeter:
         found: set[psutil.Process] = set()
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.pid == self._engine_pid or (
+                if process.pid == self._pid or (
                     process.name() == "ninja" and "flashinfer" in process.cwd()
                 ):
                     found.update((process, *process.children(recursive=True)))

@@ -8,15 +8,15 @@ import signal
 import socket
 import sys
 import sysconfig
-from dataclasses import replace
 
 import msgspec
+import psutil
 
-from actors.common.messages import EngineFailed, EngineReady, Message, decode
+from actors.common.messages import Message, decode
 from actors.common.ray_compat import operators_thread_count
+from actors.common.replica import node_address
 from actors.common.resources import cpu_cores
-from actors.config.settings import EngineSettings, StartupError
-from actors.config.vllm_flags import gpus_per_replica
+from actors.config.settings import EngineSettings
 from actors.engine.cpu import NO_GPUS
 from actors.links.frames import frame, read_frame
 from actors.worker.watchdog import COMPILE_LIMIT_S
@@ -34,13 +34,17 @@ class EngineProcess:
         self._writer = writer
 
     @classmethod
-    async def start(cls, settings: EngineSettings) -> "EngineProcess":
+    async def start(
+        cls, settings: EngineSettings, listener: socket.socket | None = None
+    ) -> "EngineProcess":
+        """At `listener`, it waits for its replica's other engines."""
         ours, theirs = socket.socketpair()
+        descriptors = [end.fileno() for end in (theirs, listener) if end]
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "actors.engine.core", str(theirs.fileno())),
+                *(sys.executable, "-m", "actors.engine.core", *map(str, descriptors)),
                 stdin=asyncio.subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 env=_environment(settings),
             )
         # The settings may hold a token, and every user of the machine can read a command line.
@@ -71,26 +75,9 @@ class EngineProcess:
         return await self._process.wait()
 
 
-async def start_engine(settings: EngineSettings) -> tuple[EngineProcess, EngineReady]:
-    """An engine that fails to start with a host cache is started again without one."""
-    engine = await EngineProcess.start(settings)
-    match await engine.receive():
-        case [EngineReady() as ready]:
-            return engine, ready
-        case [EngineFailed(reason, had_host_cache)]:
-            await engine.stop()
-        case _:
-            # The kernel kills a process that pins more than its cgroup or /dev/shm can give.
-            reason = describe_exit(await engine.stop())
-            asked = settings.host_cache_bytes
-            had_host_cache = bool(settings.gpus if asked is None else asked)
-    if not had_host_cache:
-        raise StartupError(reason)
-    fault = f"the engine did not start with one ({reason.rstrip('.')})"
-    return await start_engine(replace(settings, host_cache_bytes=0, host_cache_fault=fault))
-
-
-def describe_exit(status: int) -> str:
+def describe_exit(status: int | None) -> str:
+    if status is None:
+        return "The replica has lost its worker on another node."
     if status == -signal.SIGKILL:
         return "The engine was killed, as happens when the machine runs out of memory."
     return f"The engine exited with status {status}. The log has its last output."
@@ -100,6 +87,8 @@ def _environment(settings: EngineSettings) -> dict[str, str]:
     environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     # vLLM would otherwise give up on a rank after 300 s, even one that is compiling a kernel.
     environment["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = str(COMPILE_LIMIT_S)
+    if settings.place.engines > 1:
+        environment |= _network(node_address())
     environment |= os.environ
     # The engine, and the ranks that vLLM spawns, import from the same folders as this actor, which
     # may include one from Ray's runtime environment. Python must not add the current folder.
@@ -114,12 +103,19 @@ def _environment(settings: EngineSettings) -> dict[str, str]:
     return environment | _threads(settings)
 
 
+def _network(address: str) -> dict[str, str]:
+    """Engines reach each other where Ray does. Gloo and vLLM would each guess at an interface."""
+    interfaces = psutil.net_if_addrs().items()
+    name = next((n for n, own in interfaces if any(a.address == address for a in own)), None)
+    return {"VLLM_HOST_IP": address} | ({"GLOO_SOCKET_IFNAME": name} if name else {})
+
+
 def _threads(settings: EngineSettings) -> dict[str, str]:
-    """Each rank gets its share of the node's cores, unless the operator has chosen a number."""
+    """Each device gets its share of the node's cores, unless the operator has chosen a number."""
     if chosen := operators_thread_count():
         return {"OMP_NUM_THREADS": chosen}
-    ranks = settings.gpus or gpus_per_replica(settings.vllm_args)
-    threads = max(math.floor(cpu_cores() * settings.node_share / ranks), 1)
+    devices = min(settings.layout.rank_devices, settings.layout.node_devices)
+    threads = max(math.floor(cpu_cores() * settings.node_share / devices), 1)
     # With this mark, vLLM drops to one thread once the weights have loaded.
     mark = {"VLLM_OMP_NUM_THREADS_SET_BY_VLLM": "1"} if settings.gpus else {}
     return {"OMP_NUM_THREADS": str(threads)} | mark

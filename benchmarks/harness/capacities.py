@@ -8,16 +8,15 @@ from benchmarks.harness import workloads
 from benchmarks.harness.results import Case, Results
 from cluster.planning.pool import SimulationPool
 from scheduler.simulation.cluster import Paceline
-from scheduler.simulation.judging.capacity import Scenario
+from scheduler.simulation.judging.capacity import Policy, Scenario
 from scheduler.simulation.judging.summary import RunSummary
-from scheduler.simulation.peers.routed import Routed
-from scheduler.simulation.peers.search import PeerSearch
+from scheduler.simulation.peers.search import Record
 
 
 class Entrant(NamedTuple):
     """One of a case's baselines. The one with the highest capacity counts."""
 
-    peer: Routed
+    peer: Policy
     near_rps: float | None = None
     """A guess at its capacity, which saves runs."""
 
@@ -39,8 +38,10 @@ def compare(baselines: Callable[[str], Sequence[Entrant]]) -> Results:
     return Results(cases, notes)
 
 
-def _both(scenario: Scenario, baselines: Sequence[Entrant]) -> tuple[RunSummary | None, PeerSearch]:
-    search = PeerSearch(scenario)
+def _both(
+    scenario: Scenario, baselines: Sequence[Entrant]
+) -> tuple[RunSummary | None, Record[Policy]]:
+    search: Record[Policy] = Record(scenario)
     for peer, near_rps in baselines:
         search.enter([peer], near_rps)
     return scenario.at_capacity(Paceline()), search

@@ -11,12 +11,17 @@ class Device(NamedTuple):
     model: str
     gpu: str
     tensor_parallel_size: int = 1
+    ranks: int = 1
 
     @property
     def flags(self) -> EngineFlags:
         """The cache is stated, so that the tuned peers stay valid when vLLM's defaults change."""
         return EngineFlags(
-            self.tensor_parallel_size, gpu_memory_utilization=0.92, kv_cache_dtype="bfloat16"
+            self.tensor_parallel_size,
+            data_parallel_size=self.ranks,
+            enable_expert_parallel=self.ranks > 1,
+            gpu_memory_utilization=0.92,
+            kv_cache_dtype="bfloat16",
         )
 
     @property
@@ -33,3 +38,6 @@ DEVICES = {
 }
 # The slower half of the `mixed` fleet.
 DENSE_A100 = Device("Qwen/Qwen3-8B", "a100")
+# One model on one node, as eight ranks that step together and as one rank of eight GPUs.
+WIDE = Device("Qwen/Qwen3-235B-A22B", "h200", ranks=8)
+WIDE_TP = Device("Qwen/Qwen3-235B-A22B", "h200", 8)

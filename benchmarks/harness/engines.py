@@ -14,6 +14,7 @@ from vllm.v1.request import Request
 
 from actors.engine import arguments
 from actors.engine.core import startup
+from actors.engine.core.calibration import calibrate
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from benchmarks.harness.modelled_gpu.worker import DeviceStep, ModelledWorker
 from benchmarks.harness.servers import modelled_flags
@@ -46,6 +47,7 @@ class ModelledEngine:
         chunk_size: int | None = None,
         gap_ms: float | None = None,
         host_cache_bytes: int = 0,
+        rank: int = 0,
         **options: Any,
     ) -> None:
         kv_tokens, chunk_size = kv_tokens or profile.kv_tokens, chunk_size or profile.chunk_size
@@ -65,10 +67,18 @@ class ModelledEngine:
         self.core = EngineCore(config, Executor.get_class(config), collect_stats=True)
         self.scheduler = self.core.scheduler
         self.device: ModelledWorker = self.core.model_executor.driver_worker.worker
+        self.executed = False
+        """Whether the last call of `step` gave the device any work."""
         if paced:
-            self.scheduler.pace(Targets(gap_ms), chunk_size, "modelled", steady)
+            terms = Targets(gap_ms), chunk_size, "modelled", steady
+            self.scheduler.pace(*terms, None, rank, profile.ranks)
             self.scheduler.now_ms = lambda: self.device.elapsed_ms
-            startup.calibrate(self.core)
+            if profile.ranks == 1:
+                calibrate(self.core)
+
+    @property
+    def requests(self) -> dict[str, Request]:
+        return self.scheduler.requests  # type: ignore[no-any-return]
 
     @property
     def busy(self) -> bool:
@@ -88,8 +98,8 @@ class ModelledEngine:
         self.core.add_request(self.request(name, prompt, params, **options))
 
     def step(self) -> list[EngineCoreOutput]:
-        by_client, executed = self.core.step_fn()
-        self.core.post_step(executed)
+        by_client, self.executed = self.core.step_fn()
+        self.core.post_step(self.executed)
         return [output for step in (by_client or {}).values() for output in step.outputs]
 
     def record_steps(self) -> list[SchedulerOutput]:

@@ -65,6 +65,8 @@ def modelled_flags(
 
 def slowed(profile: Profile, slowdown: float) -> Profile:
     """The same device, with every step taking `slowdown` times as long."""
+    if slowdown == 1:
+        return profile
     curve = profile.step_time
     if isinstance(curve, StepTime):
         return replace(profile, step_time=curve.scaled(slowdown))

@@ -6,11 +6,12 @@ import math
 import os
 from pathlib import Path
 
-from benchmarks.harness.devices import DENSE_A100, DEVICES
+from benchmarks.harness.devices import DENSE_A100, DEVICES, WIDE
 from cluster.planning.checkpoint import EstimatorError
 from cluster.planning.traces.reader import TraceError, read_trace
 from scheduler.simulation.judging.capacity import Scenario
 from scheduler.simulation.workload import Request, Workload
+from scheduler.targets import Targets
 
 AZURE = "AzureLLMInferenceTrace_conv.csv"
 MOONCAKE = "mooncake_conversation.jsonl"
@@ -28,6 +29,10 @@ NAMES = tuple(_TRAFFIC_AND_FLEET)
 # Each is a case by its own name, and another with this ending, judged by a stream's mean gap.
 MEAN_GAP = "-mean-gap"
 CASES = tuple(name + ending for name in NAMES for ending in ("", MEAN_GAP))
+# The cases of `wide`, with their traffic. A step of many ranks is slow to simulate, so each has
+# only this many of its first requests.
+WIDE_CASES = {"wide-chat": ("chat", 9000), "wide-blend": ("blend", 4000)}
+WIDE_REPLICAS, WIDE_GAP_MS = 4, 100.0
 
 
 @functools.cache
@@ -41,6 +46,10 @@ def traffic(name: str) -> Workload:
 
 
 def scenario(case: str) -> Scenario:
+    if case in WIDE_CASES:
+        name, requests = WIDE_CASES[case]
+        workload = Workload(traffic(name).requests[:requests], traffic(name).span_tokens)
+        return Scenario(workload, [WIDE.profile] * WIDE_REPLICAS, Targets(WIDE_GAP_MS))
     name, devices = _TRAFFIC_AND_FLEET[case.removesuffix(MEAN_GAP)]
     try:
         fleet = [device.profile for device in devices]

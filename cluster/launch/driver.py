@@ -47,7 +47,6 @@ class Driver:
             try:
                 self._connect(cleanup)
                 self._deploy(cleanup)
-                self._send(events.StageBegan("Loading the model and warming up"))
                 self._send(events.Serving(self._await_ready()))
                 while not self._finish_requests.wait(SERVING_POLL_S):
                     self._check_joined_cluster()
@@ -126,12 +125,17 @@ class Driver:
     def _await_ready(self) -> dict[str, Any]:
         from ray import serve
 
+        from actors.admission.starting import starting_in
+
         while True:
             self._check_joined_cluster()
             app = serve.status().applications[self._plan.name]
             for message in (*(part.message for part in app.deployments.values()), app.message):
                 if cause := ray_compat.startup_failure(message):
                     raise StartupError(cause)
+            troubles = starting_in(self._plan.name).troubles if app.status != "RUNNING" else {}
+            waiting = (f"Waiting for room for {group}. {why}" for group, why in troubles.items())
+            self._send(events.StageBegan(next(waiting, "Loading the model and warming up")))
             if app.status == "RUNNING":
                 expected = sum(
                     sum(part.replica_states.values())
@@ -141,8 +145,8 @@ class Driver:
                 gateway = serve.get_deployment_handle("Gateway", self._plan.name)
                 if answer := gateway.cluster_if_ready.remote().result():
                     cluster: dict[str, Any] = json.loads(answer)
-                    actors = *cluster["replicas"], *cluster["speakers"], *cluster["gateways"]
-                    if len(actors) >= expected:
+                    workers = [node for replica in cluster["replicas"] for node in replica["nodes"]]
+                    if len([*workers, *cluster["speakers"], *cluster["gateways"]]) >= expected:
                         return cluster
             time.sleep(STARTING_POLL_S)
 
@@ -208,7 +212,9 @@ def _check_gpus(config: Config) -> None:
 
     gpus = int(ray.cluster_resources().get("GPU", 0))
     needed = sum(
-        model.devices_per_replica(group) * (group.replicas or model.replicas or 1)
+        (layout := model.layout(group)).devices
+        * layout.copies
+        * (group.replicas or model.replicas or 1)
         for model in config.each_model().values()
         for group in model.groups.values()
     )

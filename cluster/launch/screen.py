@@ -48,7 +48,7 @@ class Screen(contextlib.AbstractContextManager["Screen"]):
             host = replica["host_cache_bytes"]
             model = f" of {replica['model']}" if config.models else ""
             say(
-                f"  replica {replica['id']}{model}: {replica['device']}, {memory}, "
+                f"  replica {replica['id']}{model}: {status.device_of(replica)}, {memory}, "
                 f"chunks up to {replica['chunk_size']} tokens, gap {replica['gap_ms']:.0f} ms"
                 + (f", host cache {status.gigabytes(host)}" if host else "")
             )

@@ -39,6 +39,17 @@ class Checkpoint:
         self._text: dict[str, Any] = self._config.get("text_config") or self._config
 
     @property
+    def sizes(self) -> dict[str, Any]:
+        """Such as `layers`, `hidden_size`, and `n` for the attention heads."""
+        return dict(self._parsed)
+
+    @property
+    def has_experts(self) -> bool:
+        from aiconfigurator_core.sdk import models
+
+        return bool(models.check_is_moe(self.name))
+
+    @property
     def context_tokens(self) -> int:
         """vLLM's default --max-model-len. Only these kinds of RoPE scaling stretch the config's."""
         rope = self._text.get("rope_parameters") or self._text.get("rope_scaling") or {}
@@ -75,6 +86,8 @@ class Checkpoint:
             yield f"--dtype {flags.dtype}"
         if flags.quantization and not (self._config.get("quant_algo") or self.weight_type(flags)):
             yield f"--quantization {flags.quantization}"
+        if flags.pipeline_parallel_size > 1:
+            yield "the overlap of a pipeline's stages (a replica may carry more)"
         text = self._text
         if "linear_attention" in (text.get("layer_types") or ()) or any(
             text.get(key) for key in ("mamba_num_heads", "linear_attn_config")

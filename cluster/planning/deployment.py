@@ -93,7 +93,11 @@ def read_deployment(
         if ms is not None and stated.get(name) not in (None, ms):
             notes.append(f"{flag_name(name)} {ms:g} replaces the config's {stated[name]:g}.")
         stated |= {} if ms is None else {name: ms}
-    words = [f"{flag_name(name)}={value}" for name, value in flags.items() if value is not None]
+    words = [
+        flag_name(name) if value is True else f"{flag_name(name)}={value}"
+        for name, value in flags.items()
+        if value is not None and value is not False
+    ]
     return Deployment(
         config=config.model_copy(update=stated),
         model=named if model is None else model,

@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from cluster.planning.checkpoint import Checkpoint, EstimatorError, cause_of, nearest
+from cluster.planning.exchanges import Exchanges
 from cluster.planning.flags import FIT_CONTEXT, EngineFlags
-from scheduler.simulation.curve import Surface, TabulatedCurve
+from scheduler.simulation.curve import LockstepCurve, Surface, TabulatedCurve
 from scheduler.simulation.workload import Profile
 from scheduler.worker.sizing import GB, chunk_size_for
 
@@ -62,7 +63,8 @@ def estimated_profile(
         return Estimator(model, gpu, flags, chunk_size).profile()
     except UntimedExpertsError:
         # On some GPUs, experts were timed only whole, as under --enable-expert-parallel.
-        whole = replace(flags, enable_expert_parallel=True)
+        ranks = flags.layout.ranks
+        whole = replace(flags, enable_expert_parallel=True, data_parallel_size=ranks)
         return Estimator(model, gpu, whole, chunk_size).profile()
 
 
@@ -73,11 +75,12 @@ class Estimator:
         self, model: str, gpu: str, flags: EngineFlags, chunk_size: int | None = None
     ) -> None:
         self._checkpoint, self.gpu, self._flags = Checkpoint(model), gpu_named(gpu), flags
-        from aiconfigurator_core.sdk import RustForwardPassPerfModel, models, perf_database
+        from aiconfigurator_core.sdk import RustForwardPassPerfModel, perf_database
 
-        self._system, size = GPUS[self.gpu], flags.tensor_parallel_size
+        self._system, self._layout = GPUS[self.gpu], flags.layout
         self._version = perf_database.get_latest_database_version(self._system, "vllm")
-        self._memory_bytes = perf_database.load_system_spec(self._system)["gpu"]["mem_capacity"]
+        system = perf_database.load_system_spec(self._system)
+        self._memory_bytes, self._node = system["gpu"]["mem_capacity"], system["node"]
         # vLLM's default for a server.
         large = self._memory_bytes >= 70 * 2**30 and self.gpu != "a100"
         self.max_sequences = flags.max_num_seqs or (1024 if large else 256)
@@ -87,11 +90,14 @@ class Estimator:
         self.max_sequences = min(self.max_sequences, self._step_tokens)
         self._cache_type = self._checkpoint.cache_type(flags, self.gpu)
         self._weight_type = self._checkpoint.weight_type(flags)
-        self._parallel = {"tp_size": size, "pp_size": 1}
+        if self._layout.ranks > 1 and not self._checkpoint.has_experts:
+            raise EstimatorError(f"{model} has no experts, so leave --enable-expert-parallel out.")
         try:
-            if models.check_is_moe(self._checkpoint.name):
-                whole = size if flags.enable_expert_parallel else 1
-                self._parallel |= {"moe_tp_size": size // whole, "moe_ep_size": whole}
+            self._parallel = self._sizes(flags.tensor_parallel_size, self._layout.ranks)
+            self._exchanges = Exchanges(
+                *(self._layout, self._kernels, flags.tensor_parallel_size),
+                *(self._node, self._checkpoint.sizes),
+            )
             self._engine = RustForwardPassPerfModel.from_native(
                 {
                     "schema_version": 1,
@@ -110,7 +116,26 @@ class Estimator:
             raise self._unsupported(error) from None
 
     def __str__(self) -> str:
-        return f"{self._checkpoint.name} on {self._flags.tensor_parallel_size} {self.gpu}"
+        return f"{self._checkpoint.name} on {self._layout.devices} {self.gpu}"
+
+    def _sizes(self, tensor_size: int, ranks: int) -> dict[str, int]:
+        sizes = {"tp_size": tensor_size, "pp_size": self._flags.pipeline_parallel_size}
+        if self._checkpoint.has_experts:
+            whole = tensor_size * ranks if self._flags.enable_expert_parallel else 1
+            sizes |= {"moe_tp_size": tensor_size * ranks // whole, "moe_ep_size": whole}
+        return sizes | {"attention_dp_size": ranks}
+
+    def _kernels(self, tensor_size: int, ranks: int) -> Any:
+        from aiconfigurator_core.sdk.engine import EngineHandle
+
+        return EngineHandle.compile(
+            *(self._checkpoint.name, self._system, "vllm"),
+            backend_version=self._version,
+            kvcache_quant_mode=self._cache_type,
+            gemm_quant_mode=self._weight_type,
+            moe_quant_mode=self._weight_type,
+            **self._sizes(tensor_size, ranks),
+        )
 
     def profile(self) -> Profile:
         flags = self._flags
@@ -118,11 +143,15 @@ class Estimator:
             f"estimated by aiconfigurator-core {importlib.metadata.version('aiconfigurator-core')} "
             f"from kernels that NVIDIA timed on that GPU under vLLM {self._version}"
         )
+        if flags.enable_expert_parallel and "moe_ep_size" in self._parallel:
+            source += ", with --enable-expert-parallel"
+        if self._exchanges.nodes > 1:
+            source += ". The exchange between nodes is worked out from their network's bandwidth"
         blocks = flags.num_gpu_blocks_override or self.kv_tokens() // flags.block_size
         context = flags.max_model_len or self._checkpoint.context_tokens
         if context == FIT_CONTEXT:
             context = min(self._checkpoint.context_tokens, blocks * flags.block_size)
-        whole_experts = flags.enable_expert_parallel and "moe_ep_size" in self._parallel
+        link_bytes_per_ms = self._node["inter_node_bw"] / 1000 * self._layout.rank_devices
         return Profile(
             name=self.gpu,
             total_blocks=blocks,
@@ -132,7 +161,9 @@ class Estimator:
             max_sequences=self.max_sequences,
             max_model_len=context,
             token_bytes=self.token_bytes(),
-            source=source + (", with --enable-expert-parallel" if whole_experts else ""),
+            ranks=self._layout.ranks,
+            transfer_token_ms=self.token_bytes() / link_bytes_per_ms,
+            source=source,
         )
 
     @functools.cached_property
@@ -157,7 +188,7 @@ class Estimator:
         return memory
 
     def token_bytes(self) -> float:
-        """On all the replica's GPUs, from how many tokens a large cache holds."""
+        """On all of a rank's GPUs, from how many tokens a large cache holds."""
         tokens = self._memory["tokens_from_kv_bytes"](100 * GB * self._checkpoint.cache_scale)
         return float(self._flags.tensor_parallel_size * 100 * GB / tokens)
 
@@ -166,12 +197,14 @@ class Estimator:
         cache_bytes = self._flags.kv_cache_memory_bytes or (
             self._usable_bytes(memory["activations_bytes"]) - memory["non_kv_bytes"]
         )
-        tokens = int(memory["tokens_from_kv_bytes"](cache_bytes * self._checkpoint.cache_scale))
+        # The estimator gives each stage of a pipeline the cache of all the layers.
+        scale = self._checkpoint.cache_scale * self._flags.pipeline_parallel_size
+        tokens = int(memory["tokens_from_kv_bytes"](cache_bytes * scale))
         if tokens < self._flags.block_size or (
             cache_bytes + memory["weights_bytes"] > self._memory_bytes
         ):
             raise EstimatorError(
-                f"{self._checkpoint.name} does not fit on {self._flags.tensor_parallel_size} "
+                f"{self._checkpoint.name} does not fit on {self._layout.devices} "
                 f"{self.gpu} ({self._memory_bytes / GB:.0f} GB a GPU): {self._remedy()}"
             )
         return tokens
@@ -196,7 +229,10 @@ class Estimator:
     def step_ms(
         self, tokens: int = 0, start: int = 0, decodes: int = 0, context: int = 1, chunks: int = 1
     ) -> float:
-        """A step of `tokens` in equal `chunks` from `start`, and decodes of `context` each."""
+        """A step of `tokens` in equal `chunks` from `start`, and decodes of `context` each.
+
+        Of ranks that step together, it is only one rank's own time.
+        """
         step = {
             "num_prefill_requests": chunks if tokens else 0,
             "sum_prefill_tokens": tokens,
@@ -205,13 +241,24 @@ class Estimator:
             "sum_decode_kv_tokens": decodes * context,
         }
         try:
-            return self._engine.estimate_forward_pass_time_ms(
-                {"version": 1, "scheduled_requests": step}
+            step_ms: float = self._engine.estimate_forward_pass_time_ms(
+                [{"version": 1, "scheduled_requests": step}] * self._layout.ranks
             )
+            if self._layout.ranks > 1:
+                return max(step_ms - sum(self._exchanges.estimated_ms(tokens + decodes)), 0.0)
+            return step_ms + self._exchanges.correction_ms(tokens + decodes)
         except Exception as error:
             raise self._unsupported(error) from None
 
-    def curve(self) -> TabulatedCurve:
+    def curve(self) -> TabulatedCurve | LockstepCurve:
+        own, ranks = self._table(), self._layout.ranks
+        if ranks == 1:
+            return own
+        totals = [ranks * tokens for tokens in _TOKENS]
+        shared_ms = self._exchanges.shared_ms
+        return LockstepCurve(own, Surface.of(lambda n, _: shared_ms(n // ranks), totals, (0, 1)))
+
+    def _table(self) -> TabulatedCurve:
         step_ms = self.step_ms
 
         def prefix_ms(tokens: int, start: int) -> float:
@@ -251,3 +298,9 @@ def gpu_named(name: str) -> str:
         f"The estimator has no GPU {name!r}. The nearest is {nearest(name, GPUS)[0]}, "
         f"and it knows {', '.join(GPUS)}."
     )
+
+
+def node_gpus(gpu: str) -> int:
+    from aiconfigurator_core.sdk import perf_database
+
+    return int(perf_database.load_system_spec(GPUS[gpu])["node"]["num_gpus_per_node"])

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from actors.config.layout import Layout
 from actors.config.vllm_flags import is_flag
 
 # The starts of the flags that change neither a step's time nor the cache. They are about the HTTP
-# API, where the files come from, and what is logged.
+# API, where the files and the other nodes are, and what is logged.
 NO_EFFECT = (
     *("--allow", "--chat-template", "--default-chat-template", "--middleware", "--response-role"),
     *("--root-path", "--served-model-name", "--ssl-", "--enable-ssl", "--h11-", "--sse-"),
@@ -22,6 +23,7 @@ NO_EFFECT = (
     *("--tokenizer", "--trust-", "--seed", "--generation-config", "--enable-chunked-prefill"),
     *("--disable-access-log", "--disable-fastapi", "--disable-log", "--disable-uvicorn"),
     *("--uvicorn-", "--otlp-", "--max-log", "--scheduling-policy"),
+    *("--master-", "--data-parallel-address", "--data-parallel-rpc-port"),
 )
 
 
@@ -30,6 +32,10 @@ class EngineFlags:
     """Each field is the flag of that name, with vLLM's default. None leaves the choice to vLLM."""
 
     tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+    data_parallel_size_local: int | None = None
+    nnodes: int = 1
     enable_expert_parallel: bool = False
     dtype: str = "auto"
     quantization: str | None = None
@@ -44,6 +50,14 @@ class EngineFlags:
     """FIT_CONTEXT asks for the longest context that the cache holds."""
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.from_sizes(
+            self.tensor_parallel_size * self.pipeline_parallel_size,
+            *(self.data_parallel_size, self.enable_expert_parallel),
+            *(self.nnodes, self.data_parallel_size_local),
+        )
 
 
 FIT_CONTEXT = -1
@@ -74,6 +88,10 @@ def _parser() -> _Parser:
     parser = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("--tensor-parallel-size", "-tp", type=_count)
+    add("--pipeline-parallel-size", "-pp", type=_count)
+    add("--data-parallel-size", "-dp", type=_count)
+    add("--data-parallel-size-local", "-dpl", type=_count)
+    add("--nnodes", "-n", type=_count)
     add("--enable-expert-parallel", "-ep", action=switch)
     add("--dtype")
     add("--quantization", "-q")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from actors.config.host_cache import bytes_of
-from actors.config.vllm_flags import gpus_per_replica
 from cluster.config import WorkerGroup
 from cluster.planning import estimator
 from cluster.planning.checkpoint import Checkpoint, EstimatorError
@@ -17,6 +16,8 @@ from scheduler.worker.sizing import GB, LOAD_BYTES_PER_MS
 
 DEFAULT_REPLICAS, DEFAULT_GPU = 8, "h100"
 ASSUMED_HOST_BYTES = 125 * GB
+# A profile does not say what joins its replicas. This is 400 Gb/s, as in the estimator's nodes.
+ASSUMED_LINK_BYTES_PER_MS = 50e6
 # A profile brings its own step times and cache, so only these flags can apply to it.
 PROFILE_FLAGS = "max_model_len", "enable_prefix_caching"
 
@@ -82,7 +83,9 @@ def build_fleet(
         size = deployment.host_cache or group.host_cache or deployment.config.host_cache
         device = _with_host_cache(device, bytes_of(size), for_sessions, fleet)
         fleet.devices[device.profile.name] = device
-        fleet.replicas += [device.profile] * count
+        fleet.replicas += (
+            [device.profile] * count * (device.flags.layout.copies if device.gpus else 1)
+        )
 
     devices = fleet.devices.values()
     if len({device.profile.max_model_len for device in devices}) > 1:
@@ -99,7 +102,8 @@ def build_fleet(
 
 def _with_host_cache(device: Device, size: int | None, for_sessions: bool, fleet: Fleet) -> Device:
     """`auto` depends on the node. A profile has what its replica had, and sessions need a guess."""
-    profile, gpus = device.profile, device.gpus or 1
+    profile = device.profile
+    gpus, size = (device.gpus or profile.ranks) // profile.ranks, size and size // profile.ranks
     if size is None and for_sessions and profile.token_bytes and not profile.host_tokens:
         size = ASSUMED_HOST_BYTES * gpus
         fleet.notes.append(
@@ -198,6 +202,10 @@ def _device(
 
     model = deployment.estimated_model(fleet.notes)
     checkpoint = Checkpoint(model)
+    asks_for_ranks = "data_parallel_size" in options and checkpoint.has_experts
+    if asks_for_ranks and "enable_expert_parallel" not in {**stated, **options}:
+        flags = replace(flags, enable_expert_parallel=True)
+        fleet.notes.append("The ranks share their experts, as with --enable-expert-parallel.")
     fleet.not_modelled += checkpoint.not_modelled(flags)
     profile = estimator.estimated_profile(checkpoint.name, gpu, flags, chunk_size)
     if (flags.max_model_len or 0) > checkpoint.context_tokens:
@@ -205,9 +213,8 @@ def _device(
             f"--max-model-len is above the model's own {checkpoint.context_tokens:,} tokens, "
             "which vLLM refuses unless the context is extended, as with YaRN."
         )
-    gpus = gpus_per_replica([*words, f"--tensor-parallel-size={flags.tensor_parallel_size}"])
     title = checkpoint.name if checkpoint.name.lower() == model.lower() else model
-    return Device(replace(profile, name=name), title, flags, gpus)
+    return Device(replace(profile, name=name), title, flags, flags.layout.devices)
 
 
 def _from_profile(name: str | None, source: str, flags: EngineFlags) -> Device:
@@ -216,4 +223,6 @@ def _from_profile(name: str | None, source: str, flags: EngineFlags) -> Device:
     context = flags.max_model_len or profile.max_model_len
     if context == FIT_CONTEXT:
         context = profile.max_model_len or profile.kv_tokens
-    return Device(replace(profile, name=name or profile.name, max_model_len=context), model, flags)
+    transfer_token_ms = (profile.token_bytes or 0) / ASSUMED_LINK_BYTES_PER_MS
+    profile = replace(profile, max_model_len=context, transfer_token_ms=transfer_token_ms)
+    return Device(replace(profile, name=name or profile.name), model, flags)

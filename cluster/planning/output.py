@@ -3,6 +3,7 @@
 import itertools
 import json
 import textwrap
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +15,18 @@ from rich.table import Table
 
 from cluster.planning.fleet import Fleet
 from cluster.planning.planner import Outcome
+from scheduler.simulation.judging.binding import Bound
 from scheduler.simulation.judging.capacity import SUSTAINED_S
 
 WIDTH = 80
+# Where there is no terminal to show a live line, progress is printed this often.
+PROGRESS_S = 10
+REMEDIES: dict[Bound, str] = {
+    "compute": "Compute binds. More or faster GPUs would help, or a quantized model.",
+    "cache": "The KV cache binds. --kv-cache-dtype fp8 would help, or more GPUs in each replica.",
+    "gap": "The gap target binds. A longer --gap-ms would help, or faster replicas.",
+    "first_token": "The first-token target binds. A longer --ttft-ms would help, or more replicas.",
+}
 
 Show = Callable[[str], None]
 
@@ -29,6 +39,8 @@ class PlanAnswer:
     outcomes: Sequence[Outcome]
     sized: bool
     """Each outcome has a fleet of its own: the smallest that serves the rate."""
+    bound_by: Bound | None
+    """For the first outcome. None if it meets the targets at the rate that was asked."""
     notes: Sequence[str]
 
     @property
@@ -53,8 +65,8 @@ def about(fleet: Fleet, mean_gap: bool) -> dict[str, Any]:
         "model": fleet.model,
         "tensor_parallel_size": fleet.tensor_parallel_size,
         "step_times": {name: profile.source for name, profile in profiles.items()},
-        "kv_tokens": {name: profile.kv_tokens for name, profile in profiles.items()},
-        "host_cache_tokens": {name: profile.host_tokens for name, profile in profiles.items()},
+        "kv_tokens": {name: p.ranks * p.kv_tokens for name, p in profiles.items()},
+        "host_cache_tokens": {name: p.ranks * p.host_tokens for name, p in profiles.items()},
         "max_model_len": {name: profile.max_model_len for name, profile in profiles.items()},
         "not_modelled": fleet.not_modelled,
         "gap_rule": "mean" if mean_gap else "each",
@@ -68,12 +80,22 @@ def not_modelled(fleet: Fleet) -> list[str]:
 
 @contextmanager
 def progress() -> Iterator[Show]:
-    """Gives a function to call with each run's load, which a terminal shows on a live line."""
-    console, runs = Console(stderr=True), itertools.count(1)
+    """Gives a function to call with each run's load, or with whatever else takes time."""
+    console, steps, started_s = Console(stderr=True), itertools.count(1), time.monotonic()
+    printed_s = started_s
+
+    def show(what: str) -> None:
+        nonlocal printed_s
+        now_s = time.monotonic()
+        status.update(line := f"Simulating: step {next(steps)}, {what} ({now_s - started_s:.0f} s)")
+        if not console.is_terminal and now_s >= printed_s + PROGRESS_S:
+            printed_s = now_s
+            console.print(line, highlight=False)
+
     if not console.is_terminal:
         console.print("Simulating")
     with console.status("Simulating") as status:
-        yield lambda load: status.update(f"Simulating run {next(runs)}, at {load}")
+        yield show
 
 
 def print_json(answer: PlanAnswer) -> None:
@@ -83,24 +105,22 @@ def print_json(answer: PlanAnswer) -> None:
     whole = about(answer.fleet, scenario.mean_gap) | {
         "requests": len(scenario.workload.requests),
         "limit_rps": scenario.limit_rps,
+        "bound_by": answer.bound_by,
         "notes": _notes(answer),
     }
     print(json.dumps({**whole, **results[0], "results": results}))
 
 
 def print_table(answer: PlanAnswer) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("policy", no_wrap=True)
     load = "capacity\nreq/s" if answer.outcomes[0].capacity_rps is not None else "req/s"
-    for heading in (
-        "fewest\nreplicas" if answer.sized else load,
+    rows = table(
+        *("policy", "fewest\nreplicas" if answer.sized else load),
         *("good", "longest\n1% good", "TTFT ms\np50", "p99", "gap ms\np50", "p99", "refused"),
-    ):
-        table.add_column(heading, justify="right", overflow="fold")
+    )
     for outcome in answer.outcomes:
         summary = outcome.summary
         rate_rps = summary.rate_rps if outcome.capacity_rps is None else outcome.capacity_rps
-        table.add_row(
+        rows.add_row(
             outcome.name,
             outcome.fleet if answer.sized else f"{rate_rps:,.2f}",
             f"{summary.attainment:.1%}",
@@ -110,14 +130,26 @@ def print_table(answer: PlanAnswer) -> None:
         )
     peers = (o for o in answer.outcomes if o.name != "paceline")
     settings = [f"{o.name} ran as {o.policy}" for o in peers]
-    print_wrapped([answer.title])
-    print()
-    Console(width=WIDTH, highlight=False, markup=False, emoji=False).print(table)
-    print()
-    print_wrapped([*_notes(answer), *settings])
+    print_page(answer.title, rows, [*_notes(answer), *settings])
 
 
-def print_wrapped(paragraphs: Sequence[str]) -> None:
+def table(names: str, *figures: str) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    made.add_column(names, no_wrap=True)
+    for heading in figures:
+        made.add_column(heading, justify="right", overflow="fold")
+    return made
+
+
+def print_page(heading: str, rows: Table, notes: Sequence[str]) -> None:
+    _print_wrapped([heading])
+    print()
+    Console(width=WIDTH, highlight=False, markup=False, emoji=False).print(rows)
+    print()
+    _print_wrapped(notes)
+
+
+def _print_wrapped(paragraphs: Sequence[str]) -> None:
     for text in paragraphs:
         print(textwrap.fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False))
 
@@ -149,7 +181,8 @@ def _figures(answer: PlanAnswer, outcome: Outcome) -> dict[str, Any]:
 def _notes(answer: PlanAnswer) -> list[str]:
     first = answer.outcomes[0]
     scenario, summary = first.scenario, first.summary
-    notes = [*not_modelled(answer.fleet), *answer.notes]
+    notes = [REMEDIES[answer.bound_by]] if answer.bound_by else []
+    notes += [*not_modelled(answer.fleet), *answer.notes]
     notes += [f"Step times of {n}: {d.profile.source}." for n, d in answer.fleet.devices.items()]
     gap = "mean gap" if scenario.mean_gap else "gap"
     for each in {outcome.fleet: outcome for outcome in answer.outcomes}.values():

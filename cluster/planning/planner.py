@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from cluster.planning.profiles import describe_fleet
 from scheduler.simulation.cluster import Paceline
+from scheduler.simulation.judging.binding import Bound, bound_by
 from scheduler.simulation.judging.capacity import LEAST_OF_LIMIT, Policy, Scenario, Trial
 from scheduler.simulation.judging.fleet_size import fewest_replicas
 from scheduler.simulation.judging.summary import RunSummary
@@ -15,10 +16,13 @@ from scheduler.simulation.peers.search import (
     best_at_rate,
     likely_peers,
 )
+from scheduler.simulation.peers.split_search import likely_splits, tune_split
 from scheduler.simulation.workload import Profile
 
 DEFAULT_POLICIES = "paceline", *ALL_ROUTERS
-POLICIES = *DEFAULT_POLICIES, "sticky", "best-peer"
+POLICIES = *DEFAULT_POLICIES, "sticky", "best-peer", "split"
+# What binds a capacity is looked for this far above it.
+PAST_CAPACITY = 1.1
 # With no capacity at all, a run at this share of the steady-state limit shows what goes wrong.
 LIGHT_LOAD = 4 * LEAST_OF_LIMIT
 # A plot samples these shares of a policy's capacity, and then these of the limit.
@@ -56,6 +60,11 @@ def at_rate(scenario: Scenario, name: str, rate_rps: float) -> Outcome:
     if name in ALL_ROUTERS:
         peer, summary = best_at_rate(scenario, name, rate_rps)
         return Outcome(name, peer, scenario, summary)
+    if name == "split":
+        trials = [Trial(split, rate_rps, repeat=False) for split in likely_splits(scenario)]
+        runs = zip(trials, scenario.summaries(trials), strict=True)
+        trial, summary = max(runs, key=lambda run: run[1].attainment)
+        return Outcome(name, trial.policy, scenario, summary)
     policy = Paceline() if name == "paceline" else _tuned(scenario, name)[0]
     return Outcome(name, policy, scenario, scenario.summary(Trial(policy, rate_rps, repeat=False)))
 
@@ -82,6 +91,17 @@ def sized(scenario: Scenario, device: Profile, name: str, rate_rps: float) -> Ou
     return Outcome(name, found.policy, replace(scenario, fleet=fleet), found.summary)
 
 
+def what_binds(outcome: Outcome, is_fewest: bool) -> Bound | None:
+    """Past its capacity, with one replica less than the fewest, or at a rate that it fails."""
+    scenario, rate_rps = outcome.scenario, outcome.summary.rate_rps
+    trial = Trial(outcome.policy, rate_rps)
+    if outcome.capacity_rps is not None:
+        return bound_by(scenario, trial._replace(rate_rps=PAST_CAPACITY * rate_rps))
+    if is_fewest and len(scenario.fleet) > 1:
+        return bound_by(replace(scenario, fleet=scenario.fleet[1:]), trial)
+    return None if outcome.summary.sustained else bound_by(scenario, trial._replace(repeat=False))
+
+
 def across_rates(outcome: Outcome) -> list[RunSummary]:
     """Sustained loads from light to heavy, to past both the policy's capacity and the limit."""
     scenario = outcome.scenario
@@ -98,6 +118,10 @@ def across_rates(outcome: Outcome) -> list[RunSummary]:
 
 
 def _tuned(scenario: Scenario, name: str) -> tuple[Policy, RunSummary | None]:
+    if name == "split":
+        best = tune_split(scenario)
+        assert best.winner is not None
+        return best.winner, best.record
     search = PeerSearch(scenario)
     if name == "best-peer":
         search.tune()

@@ -65,6 +65,7 @@ class _StepTimeFields(BaseModel, extra="forbid"):
     draft_ms: _Cost = 0.0
     prefill_bends_ms: tuple[FiniteFloat, ...] = Field(default=(), max_length=MOST_BENDS)
     decode_bends_ms: tuple[FiniteFloat, ...] = Field(default=(), max_length=MOST_BENDS)
+    own_token_ms: _Cost = 0.0
 
     @model_validator(mode="after")
     def _every_step_takes_time(self) -> Self:
@@ -76,7 +77,7 @@ class _StepTimeFields(BaseModel, extra="forbid"):
 
 
 class _ProfileFile(BaseModel):
-    version: Literal[1, 2]
+    version: Literal[1, 2, 3]
     device: str
     memory_bytes: int | None = None
     chunk_size: PositiveInt
@@ -87,11 +88,18 @@ class _ProfileFile(BaseModel):
     step_time: _StepTimeFields
     host_cache_bytes: NonNegativeInt = 0
     host_cache_tokens: NonNegativeInt = 0
+    ranks: int = Field(default=1, ge=1, le=MAX_REPLICAS)
+    """Only version 3 has several. Its caches and slots are then each one's."""
 
 
 def export_profile(replica: dict[str, Any]) -> dict[str, Any]:
     """The JSON of a profile file, from one entry of `GET /cluster`'s replicas."""
-    return _validated({**replica, "version": 2}, "This replica").model_dump()
+    if not isinstance(ranks := replica.get("ranks"), list) or len(ranks) == 1:
+        fields = _validated({**replica, "version": 2, "ranks": 1}, "This replica")
+        return fields.model_dump(exclude={"ranks": True, "step_time": {"own_token_ms"}})
+    each = ranks[0] | {"host_cache_bytes": replica["host_cache_bytes"] // len(ranks)}
+    whole = {**replica, **each, "version": 3, "ranks": len(ranks)}
+    return _validated(whole, "This replica").model_dump()
 
 
 def profile_from_json(name: str, content: Any) -> Profile:
@@ -104,6 +112,7 @@ def profile_from_json(name: str, content: Any) -> Profile:
         block_size=fields.block_size,
         max_sequences=fields.max_sequences,
         max_model_len=fields.max_model_len,
+        ranks=fields.ranks,
         host_tokens=fields.host_cache_tokens,
         token_bytes=fields.host_cache_bytes / (fields.host_cache_tokens or 1) or None,
         source=f"what a live replica learned on its device, {fields.device}",

@@ -39,10 +39,17 @@ class Question:
             plot.check_path(self.plot_path)
         if "sticky" in planner.policy_names(self.policies):
             raise ValueError("The policy sticky needs a trace of sessions.")
+        if self.size and "split" in planner.policy_names(self.policies):
+            raise ValueError("A split is tuned for one fleet. Give it --fleet, and not --size.")
 
     def answer(self, fleet: Fleet, traces: LoadedTraces, as_json: bool) -> None:
         """Simulates, prints the table or the JSON, and draws the plot."""
         workload, notes = traces.workload, [*fleet.notes, *traces.notes]
+        if "split" in planner.policy_names(self.policies):
+            if len(fleet.replicas) < 2:
+                raise ValueError("A split needs two replicas or more in --fleet.")
+            if not all(profile.transfer_token_ms for profile in fleet.replicas):
+                notes.append("A profile does not say what a token takes, so its transfer is free.")
         if not fleet.caches_prefixes:
             uncached = [r._replace(prefix_keys=(), cached_tokens=0) for r in workload.requests]
             workload = Workload(uncached)
@@ -58,7 +65,8 @@ class Question:
             )
             outcomes = self._outcomes(scenario, fleet, pool, notes)
             lines = pool.each(planner.across_rates, outcomes) if self.plot_path else []
-        answer = PlanAnswer(fleet, outcomes, self.size, notes)
+            bound = planner.what_binds(outcomes[0], self.size)
+        answer = PlanAnswer(fleet, outcomes, self.size, bound, notes)
         (output.print_json if as_json else output.print_table)(answer)
         if self.plot_path is not None:
             plot.draw(answer.title, outcomes, lines, self.plot_path)
@@ -105,7 +113,8 @@ class Question:
         for name, (profile, *_) in fleet.devices.items():
             context, kv_tokens = profile.max_model_len, profile.kv_tokens
             fits = f", and its context is {context:,}" if context else ""
-            yield f"The KV cache of one {name} replica holds {kv_tokens:,} tokens{fits}."
+            part = "rank" if profile.ranks > 1 else "replica"
+            yield f"The KV cache of one {name} {part} holds {kv_tokens:,} tokens{fits}."
             if context and context > kv_tokens:
                 yield (
                     f"vLLM does not start on {name} with a cache below the context. "

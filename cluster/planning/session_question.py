@@ -6,10 +6,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from cluster.planning import output, planner
 from cluster.planning.fleet import Fleet
 from cluster.planning.pool import SimulationPool
@@ -52,6 +48,8 @@ class SessionQuestion:
 
     def answer(self, fleet: Fleet, traces: LoadedSessions, as_json: bool) -> None:
         names = planner.policy_names(self.policies or ["paceline"])
+        if "split" in names:
+            raise ValueError("The policy split is not modelled for sessions.")
         workload = traces.workload
         if not fleet.caches_prefixes:
             workload = SessionWorkload(workload.sessions, span_tokens=2**30)
@@ -118,10 +116,10 @@ class SessionQuestion:
         ]
         notes += [*output.not_modelled(fleet), *fleet.notes, *traces.notes]
         notes += [
-            f"One {name} replica holds {device.profile.kv_tokens:,} tokens on its GPUs, and "
-            f"{device.profile.host_tokens:,} in its host cache. "
-            f"Step times: {device.profile.source}."
-            for name, device in fleet.devices.items()
+            f"One {name} replica holds {profile.ranks * profile.kv_tokens:,} tokens on its GPUs, "
+            f"and {profile.ranks * profile.host_tokens:,} in its host cache. "
+            f"Step times: {profile.source}."
+            for name, (profile, *_) in fleet.devices.items()
         ]
         return notes + [f"{o.name} ran as {o.policy}" for o in outcomes if o.name != "paceline"]
 
@@ -153,13 +151,10 @@ class SessionQuestion:
         }
 
     def _print_table(self, fleet: Fleet, outcomes: Sequence[_Outcome], notes: list[str]) -> None:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-        table.add_column("policy", no_wrap=True)
-        for heading in (
-            "sessions" if self.sessions else "most\nsessions",
+        table = output.table(
+            *("policy", "sessions" if self.sessions else "most\nsessions"),
             *("turns/s", "good", "cached", "TTFT ms\np50", "p99", "longest\nwait s", "refused"),
-        ):
-            table.add_column(heading, justify="right", overflow="fold")
+        )
         for outcome in outcomes:
             run = outcome.run
             table.add_row(
@@ -172,8 +167,4 @@ class SessionQuestion:
                 f"{run.longest_wait_ms / 1000:,.0f}",
                 f"{run.refused:,}",
             )
-        output.print_wrapped([output.title(fleet, describe_fleet(fleet.replicas))])
-        print()
-        Console(width=output.WIDTH, highlight=False, markup=False, emoji=False).print(table)
-        print()
-        output.print_wrapped(notes)
+        output.print_page(output.title(fleet, describe_fleet(fleet.replicas)), table, notes)

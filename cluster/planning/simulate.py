@@ -1,5 +1,6 @@
 """`paceline simulate`: the command's options. The work is in `cluster.planning.question`."""
 
+import functools
 import math
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
@@ -34,7 +35,31 @@ def simulate(
         ),
     ] = None,
     tensor_parallel_size: Annotated[
-        int | None, Option(help="GPUs in each replica of --model. Default: 1.", min=1, max=64)
+        int | None, Option(help="GPUs in each rank of --model. Default: 1.", min=1, max=64)
+    ] = None,
+    pipeline_parallel_size: Annotated[
+        int | None, Option(help="As for vLLM: stages of that many GPUs each.", min=1, max=64)
+    ] = None,
+    data_parallel_size: Annotated[
+        int | None,
+        Option(
+            help="Ranks in each replica, which share its experts. Of a dense model, that many "
+            "times the replicas.",
+            min=1,
+            max=256,
+        ),
+    ] = None,
+    enable_expert_parallel: Annotated[
+        bool,
+        Option("--enable-expert-parallel", help="As for vLLM: each GPU holds whole experts."),
+    ] = False,
+    gpus: Annotated[
+        int | None,
+        Option(
+            help="Compare the ways to lay --model out on this many GPUs, of the kind in --fleet.",
+            min=1,
+            max=1024,
+        ),
     ] = None,
     gpu_memory_utilization: Annotated[
         float | None,
@@ -62,8 +87,9 @@ def simulate(
     policy: Annotated[
         list[str] | None,
         Option(
-            help="paceline, lmetric, token-load, cache-aware, two-choices, sticky or best-peer. "
-            "Repeat it to compare. Default: all but best-peer, which takes minutes; "
+            help="paceline, lmetric, token-load, cache-aware, two-choices, sticky, best-peer or "
+            "split (prefill and decode on different replicas). "
+            "Repeat it to compare. Default: the first five; "
             "with --size or sessions, paceline."
         ),
     ] = None,
@@ -142,6 +168,7 @@ def simulate(
     # Imported here, so that `paceline --help` does not wait for numpy.
     from cluster.planning.deployment import read_deployment
     from cluster.planning.fleet import build_fleet
+    from cluster.planning.layout_question import LayoutQuestion
     from cluster.planning.question import Question
     from cluster.planning.session_question import SessionQuestion
     from cluster.planning.traces import sessions as session_traces
@@ -151,6 +178,9 @@ def simulate(
     try:
         flags = {
             "tensor_parallel_size": tensor_parallel_size,
+            "pipeline_parallel_size": pipeline_parallel_size,
+            "data_parallel_size": data_parallel_size,
+            "enable_expert_parallel": enable_expert_parallel,
             "gpu_memory_utilization": gpu_memory_utilization,
             "kv_cache_dtype": kv_cache_dtype,
             "max_model_len": max_model_len,
@@ -158,6 +188,15 @@ def simulate(
         targets = {"gap_ms": gap_ms, "ttft_ms": ttft_ms}
         deployment = read_deployment(config, model, targets, flags, host_cache)
         at_a_rate = {"--rate": rate, "--size": size, "--plot": plot}
+        read = functools.partial(
+            load_traces, traces, first=first, time_unit=time_unit, hash_block=hash_block
+        )
+        if gpus:
+            chosen = at_a_rate | {"--sessions": sessions, "--policy": policy}
+            if clash := [name for name, value in chosen.items() if value]:
+                raise ValueError(f"--gpus compares layouts by capacity, so leave {clash[0]} out.")
+            LayoutQuestion(deployment, fleet, gpus, mean_gap, seed).answer(read, as_json)
+            return
         if (
             sessions
             or any(map(session_traces.only_has_sessions, traces))
@@ -187,10 +226,7 @@ def simulate(
         )
         replicas = build_fleet(deployment, fleet, partial=size)
         served = Served(replicas.context_tokens, deployment.other_models)
-        loaded = load_traces(
-            traces, first=first, time_unit=time_unit, hash_block=hash_block, served=served
-        )
-        question.answer(replicas, loaded, as_json)
+        question.answer(replicas, read(served=served), as_json)
     except (ValueError, OSError, BrokenExecutor) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None

@@ -92,8 +92,11 @@ class Granter:
         without_prefill_ms = min(forecast.beside_ms / headroom(report.step_error), limit_ms)
         own_steps = forecast.work_ms / (forecast.share * forecast.step_ms)
         share = max(own_steps, backlog_steps) / rank.tuning.clear_within_steps
-        # Shorter steps would only speed streams up beyond their target, at best-effort work's cost.
-        share = 1 if rank.has_best_effort else min(max(share, rank.tuning.min_share_of_spare), 1)
+        share = min(max(share, rank.tuning.min_share_of_spare), 1)
+        if rank.has_best_effort or len(replica.ranks) > 1:
+            # Shorter steps would only speed streams up beyond their target, at the cost of work
+            # that this forecast leaves out.
+            share = 1
         # The time cap protects streams. With none, it is the token cap that ends a step.
         idle_tokens = report.step_time.tokens_within(idle_step_ms(self._fleet.targets, limit_ms))
         return Budget(

@@ -1,9 +1,10 @@
 """Where a gateway sends its streams while there is no admission actor to ask."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from scheduler.gateway.streams import State, Stream, T
+from scheduler.messages import Placement
 from scheduler.tuning import TUNING
 
 
@@ -28,3 +29,8 @@ def placements(
             if stream.worker is not None:  # Otherwise it was refused.
                 streams[worker] += 1
                 prompts[worker] += 1
+
+
+def rank_for(placement: Placement | None, requests: Sequence[int]) -> int:
+    """A gateway chooses only a replica, whose rank with the fewest `requests` then gets it."""
+    return placement.rank if placement else requests.index(min(requests))

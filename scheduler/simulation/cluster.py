@@ -15,7 +15,7 @@ from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.events import Events
 from scheduler.simulation.job import Job
 from scheduler.simulation.judging.scoring import Judge
-from scheduler.simulation.paced import PacedEngine
+from scheduler.simulation.replica import PacedReplica
 from scheduler.simulation.sessions import SessionWorkload
 from scheduler.simulation.worker import SimulatedWorker
 from scheduler.simulation.workload import MAX_TOKENS, REPORT_DELAY_MS, Profile, Workload
@@ -81,8 +81,8 @@ class SimulatedCluster:
         )
         self._workers: dict[str, SimulatedWorker] = {}
         for number, profile in enumerate(fleet, seed * len(fleet)):
-            engine = PacedEngine(profile, workload.span_tokens, score, number, targets)
-            worker = SimulatedWorker(f"replica-{number}", engine, events, self._send_report)
+            replica = PacedReplica(profile, workload.span_tokens, score, number, targets)
+            worker = SimulatedWorker(f"replica-{number}", replica, events, self._send_report)
             self._workers[worker.id] = worker
         self._awaited: set[float] = set()
         self._await_arrival()
@@ -151,9 +151,9 @@ class SimulatedCluster:
                 self._refuse(job, decision)
                 continue
             worker = self._workers[decision.replica_id]
-            if job.tokens + job.request.output_tokens > worker.engine.profile.kv_tokens:
+            if job.tokens + job.request.output_tokens > worker.replica.profile.kv_tokens:
                 # A real engine would cut the answer short at its context limit.
-                worker.engine.reporter.received(job.id)
+                worker.replica.ranks[decision.rank].reporter.received(job.id)
                 self._score.refuse(job)
             else:
-                worker.start(job, decision)
+                worker.start(job, decision, decision.rank)

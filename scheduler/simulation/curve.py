@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from scheduler.step_time import StepShape, attention_pairs
 from scheduler.targets import DeviceSpeed
@@ -13,6 +13,13 @@ class StepCurve(DeviceSpeed, Protocol):
     """How long any step takes. A `StepTime` is such a curve, and so is a `TabulatedCurve`."""
 
     def step_ms(self, shape: StepShape) -> float: ...
+
+
+@runtime_checkable
+class CurveOfRanks(StepCurve, Protocol):
+    """Its `step_ms` is for a step in which only one rank has anything to do."""
+
+    def together_ms(self, shapes: Sequence[StepShape]) -> float: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +71,7 @@ class TabulatedCurve:
     """The chunks in which an idle device takes a long prompt."""
 
     def step_ms(self, shape: StepShape) -> float:
-        tokens, decodes, context_tokens, pairs, encoder_tokens, _ = shape
+        tokens, decodes, context_tokens, pairs, encoder_tokens, _, _ = shape
         if not tokens:
             return self.decode.at(decodes, context_tokens / decodes if decodes else 0)
         start = pairs / tokens - tokens / 2
@@ -79,8 +86,38 @@ class TabulatedCurve:
         return self.decode.at(1, 1)
 
     def unloaded_prefill_ms(self, tokens: int, cached: int = 0) -> float:
-        total_ms = 0.0
-        for start in range(cached, tokens, self.chunk_size):
-            chunk = min(self.chunk_size, tokens - start)
-            total_ms += self.step_ms(StepShape(chunk, pairs=attention_pairs(start, chunk)))
-        return total_ms
+        return _in_chunks_ms(self, self.chunk_size, tokens, cached)
+
+
+@dataclass(frozen=True, slots=True)
+class LockstepCurve:
+    """Ranks that step together: the slowest one's own time, plus the experts' for all tokens."""
+
+    own: TabulatedCurve
+    experts: Surface
+    """By the tokens of the whole step, with their exchange. It begins at one token for each rank,
+    and does not vary with its `ys`."""
+
+    def together_ms(self, shapes: Sequence[StepShape]) -> float:
+        own_ms = max([self.own.step_ms(shape) for shape in shapes])
+        # A rank with no request still runs one token, so that the others have its experts.
+        tokens = sum([shape.tokens - 1 for shape in shapes]) + self.experts.xs[0]
+        return own_ms + self.experts.at(tokens, 0)
+
+    def step_ms(self, shape: StepShape) -> float:
+        return self.together_ms([shape])
+
+    @property
+    def quiet_ms(self) -> float:
+        return self.step_ms(StepShape(0, 1, 1))
+
+    def unloaded_prefill_ms(self, tokens: int, cached: int = 0) -> float:
+        return _in_chunks_ms(self, self.own.chunk_size, tokens, cached)
+
+
+def _in_chunks_ms(curve: StepCurve, chunk_size: int, tokens: int, cached: int) -> float:
+    total_ms = 0.0
+    for start in range(cached, tokens, chunk_size):
+        chunk = min(chunk_size, tokens - start)
+        total_ms += curve.step_ms(StepShape(chunk, pairs=attention_pairs(start, chunk)))
+    return total_ms

@@ -1,4 +1,4 @@
-"""A simulated replica, less the choice of what goes into each step.
+"""A simulated rank, less the choice of what goes into each step.
 
 Decodes are kept as totals, so a step costs the same to simulate however many streams it carries.
 """
@@ -38,7 +38,7 @@ def _noise(deviation: float, seed: int) -> Iterator[float]:
 
 
 class SimulatedEngine(abc.ABC):
-    """Holds one replica's jobs, each waiting, loading, prefilling or decoding, and its caches."""
+    """Holds one rank's jobs, each waiting, loading, prefilling or decoding, and its caches."""
 
     def __init__(self, profile: Profile, span_tokens: int, score: Judge, seed: int) -> None:
         self.profile = profile
@@ -53,6 +53,8 @@ class SimulatedEngine(abc.ABC):
         self.step_ends_ms = math.inf
         self.chunks: list[tuple[Job, int]] = []
         """The current step's work, beside one token for each of `decoding`."""
+        self.stall_ms = 0.0
+        """What the current step takes beyond its computing, to load adapters."""
         self._score = score
         self._noise = _noise(profile.step_noise, seed)
         self._steps = 0
@@ -98,7 +100,8 @@ class SimulatedEngine(abc.ABC):
         else:
             self.waiting.remove(job)
 
-    def begin_step(self, now_ms: float) -> None:
+    def fill_step(self, now_ms: float) -> StepShape:
+        self.stall_ms = 0.0
         self.chunks, self._now_ms = [], now_ms
         if self.loading:
             for job in [job for job, ends_ms in self.loading.items() if ends_ms <= now_ms]:
@@ -108,15 +111,22 @@ class SimulatedEngine(abc.ABC):
         prefill_tokens, pairs = 0, 0.0
         decodes, context_tokens = len(self.decoding), self.context_tokens
         for job, tokens in self.chunks:
-            if tokens == 1 and job.generated and job.computed == job.tokens:
+            if tokens == 1 and job.computed == job.tokens and (job.generated or job.handed_over):
                 decodes += 1
                 context_tokens += job.computed
             else:
                 prefill_tokens += tokens
                 pairs += attention_pairs(job.computed - tokens, tokens)
         self._shape = StepShape(prefill_tokens, decodes, context_tokens, pairs)
-        self._step_ms = self._noisy_ms(self._shape) if prefill_tokens or decodes else POLL_MS
-        self.step_ends_ms = now_ms + self._step_ms
+        return self._shape
+
+    def true_ms(self, shapes: Sequence[StepShape]) -> float:
+        """The time of a step in which each rank has one of these, with the device's noise."""
+        shapes = [shape for shape in shapes if shape.prefill_tokens or shape.decodes]
+        return self.profile.step_ms(shapes) * next(self._noise) if shapes else POLL_MS
+
+    def run_for(self, step_ms: float) -> None:
+        self._step_ms, self.step_ends_ms = step_ms, self._now_ms + step_ms
         # The decodes have their blocks, so from here on they count as one token further.
         self._steps += 1
         self.context_tokens += len(self.decoding)
@@ -148,7 +158,7 @@ class SimulatedEngine(abc.ABC):
     def skip_decode_steps(self, until_ms: float) -> None:
         """Ends and begins steps, for as long as they end before `until_ms` and only decode.
 
-        The outcome is that of `end_step` and `begin_step`, at a third of the cost. It stops at any
+        The outcome is that of stepping a rank alone, at a third of the cost. It stops at any
         step that needs more: one that is slow, finishes a job or leaves too few blocks.
         """
         if self.chunks or self.requests > len(self.decoding) or self._best_effort_decodes:
@@ -171,9 +181,6 @@ class SimulatedEngine(abc.ABC):
         self._steps, self._step_ms, self.step_ends_ms = steps, step_ms, ends_ms
         self.context_tokens = context_tokens
         self.cache.take(self.cache.free_blocks - free_blocks)
-
-    def _noisy_ms(self, shape: StepShape) -> float:
-        return self.profile.step_time.step_ms(shape) * next(self._noise)
 
     @property
     def _decode_blocks(self) -> int:

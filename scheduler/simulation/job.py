@@ -28,6 +28,8 @@ class Job:
     """The prompt tokens that it found cached."""
     loaded_tokens: int = 0
     """Those of them that were in a host cache."""
+    handed_over: bool = False
+    """Another replica has computed its prompt, and sent the cache here."""
     generated: int = 0
     computed: int = 0
     """Tokens in the cache. While it waits, those that it is expected to find there."""

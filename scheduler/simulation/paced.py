@@ -1,7 +1,8 @@
 """A simulated Paceline worker: the real `Pacer` over the simulated engine."""
 
+import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 from scheduler.messages import Report
@@ -16,6 +17,7 @@ from scheduler.worker.adapters import AdapterCache
 from scheduler.worker.best_effort import Work
 from scheduler.worker.chunks import Chunk, Decodes, Prefill
 from scheduler.worker.kv_space import Room
+from scheduler.worker.lockstep.pacer import RankPacer
 from scheduler.worker.pacer import Pacer
 from scheduler.worker.planning import Survey, plan_step
 from scheduler.worker.reports import Reporter
@@ -23,15 +25,24 @@ from scheduler.worker.reports import Reporter
 # A GPU reports a step's time with the output of the second step after it.
 TIMING_LAG_STEPS = 2
 
+Observe = Callable[[StepShape, float], None]
+
 
 class PacedEngine(SimulatedEngine):
     """Its pacer never sees the device's curve. It learns from noisy step times that come late."""
 
     def __init__(
-        self, profile: Profile, span_tokens: int, score: Judge, seed: int, targets: Targets
+        self,
+        profile: Profile,
+        span_tokens: int,
+        score: Judge,
+        seed: int,
+        targets: Targets,
+        rank: int = 0,
     ) -> None:
         super().__init__(profile, span_tokens, score, seed)
-        self.pacer = Pacer(targets, profile.chunk_size, profile.block_size, span_tokens=span_tokens)
+        terms = targets, profile.chunk_size, profile.block_size, None, span_tokens
+        self.pacer = RankPacer(rank, profile.ranks, *terms) if profile.ranks > 1 else Pacer(*terms)
         sizes = profile.total_blocks, profile.max_sequences
         self.reporter = Reporter(
             self.pacer, "", *sizes, None, profile.host_tokens, profile.load_token_ms
@@ -45,11 +56,11 @@ class PacedEngine(SimulatedEngine):
         self._best_effort_streams: dict[Job, None] = {}
         """Oldest first. Those that are not in `decoding` are sitting steps out."""
         self._decoding_prompt_tokens = 0
-        self._untimed: deque[tuple[StepShape, float]] = deque()
+        self._untimed: deque[Callable[[], None]] = deque()
         slots = profile.adapter_slots
         self._adapters = AdapterCache(slots, slots) if slots else None
-        self._loading_ms = 0.0
-        self._calibrate()
+        if not rank:
+            self._calibrate()
 
     @property
     def paused(self) -> int:
@@ -73,15 +84,13 @@ class PacedEngine(SimulatedEngine):
         self._take_out(job)
         self._forget(job)
 
-    def begin_step(self, now_ms: float) -> None:
-        self._loading_ms = 0.0
-        super().begin_step(now_ms)
-        self._step_ms += self._loading_ms
-        self.step_ends_ms += self._loading_ms
+    def fill_step(self, now_ms: float) -> StepShape:
+        self.pacer.ran(shape := super().fill_step(now_ms))
+        return shape
 
     def end_step(self) -> None:
         if any(self._shape):
-            self._time(self._shape, self._step_ms - self._loading_ms)
+            self._time(self._shape, self._step_ms - self.stall_ms, self.pacer.observe)
         super().end_step()
 
     def skip_decode_steps(self, until_ms: float) -> None:
@@ -106,15 +115,16 @@ class PacedEngine(SimulatedEngine):
         )
 
     def _calibrate(self) -> None:
-        longest = self.profile.kv_tokens - 8
+        longest, timer = self.profile.kv_tokens - 8, self.pacer.timer
         for round_ in self.pacer.calibration(longest, self.profile.max_sequences):
             for shape in round_.steps():
-                self._time(shape, self._noisy_ms(shape))
+                shapes = [shape] * round_.ranks
+                self._time(timer.step_time.together(shapes), self.true_ms(shapes), timer.observe)
 
-    def _time(self, shape: StepShape, step_ms: float) -> None:
-        self._untimed.append((shape, step_ms))
+    def _time(self, shape: StepShape, step_ms: float, observe: Observe) -> None:
+        self._untimed.append(functools.partial(observe, shape, step_ms))
         if len(self._untimed) > TIMING_LAG_STEPS:
-            self.pacer.observe(*self._untimed.popleft())
+            self._untimed.popleft()()
 
     def _schedule(self, now_ms: float) -> None:
         self.pacer.tick()
@@ -180,7 +190,7 @@ class PacedEngine(SimulatedEngine):
         if adapter and self._adapters and not self._adapters.use(adapter):
             self._adapters.make_room(self._running_adapters())
             self._adapters.loaded(adapter, self.profile.adapter_load_ms)
-            self._loading_ms += self.profile.adapter_load_ms
+            self.stall_ms += self.profile.adapter_load_ms
 
     def _preempt_until_decodes_fit(self) -> None:
         while self._decode_blocks > self.cache.free_blocks:

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from scheduler.simulation.curve import StepCurve
+from scheduler.simulation.curve import CurveOfRanks, StepCurve
+from scheduler.step_time import StepShape
 from scheduler.targets import yardstick_ms
 
 # What every policy is told. None of them sees a request's true output length.
@@ -129,6 +130,19 @@ class Profile:
     host_tokens: int = 0
     """What its host cache holds."""
     load_token_ms: float = 0.0
+    ranks: int = 1
+    """How many step together. The caches and slots above are each one's."""
+    transfer_token_ms: float = 0.0
+    """The time to send a token's cache to another replica."""
+
+    def __post_init__(self) -> None:
+        assert self.ranks == 1 or isinstance(self.step_time, CurveOfRanks)
+
+    def step_ms(self, shapes: Sequence[StepShape]) -> float:
+        """The true time of a step, from what each rank with a request has in it."""
+        if len(shapes) == 1:
+            return self.step_time.step_ms(shapes[0])
+        return cast(CurveOfRanks, self.step_time).together_ms(shapes)
 
     @property
     def kv_tokens(self) -> int:

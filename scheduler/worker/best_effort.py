@@ -10,7 +10,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from scheduler.messages import BestEffortLoad
-from scheduler.step_budget import best_effort_step_ms, headroom
 from scheduler.step_time import StepShape
 from scheduler.tuning import TUNING
 from scheduler.worker.chunks import Chunk, Decodes, Prefill, step_shape
@@ -55,13 +54,8 @@ def fill(
 ) -> Filling:
     """What to add to a step that has the `timely` decodes and the `planned` chunks."""
     step_time, shape = pacer.step_time, step_shape(timely.decodes, planned)
-    limit_ms = best_effort_step_ms(pacer.targets, step_time) * headroom(pacer.timer.error)
-    most_tokens, spare_ms = pacer.budget(timely.decodes, now_ms)
-    if shape.decodes:
-        beside_ms = step_time.beside_prefill_ms(
-            shape.decodes, shape.context_tokens, shape.draft_tokens
-        )
-        limit_ms = min(limit_ms, beside_ms + spare_ms)
+    limit_ms = pacer.best_effort_limit_ms(timely.decodes, now_ms)
+    most_tokens, _ = pacer.budget(timely.decodes, now_ms)
     alone = not (shape.decodes or planned)
 
     streams = best_effort.decodes
@@ -87,7 +81,7 @@ def fill(
     allowance = Allowance(
         min(most_tokens - shape.prefill_tokens, engine_tokens - count * (1 + drafts_each)),
         limit_ms - step_time.line_ms(full),
-        full.prefill_tokens + full.decodes + full.draft_tokens,
+        full.tokens,
     )
     everyone = timely.decodes.plus(streams)
     left = _room_after(pacer, timely, room)

@@ -21,9 +21,11 @@ class Round(NamedTuple):
     chunk_tokens: int
     """The prefill that each step gets."""
     output_tokens: int = OUTPUT_TOKENS
+    ranks: int = 1
+    """The first this many ranks each run all of these requests. Any others step with none."""
 
     def steps(self) -> Iterator[StepShape]:
-        """The steps that these requests make, first come first served."""
+        """The steps that these requests make on a rank, first come first served."""
         computed, generated = 0, list[int]()
         total = self.prompts * self.prompt_tokens
         while generated or computed < total:
@@ -42,7 +44,7 @@ class Round(NamedTuple):
             yield StepShape(tokens, decodes, context_tokens, pairs)
 
     def cost_ms(self, step_time: StepTime) -> float:
-        return sum(map(step_time.step_ms, self.steps()))
+        return sum(step_time.together_ms([shape] * self.ranks) for shape in self.steps())
 
 
 def rounds(
@@ -50,7 +52,7 @@ def rounds(
 ) -> Iterator[Round]:
     """Run each round through `timer.observe` before asking for the next."""
     # The first steps pay for lazy initialisation, and say nothing of the later ones.
-    yield Round(1, 8, 8)
+    yield Round(1, 8, 8, ranks=timer.ranks)
     timer.begin_calibration()
     for round_ in _timed_rounds(timer, chunk_size, longest_prompt, max_sequences):
         yield round_
@@ -80,6 +82,10 @@ def _timed_rounds(
         if size > 32 and not affordable(round_, 0.4):
             break
         yield round_
+        if twice and timer.ranks > 1:
+            # The same tokens, spread over all ranks, tell a rank's own time from the experts'.
+            each = -(-size // timer.ranks)
+            yield Round(1, 2 * each, each, ranks=timer.ranks)
         size *= 2 if size >= 128 else 4
 
     # The cost of attention, from full steps deep into a long prompt.
@@ -93,7 +99,7 @@ def _timed_rounds(
     # The cost of a batch. Its prompts take two steps, so that the second has decodes beside it.
     batch = 8
     while batch <= max_sequences:
-        round_ = Round(batch, 4, min(batch * 3, chunk_size))
+        round_ = Round(batch, 4, min(batch * 3, chunk_size), ranks=timer.ranks)
         if batch > 8 and not affordable(round_, 0.85):
             break
         yield round_

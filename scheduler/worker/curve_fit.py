@@ -1,7 +1,7 @@
 """The arithmetic of fitting a `StepTime` to timed steps.
 
 The unknowns are the time of a prefill step at each knot, the time of a decode step at each knot,
-and five costs that are straight lines. A step's time is linear in these, so this is least squares.
+and six costs that are straight lines. A step's time is linear in these, so this is least squares.
 """
 
 import numpy as np
@@ -15,14 +15,14 @@ Floats = NDArray[np.float64]
 KNOTS = 14
 KNOT_TOKENS = 2.0 ** np.arange(KNOTS)
 PREFILL, DECODE = slice(0, KNOTS), slice(KNOTS, 2 * KNOTS)
-STREAM, CONTEXT, PAIR, ENCODER, DRAFT = range(2 * KNOTS, UNKNOWNS := 2 * KNOTS + 5)
+STREAM, CONTEXT, PAIR, ENCODER, DRAFT, OWN = range(2 * KNOTS, UNKNOWNS := 2 * KNOTS + 6)
 
 # Devices differ a hundredfold in speed, but only a few times in what these cost beside a prefill
 # token. The proportions stand in for any term that the steps seen so far say nothing about.
 PER_STEP = np.zeros(UNKNOWNS)
 PER_STEP[PREFILL] = PER_STEP[DECODE] = 1
 PER_STEP[DRAFT] = 0.1
-PER_TOKEN = np.array([*KNOT_TOKENS, *KNOT_TOKENS, 0.2, 1 / 400, 1 / 8000, 1, 0])
+PER_TOKEN = np.array([*KNOT_TOKENS, *KNOT_TOKENS, 0.2, 1 / 400, 1 / 8000, 1, 0, 0.3])
 PER_STREAM = np.zeros(UNKNOWNS)
 PER_STREAM[DECODE], PER_STREAM[STREAM] = KNOT_TOKENS, 1
 FIRST_GUESS = 10.0 * PER_STEP + 0.05 * PER_TOKEN
@@ -46,7 +46,7 @@ PENALTY = _penalty()
 
 def features(shapes: Floats) -> Floats:
     """For each step, given as a row of `StepShape`'s fields, how much of each unknown it has."""
-    tokens, decodes, context_tokens, pairs, encoder_tokens, drafts = shapes.T
+    tokens, decodes, context_tokens, pairs, encoder_tokens, drafts, others = shapes.T
     total = np.maximum(tokens + decodes + drafts, 1)
     knot = np.minimum(np.log2(total).astype(np.intp), KNOTS - 2)
     beyond = total / KNOT_TOKENS[knot] - 1
@@ -56,6 +56,8 @@ def features(shapes: Floats) -> Floats:
     rows[:, STREAM] = (decodes + drafts) * (tokens > 0)
     rows[:, CONTEXT], rows[:, PAIR], rows[:, ENCODER] = context_tokens, pairs, encoder_tokens
     rows[:, DRAFT] = drafts / np.maximum(decodes, 1)
+    # The curves are for tokens on one rank. Those on other ranks hide their own time behind it.
+    rows[:, OWN] = -others
     return rows
 
 
@@ -75,7 +77,7 @@ def fit(rows: Floats, weights: Floats, prior: Floats) -> Floats:
     return unknowns
 
 
-def step_time_of(unknowns: Floats, full_step_ms: float) -> StepTime:
+def step_time_of(unknowns: Floats, full_step_ms: float, ranks: int = 1) -> StepTime:
     """Splits the curves into bends, and a line through the steps that take about `full_step_ms`."""
     prefill_ms, stream_ms = unknowns[PREFILL], unknowns[STREAM]
     knot = min(max(int(np.searchsorted(prefill_ms, full_step_ms)), 2), KNOTS - 1)
@@ -99,6 +101,7 @@ def step_time_of(unknowns: Floats, full_step_ms: float) -> StepTime:
         draft_ms=float(unknowns[DRAFT]),
         prefill_bends_ms=tuple((prefill_ms - line_ms).tolist()),
         decode_bends_ms=tuple((unknowns[DECODE] - line_ms - stream_ms * KNOT_TOKENS).tolist()),
+        own_token_ms=float(min(unknowns[OWN], (1 - FLOOR) * token_ms)) if ranks > 1 else 0.0,
     )
 
 

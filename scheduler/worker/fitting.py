@@ -35,7 +35,7 @@ class _History:
 
     def add(self, shape: StepShape, elapsed_ms: float) -> bool:
         """Keeps a step, and says whether it is among the first of its kind."""
-        tokens, decodes, context_tokens, pairs, encoder_tokens, drafts = shape
+        tokens, decodes, context_tokens, pairs, encoder_tokens, drafts, others = shape
         kind = (
             tokens > 0,
             (tokens + decodes + drafts).bit_length(),
@@ -43,6 +43,7 @@ class _History:
             (context_tokens // 16_384).bit_length() // 2,
             encoder_tokens > 0,
             drafts > 0,
+            2 * others > shape.tokens,
         )
         lane = self._lanes.setdefault(kind, len(self._lanes) % KINDS_OF_STEP)
         self.steps += 1
@@ -71,19 +72,20 @@ class _History:
 class StepTimer:
     """Holds the `StepTime` that best fits a worker's steps, and the error that sets its margin."""
 
-    def __init__(self, targets: Targets) -> None:
+    def __init__(self, targets: Targets, ranks: int = 1) -> None:
         self.targets = targets
+        self.ranks = ranks
         self.error = TUNING.first_step_error
         """The root mean square of how far prefill steps overrun their predictions, as a share."""
         self.calibrating = False
         self.total_ms = 0.0
         """The device time of the steps since calibration began."""
-        self.step_time: StepTime = curve_fit.step_time_of(curve_fit.FIRST_GUESS, 50.0)
+        self.step_time: StepTime = curve_fit.step_time_of(curve_fit.FIRST_GUESS, 50.0, ranks)
         self._history = _History()
         self._prior = curve_fit.FIRST_GUESS
         self._unknowns = self._prior
         self._calibrated = False
-        self._most_timed_tokens = 0
+        self.most_timed_tokens = 0
         self._staleness = 0.0
         self._surprises: list[float] = []
         """Time over prediction, for the latest run of steps that all missed on one side."""
@@ -97,7 +99,7 @@ class StepTimer:
 
     def trusted(self, tokens: int) -> int:
         """As many of these prefill tokens as can be priced from the steps timed so far."""
-        return min(tokens, TUNING.extrapolation * self._most_timed_tokens or tokens)
+        return min(tokens, TUNING.extrapolation * self.most_timed_tokens or tokens)
 
     def begin_calibration(self) -> None:
         self.calibrating, self.total_ms, self._history = True, 0.0, _History()
@@ -111,8 +113,8 @@ class StepTimer:
         if not 0 < elapsed_ms < math.inf:
             return
         novel = self._history.add(shape, elapsed_ms)
-        if shape.prefill_tokens > self._most_timed_tokens:
-            self._most_timed_tokens = shape.prefill_tokens
+        if shape.prefill_tokens > self.most_timed_tokens:
+            self.most_timed_tokens = shape.prefill_tokens
         predicted_ms = self.step_time.step_ms(shape)
         overrun = elapsed_ms / predicted_ms - 1
         if self.calibrating:
@@ -166,4 +168,5 @@ class StepTimer:
         if not self._calibrated:
             self._prior = curve_fit.rough_fit(rows, weights)
         self._unknowns = unknowns = curve_fit.fit(rows, weights, self._prior)
-        self.step_time = curve_fit.step_time_of(unknowns, self.targets.gap_for(self.step_time))
+        gap_ms = self.targets.gap_for(self.step_time)
+        self.step_time = curve_fit.step_time_of(unknowns, gap_ms, self.ranks)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from scheduler.kv_layout import KVLayout
 from scheduler.messages import Grant
 from scheduler.step_budget import (
+    best_effort_step_ms,
     headroom,
     idle_step_ms,
     least_prefill_ms,
@@ -38,6 +39,8 @@ class Allowance(NamedTuple):
 class Pacer:
     """One worker's policy. Call `tick` and `observe` for every step, `plan` when prompts wait."""
 
+    rank = 0
+
     def __init__(
         self,
         targets: Targets,
@@ -45,6 +48,7 @@ class Pacer:
         block_size: int,
         kv_layout: KVLayout | None = None,
         span_tokens: int = 0,
+        ranks: int = 1,
     ) -> None:
         """`span_tokens` is what each prefix key stands for, or 0 if prefixes are not cached."""
         self.span_tokens = span_tokens
@@ -52,7 +56,7 @@ class Pacer:
         """How many requests of each class the worker holds, leaving out best-effort ones."""
         self.chunk_size = chunk_size
         self.block_size = block_size
-        self.timer = StepTimer(targets)
+        self.timer = StepTimer(targets, ranks)
         self.reservations = Reservations(block_size, kv_layout)
         self.grant: Grant | None = None
         self._grant_ends_ms = -math.inf
@@ -65,6 +69,7 @@ class Pacer:
 
     @property
     def step_time(self) -> StepTime:
+        """What it cuts chunks by."""
         return self.timer.step_time
 
     @property
@@ -96,6 +101,9 @@ class Pacer:
             yield round_
         self._round = None
 
+    def ran(self, shape: StepShape) -> None:
+        """A step has been scheduled. Only ranks that step together have anyone to tell."""
+
     def observe(self, shape: StepShape, elapsed_ms: float) -> None:
         self.timer.observe(shape, elapsed_ms)
 
@@ -112,12 +120,12 @@ class Pacer:
         self, prompt_tokens: int, now_ms: float, service_class: str = DEFAULT_CLASS
     ) -> float:
         """The deadline of a request that comes without a placement."""
-        return now_ms + self.targets.of(service_class).first_token_ms(self.step_time, prompt_tokens)
+        targets = self.targets.of(service_class)
+        return now_ms + targets.first_token_ms(self.timer.step_time, prompt_tokens)
 
     def missing_gap(self, decodes: Decodes) -> bool:
         """Whether the decodes alone take longer than the gap target."""
-        decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
-        return decodes.requests > 0 and decode_ms > self.gap_ms
+        return decodes.requests > 0 and self._decode_ms(decodes) > self.gap_ms
 
     def granted_tokens(self, decodes: Decodes, now_ms: float) -> int:
         """What the grant comes to for this batch, at the start of a prompt."""
@@ -134,8 +142,7 @@ class Pacer:
         space = StepSpace(room, decodes, prefills, self.reservations)
         aged_before_ms = now_ms - TUNING.patience_gaps * self.gap_ms
         ordered = self._in_order(prefills, decodes, now_ms, aged_before_ms)
-        overdue = any(p.generated_tokens or p.due_ms < aged_before_ms for p in prefills)
-        must_advance = overdue or not self._is_full(decodes)
+        must_advance = self._is_overdue(prefills, now_ms) or not self._is_full(decodes)
         return self.cut(ordered, allowance, space, aged_before_ms, must_advance)
 
     def cut(
@@ -199,8 +206,7 @@ class Pacer:
         """The tokens and the time that this step can spend on prefill."""
         if self._round is not None:
             return self._round.chunk_tokens, 1e9
-        tokens, gap_ms = self.chunk_size, self.gap_ms
-        decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
+        tokens, gap_ms, decode_ms = self.chunk_size, self.gap_ms, self._decode_ms(decodes)
         limit_ms = step_limit_ms(gap_ms, decode_ms)
         if self.grant is not None and now_ms < self._grant_ends_ms:
             tokens, limit_ms = min(tokens, self.grant.tokens), min(limit_ms, self.grant.step_ms)
@@ -210,23 +216,36 @@ class Pacer:
             limit_ms = max(idle_step_ms(self.targets, gap_ms), 2 * decode_ms)
         return tokens, limit_ms * headroom(self.timer.error) - self._beside_prefill_ms(decodes)
 
+    def best_effort_limit_ms(self, decodes: Decodes, now_ms: float) -> float:
+        """The longest that best-effort work may make a step that has these other `decodes`."""
+        limit_ms = best_effort_step_ms(self.targets, self.step_time) * headroom(self.timer.error)
+        if not decodes.requests:
+            return limit_ms
+        return min(limit_ms, self._beside_prefill_ms(decodes) + self.budget(decodes, now_ms)[1])
+
     def _in_order(
         self, prefills: Sequence[Prefill], decodes: Decodes, now_ms: float, aged_before_ms: float
     ) -> Sequence[Prefill]:
         if len(prefills) < 2:
             return prefills
-        # Deadlines are judged at full steps, which is what a backlog will be granted.
-        decode_ms = self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
-        full_ms = step_limit_ms(self.gap_ms, decode_ms) * headroom(self.timer.error)
-        beside_ms = self._beside_prefill_ms(decodes)
-        share = prefill_share(full_ms - beside_ms, beside_ms)
-        ordered = by_urgency(prefills, self.step_time, share, now_ms)
+        ordered = by_urgency(prefills, self.step_time, self._prefill_share(decodes), now_ms)
         self._plans += 1
         oldest = min(prefills, key=lambda prompt: prompt.due_ms)
         its_turn = not oldest.started or self._plans % TUNING.aged_turn_steps == 0
         if oldest.due_ms < aged_before_ms and its_turn:
             ordered.sort(key=lambda prompt: prompt is not oldest)
         return ordered
+
+    def _prefill_share(self, decodes: Decodes) -> float:
+        """Deadlines are judged at full steps, which is what a backlog will be granted."""
+        full_ms = step_limit_ms(self.gap_ms, self._decode_ms(decodes)) * headroom(self.timer.error)
+        beside_ms = self._beside_prefill_ms(decodes)
+        return prefill_share(full_ms - beside_ms, beside_ms)
+
+    def _is_overdue(self, prefills: Sequence[Prefill], now_ms: float) -> bool:
+        """Whether a prompt has aged, or is that of a stream which was interrupted."""
+        aged_before_ms = now_ms - TUNING.patience_gaps * self.gap_ms
+        return any(p.generated_tokens or p.due_ms < aged_before_ms for p in prefills)
 
     def _is_full(self, decodes: Decodes) -> bool:
         """Whether the streams leave no time for the least chunk, where a single one would.
@@ -238,6 +257,9 @@ class Pacer:
         left_ms = gap_ms * headroom(self.timer.error) - least_prefill_ms(step_time, gap_ms)
         beside_ms = step_time.beside_prefill_ms(decodes.requests, decodes.context_tokens)
         return decodes.requests > 1 and step_time.beside_prefill_ms(1, 0) <= left_ms < beside_ms
+
+    def _decode_ms(self, decodes: Decodes) -> float:
+        return self.step_time.decode_step_ms(decodes.requests, decodes.context_tokens)
 
     def _beside_prefill_ms(self, decodes: Decodes) -> float:
         return self.step_time.beside_prefill_ms(

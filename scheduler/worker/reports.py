@@ -75,7 +75,7 @@ class Reporter:
         snapshot: bool = False,
     ) -> Report:
         """The next report. The first is a snapshot, as is one that a grant has asked for."""
-        pacer, step_time = self._pacer, self._pacer.step_time
+        pacer, step_time = self._pacer, self._pacer.timer.step_time
         asked = pacer.grant is not None and pacer.grant.wants_snapshot
         snapshot = snapshot or not self._sequence or (asked and pacer.grant is not self._answered)
         self._answered = pacer.grant
@@ -110,6 +110,7 @@ class Reporter:
             best_effort=load_of(pacer, best_effort) if best_effort else None,
             adapters=adapters,
             prompt_tokens=prompt_tokens,
+            rank=pacer.rank,
         )
         self._received = []
         return report

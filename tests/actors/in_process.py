@@ -24,11 +24,14 @@ from actors.common.messages import (
     Reported,
     Run,
 )
+from actors.config.layout import Layout
+from actors.config.settings import Place
 from actors.gateway import streams
 from actors.gateway.outcomes import Outcomes
 from actors.links import transports
 from actors.links.link import Endpoint
 from actors.worker import actor as worker_actor
+from actors.worker import leader
 from actors.worker.engine_process import EngineProcess
 from scheduler.admission.queue.bounds import QueueLimits
 from tests.scheduler.support import report
@@ -138,9 +141,11 @@ class InProcessCluster:
         )
         for module in admission_actor, worker_actor:
             monkeypatch.setattr(module, "prepare_replica", lambda: None)
+        for module in admission_actor, leader:
             monkeypatch.setattr(module, "own_address", lambda: self._address)
-        for module in worker_actor, streams:
+        for module in leader, streams:
             monkeypatch.setattr(module, "node_address", lambda: "127.0.0.1")
+        monkeypatch.setattr(worker_actor, "place_in_gang", lambda: (0, self._address))
         monkeypatch.setattr(EngineProcess, "start", self._start_engine)
         monkeypatch.setattr(transports, "by_ray", self._no_such_actor)
         monkeypatch.setattr(Endpoint, "deliver", self._unless_blocked(Endpoint.deliver))
@@ -159,11 +164,12 @@ class InProcessCluster:
         )
 
     async def start_worker(self, group="default", length=None):
+        settings = SimpleNamespace(length=length or 4096, layout=Layout(), place=Place())
         worker = await self._construct(
-            worker_actor.WorkerActor, group, length, TIMEOUTS, self.handle
+            worker_actor.WorkerActor, group, settings, TIMEOUTS, self.handle
         )
         self.workers.append(
-            SimpleNamespace(actor=worker, engine=worker._engine, address=self._address)
+            SimpleNamespace(actor=worker, engine=self._engine, address=self._address)
         )
 
     def reachable(self, gateway):
@@ -189,8 +195,9 @@ class InProcessCluster:
         await actor.__init__(*arguments)
         return actor
 
-    async def _start_engine(self, length):
-        return ScriptedEngine(length or 4096)
+    async def _start_engine(self, settings, _listener):
+        self._engine = ScriptedEngine(settings.length)
+        return self._engine
 
     async def _no_such_actor(self, address, _deliver):
         raise ValueError(address)

@@ -168,7 +168,7 @@ async def test_an_exception_in_background_work_fails_the_health_check(
     gateway = await busy_gateway(cluster, workers=1, streams=1)
     backgrounds = {
         "admission": cluster.admission._background,
-        "worker": cluster.workers[0].actor._background,
+        "worker": cluster.workers[0].actor._role.background,
         "gateway": gateway.background,
     }
     monkeypatch.setattr(owner, method, lambda *_: 1 / 0)

@@ -58,7 +58,21 @@ def test_a_fault_is_named_and_no_key_is_shown(values, message):
     [["-tp", "4"], ["--tensor_parallel_size=4"], ["--tensor-parallel-size", "2", "-pp", "2"]],
 )
 def test_a_replica_s_devices_are_read_from_vllm_s_flags(flags):
-    assert Config(vllm_args=["-tp", "1"]).devices_per_replica(WorkerGroup(vllm_args=flags)) == 4
+    assert Config(vllm_args=["-tp", "1"]).layout(WorkerGroup(vllm_args=flags)).devices == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"vllm_args": ["-tp", "4", "--nnodes", "3"]}, "--nnodes 3 does not divide"),
+        ({"vllm_args": ["-tp", "2", "-dp", "3", "--nnodes", "2"]}, "--nnodes 2 does not divide"),
+        ({"vllm_args": ["-dp", "8", "-dpl", "3"]}, "-local must divide"),
+        ({"vllm_args": ["-dp", "2", "-ep"], "speech": True}, "one rank on one node"),
+    ],
+)
+def test_a_layout_that_cannot_be_is_refused(settings, named):
+    with pytest.raises(ConfigError, match=named):
+        validate(settings)
 
 
 def test_a_file_for_vllm_serve_is_read_as_its_flags(tmp_path):

@@ -17,11 +17,12 @@ from benchmarks.harness.client import connect
 from benchmarks.harness.servers import BIN, modelled_flags, spawn
 from cluster.config import DEFAULT_MODEL
 from tests import rays
+from tests.rays import HEAD, OTHER
 from tests.streams import assert_whole, fresh, start, until
 
 pytestmark = pytest.mark.engine
 
-HEAD, OTHER, PORT = "10.99.0.1", "10.99.0.2", 8000
+PORT = 8000
 GB = 10**9
 
 
@@ -47,15 +48,7 @@ def with_memory(folder, limit_bytes):
 def two_nodes(tmp_path_factory):
     tmp_path = tmp_path_factory.mktemp("nodes")
     with contextlib.ExitStack() as stack:
-        near, far = (stack.enter_context(rays.namespace()) for _ in range(2))
-        near.run(
-            "ip", "link", "add", "cable", "type", "veth", "peer", "cable", "netns", f"{far.pid}"
-        )
-        for space, ip in ((near, HEAD), (far, OTHER)):
-            space.run("ip", "address", "add", f"{ip}/24", "dev", "cable")
-            space.run("ip", "link", "set", "cable", "up")
-        stack.enter_context(near.entered())
-
+        near, far = stack.enter_context(rays.two_machines())
         small, large = with_memory(tmp_path, 30 * GB), far.command(*with_memory(tmp_path, 50 * GB))
         head = stack.enter_context(rays.node("--num-cpus=1", ip=HEAD, prefix=small))
         stack.enter_context(rays.node("--num-cpus=1", head=head, ip=OTHER, prefix=large))

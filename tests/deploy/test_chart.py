@@ -13,7 +13,7 @@ from actors.gateway.key_files import KeyFiles
 from cluster.application import GATEWAY_ENVIRONMENT
 from cluster.config import Autoscaling, validate
 from tests.deploy.chart import CHART, ProgramError, built, program, render, run, values_file
-from tests.flag_cases import GPU_COUNTS
+from tests.flag_cases import GPU_COUNTS, SPREADS
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +153,26 @@ def test_a_pod_gets_the_gpus_of_every_spelling_of_the_parallel_sizes():
     for name, (flags, gpus) in cases.items():
         limits = release.container(f"worker-{name}")["resources"]["limits"]
         assert limits["nvidia.com/gpu"] == gpus, flags
+
+
+def test_the_chart_and_the_application_agree_on_the_workers_of_a_replica():
+    cases = {f"case-{number}": case for number, case in enumerate(SPREADS)}
+    groups = {name: {"vllm_args": flags, "replicas": 3} for name, (flags, *_) in cases.items()}
+    release = render(groups=groups)
+    deployments = built(release.application)
+    scales = {d["name"]: d.get("autoscaling_config") for d in release.application["deployments"]}
+    for name, (flags, workers, gpus, gang) in cases.items():
+        deployment = deployments[f"Worker-{name}"]
+        config = deployment._deployment_config
+        assert scales[f"Worker-{name}"]["min_replicas"] == 3 * config.num_replicas == 3 * workers
+        assert getattr(config.gang_scheduling_config, "gang_size", 1) == gang, flags
+        limits = release.container(f"worker-{name}")["resources"]["limits"]
+        assert limits["nvidia.com/gpu"] == deployment.ray_actor_options["num_gpus"] == gpus, flags
+
+
+def test_the_pods_of_one_replica_share_its_host_cache_out():
+    limits = render(**values_file("wide")).container("worker-default")["resources"]["limits"]
+    assert limits["memory"] == f"{8 * 24 + 200}Gi"
 
 
 def test_cpu_pods_ask_for_no_gpu():
@@ -303,7 +323,8 @@ def test_text_stays_text():
         ({"groups": {"a": {"nodeselector": {}}}}, "nodeselector"),
         ({"groups": {"a": {"replicas": 1, "autoscaling": {"max_replicas": 2}}}}, "either"),
         ({"groups": {"a": {"autoscaling": {"min_replicas": 3, "max_replicas": 2}}}}, "above"),
-        ({"device": "cpu", "vllm_args": ["-tp", 2]}, "needs device: gpu"),
+        ({"vllm_args": ["-tp", 4, "--nnodes", 3]}, "does not divide evenly"),
+        ({"vllm_args": ["-dp", 8, "-dpl", 3]}, "must divide"),
         ({"api_keys": [{"key": "hunter2"}]}, "secret"),
         ({"api_keys": [{"secret": {"name": "a", "key": "b"}, "classes": ["gold"]}]}, "gold"),
         ({"api_keys": None}, "api_keys is empty"),

@@ -1,5 +1,6 @@
 from rich.console import Console
 
+from actors.admission.starting import lack
 from cluster.status import render
 from cluster.traffic import Traffic
 
@@ -19,6 +20,8 @@ BUSY_REPLICA = {
     "gap_ms": 1250,
     "missing_gap": False,
     "warnings": [],
+    "nodes": ["10.0.0.1"],
+    "ranks": [{}],
     "host_cache_bytes": 0,
     "host_cache_tokens": 0,
     "prompt_tokens": {"on_device": 0, "loaded": 0, "computed": 0},
@@ -37,6 +40,7 @@ def printed(renderable):
 def view(replicas, **more):
     cluster = {"admission": QUEUE, "gateways": [{}], "models": {"chat": QUEUE}}
     cluster |= {"replicas": replicas, "speakers": [], "starting": {}, "refused_keys": []}
+    cluster |= {"not_started": {}}
     return printed(render(cluster | more))
 
 
@@ -44,6 +48,15 @@ def test_replicas_that_are_still_starting_have_rows():
     assert [row.split() for row in view([], starting={"h100": 2})[-2:]] == [
         ["h100", "starting"]
     ] * 2
+
+
+def test_a_replica_that_cannot_be_placed_says_what_it_lacks():
+    workers = [{"GPU": 8, "CPU": 0.001}] * 2
+    nodes = [{"GPU": 8, "CPU": 64}, {"GPU": 4, "CPU": 64}, {"CPU": 8}]
+    needs = "A replica needs 2 workers at once, each with 8 GPU on one node."
+    assert lack(workers, nodes, {}) == f"{needs} The cluster's nodes are large enough for 1."
+    assert lack(workers, nodes * 2, {"GPU": 12}).endswith("the whole cluster has 12 GPU free.")
+    assert view([], not_started={"big": "No room."})[-1] == "big has not started. No room."
 
 
 def test_each_class_s_traffic_is_what_has_changed_between_scrapes():

@@ -19,6 +19,10 @@ SPAN = 128
 # About what two cores make of a 135M model.
 CPU = Profile("cpu", StepTime(60, 3, 6, 5e-3, 7e-4, 3), total_blocks=1024, chunk_size=2048)
 DEVICES = H100, A100_40, CPU
+# Four ranks. A third of a token's time is its own rank's, and all of them wait out the rest.
+WIDE = replace(
+    H100, name="wide", ranks=4, step_time=StepTime(15, 0.03, 0.04, 5e-5, 1.2e-6, own_token_ms=0.01)
+)
 # An H100 and its targets at a twentieth of the speed, so that two minutes take few steps.
 SLOW = replace(H100, name="slow", step_time=StepTime(138, 0.4, 0.5, 1e-3, 2.4e-5))
 SLOW_TARGETS = Targets(1000, 10_000)

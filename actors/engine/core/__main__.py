@@ -22,15 +22,25 @@ def main() -> None:
     # The kernel ends this process with its parent, even when it is stuck in a device call.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     fatal.exit_on_thread_failure()
-    worker = socket.socket(fileno=int(sys.argv[1]))
-    worker.set_inheritable(False)
+    descriptor, *listeners = map(int, sys.argv[1:])
+    for inherited in descriptor, *listeners:
+        os.set_inheritable(inherited, False)
+    worker = socket.socket(fileno=descriptor)
     settings = msgspec.json.decode(sys.stdin.buffer.read(), type=EngineSettings)
     try:
         with lasting_objects():
             from actors.engine.core.loop import EngineLoop
-            from actors.engine.core.startup import start_engine
+            from actors.engine.core.meeting import Meeting
+            from actors.engine.core.startup import start_devices, start_engine
 
-        loop = EngineLoop(start_engine(settings), worker)
+        place = settings.place
+        meeting = Meeting(place, next(iter(listeners), None)) if place.engines > 1 else None
+        if meeting and not settings.layout.schedules_on(place.node):
+            executor, ready = start_devices(settings, meeting)
+            worker.sendall(frame([ready]))
+            executor.start_worker_monitor(inline=True)
+            fatal.exit_on_rank_death()
+        loop = EngineLoop(start_engine(settings, meeting), worker)
     except Exception as error:
         failed = EngineFailed(str(error) or type(error).__name__, isinstance(error, HostCacheError))
         worker.sendall(frame([failed]))

@@ -44,7 +44,7 @@ def probe(gpus: int, node_share: float) -> ProbedDevice:
         return ProbedDevice("gpu" if gpus else "cpu", None, warning)
 
 
-def require_stated_share(arguments: Namespace, gpus: int) -> None:
+def require_stated_share(arguments: Namespace, gpus: range) -> None:
     """Refuses a GPU that another program uses, unless a flag says how much of it to take.
 
     With no such flag vLLM takes all the memory that is free, and whichever program grows next
@@ -53,7 +53,7 @@ def require_stated_share(arguments: Namespace, gpus: int) -> None:
     flags = "gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"
     if any(getattr(arguments, flag) is not None for flag in flags):
         return
-    for index in range(gpus):
+    for index in gpus:
         free = 1 - _used_share(index)
         if free < CacheConfig.DEFAULT_GPU_MEMORY_UTILIZATION:
             raise StartupError(

@@ -33,8 +33,8 @@ class DraftLimit:
 
     @classmethod
     def of(cls, scheduler: Scheduler, pacer: Pacer) -> "DraftLimit | None":
-        """None without drafts, or under data parallelism, whose ranks must all draft alike."""
-        alone = scheduler.parallel_config.data_parallel_size == 1
+        """None without drafts, or for ranks that step together, which must all draft alike."""
+        alone = pacer.timer.ranks == 1
         return cls(scheduler, pacer) if scheduler.num_spec_tokens and alone else None
 
     def update(self, plan: Sequence[Chunk], prefills: Sequence[Prefill], now_ms: float) -> None:

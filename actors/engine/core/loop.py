@@ -25,6 +25,7 @@ from actors.common.messages import (
     Reported,
     Resync,
     Run,
+    Wake,
     decode,
 )
 from actors.engine import wire
@@ -59,6 +60,7 @@ class EngineLoop:
 
     def __init__(self, engine: StartedEngine, worker: socket.socket) -> None:
         self._core, self._scheduler, self._ready = engine.core, engine.scheduler, engine.ready
+        self._lockstep = engine.lockstep
         self._worker = worker
         self._sending = threading.Lock()
         self._stats = EngineStats(engine.scheduler, engine.scheduler.tally)
@@ -77,16 +79,22 @@ class EngineLoop:
 
     def turn(self) -> None:
         self._take_messages()
-        if self.busy():
-            self._step()
+        if lockstep := self._lockstep:
+            if (step := lockstep.step_to_wake_for()) is not None:
+                self._send([Wake(step)])
+            lockstep.begin()
+        executed = self.busy() and self._step()
         if self._scheduler.reporter.is_due(self._scheduler.now_ms(), idle=not self.busy()):
             self._report()
         if self._outbox:
             self._send(self._outbox)
             self._outbox.clear()
+        if lockstep:
+            lockstep.end(executed)
 
     def busy(self) -> bool:
-        return self._scheduler.has_requests() or bool(self._core.batch_queue)
+        has_work = self._scheduler.has_requests() or self._core.batch_queue
+        return bool(has_work or (self._lockstep and self._lockstep.is_awake))
 
     def _take_messages(self) -> None:
         """Handles the inbox. When idle, it first waits for a message."""
@@ -117,6 +125,8 @@ class EngineLoop:
                 self._abort([k for k, r in requests if r.client_index == client])
             case Granted(grant):
                 scheduler.pacer.accept(grant, scheduler.now_ms())
+            case Wake(step) if self._lockstep:
+                self._lockstep.wake(step)
             case Resync():
                 self._snapshot = True
             case Drain():
@@ -135,7 +145,8 @@ class EngineLoop:
                 listener.spans.pop(request.request_id, None)
         self._core.abort_requests(request_ids)
 
-    def _step(self) -> None:
+    def _step(self) -> bool:
+        """Says whether the model has run."""
         by_client, executed = self._core.step_fn()
         self._core.post_step(executed)
         for client, outputs in by_client.items() if by_client else ():
@@ -154,9 +165,11 @@ class EngineLoop:
         if not executed and not self._outbox and self._scheduler.has_unfinished_requests():
             # Every request waits for another thread, such as the grammar compiler. Yield the GIL.
             time.sleep(0.001)
+        return bool(executed)
 
     def _emit(self, client: int, outputs: EngineCoreOutputs) -> None:
-        self._outbox.append(Output(client, wire.encode_outputs(outputs), self._scheduler.now_ms()))
+        payload, scheduler = wire.encode_outputs(outputs), self._scheduler
+        self._outbox.append(Output(client, payload, scheduler.now_ms(), scheduler.pacer.rank))
 
     def _report(self) -> None:
         report = self._scheduler.report(draining=self._draining, snapshot=self._snapshot)

@@ -29,7 +29,7 @@ def bind(config: VllmConfig) -> None:
     parallel.numa_bind_cpus = _for_own_gpus(parallel.numa_bind_cpus, "--numa-bind-cpus")
     # With one GPU the model runs in this process, so it takes a rank's binding.
     kind = "worker" if parallel.world_size == 1 else "EngineCore"
-    with numa_utils.configure_subprocess(config, local_rank=0, process_kind=kind):
+    with numa_utils.configure_subprocess(config, 0, parallel.data_parallel_rank_local, kind):
         # Relies on vLLM passing numactl's options to its wrapper script in this variable.
         options = os.environ.get(numa_utils._NUMACTL_ARGS_ENV, "")
     for option in options.split():

@@ -35,7 +35,9 @@ from actors.engine.core.waiting import only_planned, waiting_requests
 from scheduler.messages import Report
 from scheduler.targets import Targets
 from scheduler.worker.chunks import Chunk, ChunkKind, Decodes, step_shape
+from scheduler.worker.lockstep.pacer import RankPacer
 from scheduler.worker.pacer import Pacer
+from scheduler.worker.planning import Survey
 from scheduler.worker.reports import Reporter
 
 ONLY_DECODES = StepPlan()
@@ -53,10 +55,13 @@ class PacedScheduler(Scheduler):
         model: str,
         steady_decode: bool,
         adapters: Adapters | None = None,
+        rank: int = 0,
+        ranks: int = 1,
     ) -> None:
         """Completes the scheduler, whose constructor's arguments are vLLM's to choose."""
         span_tokens = SPAN_TOKENS if self.cache_config.enable_prefix_caching else 0
-        self.pacer = Pacer(targets, chunk_size, self.block_size, layout_of(self), span_tokens)
+        terms = targets, chunk_size, self.block_size, layout_of(self), span_tokens
+        self.pacer: Pacer = RankPacer(rank, ranks, *terms) if ranks > 1 else Pacer(*terms)
         self.host_cache = host = HostKeeper.of(self)
         self._planner = planner = StepPlanner(self, self.pacer, adapters, host)
         self.adapters = adapters
@@ -69,7 +74,7 @@ class PacedScheduler(Scheduler):
             host.reported, host.prefix_keys_of = self.reporter.keys, planner.prefix_keys_of
         self.tally = Tally()
         self._steady = SteadyDecode(self, steady_decode)
-        self._clock = StepClock(self.pacer.observe, bool(self.scheduler_config.async_scheduling))
+        self.clock = StepClock(self.pacer.observe, bool(self.scheduler_config.async_scheduling))
         self._prefixes = HeldPrefixes(self.kv_cache_manager, self.reporter.keys)
         self._drafts = DraftLimit.of(self, self.pacer)
         self._allowance: dict[str, int] = {}
@@ -109,6 +114,10 @@ class PacedScheduler(Scheduler):
             snapshot=snapshot,
         )
 
+    def survey(self) -> Survey | None:
+        """None if there is no request."""
+        return self._planner.survey() if self.has_unfinished_requests() else None
+
     def add_request(self, request: Request) -> None:
         self._planner.add(request, self.now_ms())
         self.reporter.keys.arrived(self._planner.prefix_keys_of(request.request_id))
@@ -147,7 +156,7 @@ class PacedScheduler(Scheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         if scheduler_output.total_num_scheduled_tokens:
-            self._clock.finished(model_runner_output.iteration_records, self.now_ms())
+            self.clock.finished(model_runner_output.iteration_records, self.now_ms())
         taken, rest = self._steady.take_tokens(scheduler_output, model_runner_output)
         by_client: dict[int, EngineCoreOutputs] = super().update_from_output(
             rest, model_runner_output
@@ -225,7 +234,8 @@ class PacedScheduler(Scheduler):
             draft_tokens=sum(map(len, output.scheduled_spec_decode_tokens.values())),
         )
         shape = step_shape(decodes, chunks)
-        self._clock.started(shape, now_ms)
+        self.pacer.ran(shape)
+        self.clock.started(shape, now_ms)
         output.iteration_details = IterationDetails(
             num_prefill_requests=len(chunks),
             num_prefill_tokens=shape.prefill_tokens,

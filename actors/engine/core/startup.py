@@ -2,32 +2,32 @@
 
 import copy
 import os
-import random
 from argparse import Namespace
 from dataclasses import dataclass
 
-from vllm import PoolingParams, SamplingParams
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
-from vllm.v1.request import Request
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
 from actors.common.messages import EngineReady
-from actors.config.settings import EngineSettings, HostCacheError, StartupError
+from actors.config.settings import EngineSettings, HostCacheError, Place, StartupError
 from actors.engine import arguments as vllm_arguments
 from actors.engine import mrope
 from actors.engine.core import connectors, device, fatal, grammar_caches, numa
 from actors.engine.core.adapters import Adapters
+from actors.engine.core.calibration import calibrate
 from actors.engine.core.heard.listener import Listener, tapped
 from actors.engine.core.host_cache import setup as host_cache
+from actors.engine.core.lockstep import Lockstep
+from actors.engine.core.meeting import Meeting, place_arguments, place_config
 from actors.engine.core.scheduler import AsyncPacedScheduler, PacedScheduler
 from actors.engine.fingerprint import fingerprint
 from actors.engine.refusals import scheduler_faults
 from actors.engine.tasks import require_tasks, tasks_of
-from scheduler.worker.calibration import Round
 from scheduler.worker.sizing import chunk_size_for
 
 
@@ -36,19 +36,44 @@ class StartedEngine:
     core: EngineCore
     scheduler: PacedScheduler
     ready: EngineReady
+    lockstep: Lockstep | None = None
 
 
-def start_engine(settings: EngineSettings) -> StartedEngine:
-    arguments = vllm_arguments.parse(settings.model, settings.vllm_args)
-    vllm_arguments.check_gpus(arguments, settings.gpus)
+def _prepare(
+    settings: EngineSettings, meeting: Meeting | None
+) -> tuple[Namespace, device.ProbedDevice, int]:
+    """vLLM's flags, the device, and the chunk size."""
+    arguments, layout = vllm_arguments.parse(settings.model, settings.vllm_args), settings.layout
+    vllm_arguments.check_layout(arguments, layout)
     probed = device.probe(settings.gpus, settings.node_share)
-    device.require_stated_share(arguments, settings.gpus)
+    first_gpu = settings.gpus * layout.ranks_on(settings.place.node).index(settings.place.rank)
+    device.require_stated_share(arguments, range(first_gpu, first_gpu + settings.gpus))
     chunk_size = settings.chunk_size or chunk_size_for(probed.memory_bytes)
-    config = configure(arguments, chunk_size)
+    # vLLM sizes its buffers by the chunk, and those of one replica must all hold any step.
+    return arguments, probed, meeting.least("chunk", chunk_size) if meeting else chunk_size
+
+
+def start_devices(
+    settings: EngineSettings, meeting: Meeting
+) -> tuple[MultiprocExecutor, EngineReady]:
+    """This node's part of a rank that is scheduled on another."""
+    arguments, probed, chunk_size = _prepare(settings, meeting)
+    config = configure(arguments, chunk_size, place=settings.place)
+    mrope.configure(config, settings.token_major_mrope)
+    numa.bind(config)
+    executor = MultiprocExecutor(config, monitor_workers=False)
+    longest, model = config.model_config.max_model_len, fingerprint(arguments)
+    return executor, EngineReady(os.getpid(), model, longest, probed.name, probed.memory_bytes, [])
+
+
+def start_engine(settings: EngineSettings, meeting: Meeting | None = None) -> StartedEngine:
+    arguments, probed, chunk_size = _prepare(settings, meeting)
+    layout, place = settings.layout, settings.place
+    config = configure(arguments, chunk_size, place=place)
     host = host_cache.size_for(settings, config)
     try:
         if host.bytes:
-            config = configure(arguments, chunk_size, host_cache_bytes=host.bytes)
+            config = configure(arguments, chunk_size, host_cache_bytes=host.bytes, place=place)
         core = _build(config, settings)
     except Exception as error:
         if host.bytes and not isinstance(error, StartupError):
@@ -65,14 +90,21 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
         warnings.append(f"--max-num-batched-tokens lowers the chunk size to {chunk_size}.")
     if host.why_not:
         warnings.append(f"It has no host cache: {host.why_not}.")
+    if layout.copies > 1 and config.model_config.is_moe:
+        warnings.append("It holds all the experts. --enable-expert-parallel would share them out.")
     if current_platform.is_cuda():
         warnings += device.missing_kernels()
     steady_decode = settings.steady_decode and config.model_config.runner_type == "generate"
     adapters = Adapters(core) if config.lora_config else None
-    core.scheduler.pace(settings.targets, chunk_size, model, steady_decode, adapters)
+    core.scheduler.pace(
+        settings.targets, chunk_size, model, steady_decode, adapters, place.rank, layout.ranks
+    )
+    lockstep = None
+    if meeting and layout.ranks > 1:
+        lockstep = Lockstep(core, meeting.exchange(layout.ranks))
     if settings.speech:
         core.scheduler.listener = Listener(core.model_executor)
-    calibrate(core)
+    calibrate(core, lockstep)
     ready = EngineReady(
         pid=os.getpid(),
         model=model,
@@ -87,7 +119,7 @@ def start_engine(settings: EngineSettings) -> StartedEngine:
         ),
         host_cache_bytes=core.scheduler.host_cache.bytes if host.bytes else 0,
     )
-    return StartedEngine(core, core.scheduler, ready)
+    return StartedEngine(core, core.scheduler, ready, lockstep)
 
 
 def _build(config: VllmConfig, settings: EngineSettings) -> EngineCore:
@@ -147,7 +179,11 @@ class _PacedEngineArgs(AsyncEngineArgs):
 
 
 def configure(
-    arguments: Namespace, chunk_size: int, chunked: bool | None = None, host_cache_bytes: int = 0
+    arguments: Namespace,
+    chunk_size: int,
+    chunked: bool | None = None,
+    host_cache_bytes: int = 0,
+    place: Place = Place(),  # noqa: B008
 ) -> VllmConfig:
     """With `chunked` unset, vLLM chunks all prompts but those of encoders, and mean pooling."""
     engine_args = _PacedEngineArgs.from_cli_args(copy.deepcopy(arguments))
@@ -161,18 +197,20 @@ def configure(
     engine_args.mm_processor_cache_gb = 0
     # vLLM's GPU worker times its steps with CUDA events only when this is set.
     engine_args.enable_logging_iteration_details = current_platform.is_cuda_alike()
-    devices = vllm_arguments.gpus_needed(arguments)
-    if engine_args.distributed_executor_backend is None and devices > 1:
-        engine_args.distributed_executor_backend = "mp"
+    layout = vllm_arguments.layout_of(arguments)
+    place_arguments(engine_args, layout, place)
+    if engine_args.distributed_executor_backend is None and layout.devices > 1:
+        engine_args.distributed_executor_backend = "mp" if layout.rank_devices > 1 else "uni"
 
     config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    place_config(config.parallel_config, layout, place)
     tasks_of(config.model_config)
     scheduler = config.scheduler_config
     if faults := scheduler_faults(config):
         raise StartupError(*faults)
     if engine_args.enable_chunked_prefill and not scheduler.enable_chunked_prefill:
         # The model turned chunking off after the step was sized, and a whole prompt must fit in it.
-        return configure(arguments, chunk_size, False, host_cache_bytes)
+        return configure(arguments, chunk_size, False, host_cache_bytes, place)
     if config.model_config.is_multimodal_model:
         # vLLM derives these from the step's budget, and a small chunk must not refuse large media.
         encoder_tokens = max(scheduler.max_num_batched_tokens, engine_args.stock_step_tokens)
@@ -180,41 +218,3 @@ def configure(
         scheduler.encoder_cache_size = engine_args.encoder_cache_size or encoder_tokens
     scheduler.scheduler_cls = AsyncPacedScheduler if scheduler.async_scheduling else PacedScheduler
     return config
-
-
-def calibrate(core: EngineCore) -> None:
-    """Runs synthetic requests, so that the first real ones are planned from measured steps."""
-    scheduler: PacedScheduler = core.scheduler
-    longest = scheduler.max_model_len - 8
-    for number, round_ in enumerate(
-        scheduler.pacer.calibration(longest, scheduler.max_num_running_reqs)
-    ):
-        for request in _synthetic_requests(core, round_, f"calibration-{number}"):
-            core.add_request(request)
-        while scheduler.has_requests() or core.batch_queue:
-            core.post_step(core.step_fn()[1])
-    scheduler.reset_prefix_cache()
-    scheduler.make_stats()  # Reading vLLM's counts clears them, so metrics omit the calibration.
-    scheduler.tally.clear()
-
-
-def _synthetic_requests(core: EngineCore, round_: Round, name: str) -> list[Request]:
-    # Ids in the hundreds are ordinary text in common tokenizers, and never stand for media.
-    token_ids = range(min(core.vllm_config.model_config.get_vocab_size(), 1000))[-700:]
-    rng = random.Random(name)
-    model, sampling, pooling = core.vllm_config.model_config, None, None
-    if model.runner_type == "pooling":
-        pooling = PoolingParams(task=tasks_of(model)[0])
-        pooling.verify(model)
-    else:
-        sampling = SamplingParams(max_tokens=round_.output_tokens, temperature=0)
-    return [
-        Request(
-            f"{name}-{index}",
-            rng.choices(token_ids, k=round_.prompt_tokens),
-            sampling,
-            pooling_params=pooling,
-            block_hasher=core.request_block_hasher,
-        )
-        for index in range(round_.prompts)
-    ]

@@ -24,32 +24,41 @@ class StepClock:
     def __init__(self, observe: Callable[[StepShape, float], None], ask_device: bool) -> None:
         self.ask_device = ask_device
         self._observe = observe
-        self._in_flight: deque[tuple[StepShape, float]] = deque()
+        self._in_flight: deque[tuple[int, StepShape, float]] = deque()
         self._untimed: OrderedDict[int, tuple[StepShape, float]] = OrderedDict()
         self._steps = 0
         self._last_output_ms = 0.0
 
     def started(self, shape: StepShape, now_ms: float) -> None:
-        self._in_flight.append((shape, now_ms))
+        # Relies on the worker numbering, from 0, its dummy batches and the steps that carry
+        # `iteration_details`.
+        self._in_flight.append((self._steps, shape, now_ms))
+        self._steps += 1
+
+    def sat_out(self, records: Sequence[SchedulerIterationDetails]) -> None:
+        """The device has run a dummy batch, and may have given the timings of earlier steps."""
+        self._steps += 1
+        self._take(records)
 
     def finished(self, records: Sequence[SchedulerIterationDetails], now_ms: float) -> None:
-        shape, started_ms = self._in_flight.popleft()
+        step, shape, started_ms = self._in_flight.popleft()
         interval_ms = now_ms - max(started_ms, self._last_output_ms)
         self._last_output_ms = now_ms
         if not self.ask_device:
             self._observe(shape, interval_ms)
             return
 
-        # Relies on the worker numbering, from 0, the steps that carry `iteration_details`.
-        self._untimed[self._steps] = shape, interval_ms
-        self._steps += 1
-        for record in records:
-            if record.elapsed_ms is not None and record.iteration_index in self._untimed:
-                self._observe(self._untimed[record.iteration_index][0], record.elapsed_ms)
-                while self._untimed.popitem(last=False)[0] < record.iteration_index:
-                    pass
+        self._untimed[step] = shape, interval_ms
+        self._take(records)
         if len(self._untimed) > MAX_UNTIMED_STEPS:
             logger.warning("vLLM gives no step timings; using the interval between outputs.")
             self.ask_device = False
             while self._untimed:
                 self._observe(*self._untimed.popitem(last=False)[1])
+
+    def _take(self, records: Sequence[SchedulerIterationDetails]) -> None:
+        for record in records:
+            if record.elapsed_ms is not None and record.iteration_index in self._untimed:
+                self._observe(self._untimed[record.iteration_index][0], record.elapsed_ms)
+                while self._untimed.popitem(last=False)[0] < record.iteration_index:
+                    pass

@@ -47,6 +47,7 @@ def check_room_for_weights(config: VllmConfig, free: int) -> None:
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
     shapes = [tensor["shape"] for name, tensor in tensors.items() if name != "__metadata__"]
     needed = sum(map(math.prod, shapes)) * model.dtype.itemsize
+    needed //= config.parallel_config.nnodes
     if needed > free:
         raise ValueError(
             f"Too little memory: the weights of {model.model} take {needed / GIB:.1f} GiB as "

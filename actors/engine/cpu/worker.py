@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from vllm import _cpu_ops
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.platforms import current_platform
@@ -19,7 +20,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
-from actors.engine.cpu import experts, inputs, layers, limits, sampling, threads
+from actors.engine.cpu import collectives, experts, inputs, layers, limits, sampling, threads
 
 # Relies on the runner looking each of these up in its module at every call, so that rebinding the
 # name is enough.
@@ -39,13 +40,16 @@ REPLACEMENTS = {
     sampler: (sampling.apply_top_k_top_p,),
     layer_utils: (layers.check_cpu_sgl_kernel,),
     cpu_moe: (experts.cpu_prepack_moe_weight, experts.cpu_fused_moe),
+    CpuCommunicator: (collectives.all_gatherv, collectives.reduce_scatterv),
 }
+APPLY_EXPERTS = experts.with_own_experts(cpu_moe.CPUUnquantizedExperts.apply)
 
 
 def install_kernels() -> None:
     for module, functions in REPLACEMENTS.items():
         for function in functions:
             setattr(module, function.__name__, function)
+    cpu_moe.CPUUnquantizedExperts.apply = APPLY_EXPERTS
 
 
 class CpuWorker(Worker):
@@ -62,7 +66,7 @@ class CpuWorker(Worker):
         install_kernels()
         # The config may have been made in another process.
         current_platform.pre_register_and_update()
-        torch.set_num_threads(threads.thread_count(self.parallel_config.world_size))
+        torch.set_num_threads(threads.thread_count(self.parallel_config.local_world_size))
         if threads.should_sleep(self.model_config.runner_type, torch.get_num_threads()):
             threads.sleep_between_operations()
         # Parts of the sampler are wrapped in torch.compile, and would stall the first request.
@@ -76,7 +80,7 @@ class CpuWorker(Worker):
         self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        free = limits.free_bytes(self.parallel_config.world_size)
+        free = limits.free_bytes(self.parallel_config.local_world_size)
         limits.check_room_for_weights(self.vllm_config, free)
         # The base class's method would also limit torch to one thread, which suits only a GPU.
         with set_current_vllm_config(self.vllm_config):
@@ -91,7 +95,7 @@ class CpuWorker(Worker):
             for cache in caches
         )
         requested = self.cache_config.kv_cache_memory_bytes
-        ranks = self.parallel_config.world_size
+        ranks = self.parallel_config.local_world_size
         return limits.kv_cache_bytes(requested, longest_request, limits.free_bytes(ranks) // ranks)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:

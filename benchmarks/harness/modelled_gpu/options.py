@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, Field, field_validator
 
-from scheduler.simulation.curve import TabulatedCurve
+from scheduler.simulation.curve import LockstepCurve, TabulatedCurve
 from scheduler.step_time import StepTime
 
 
@@ -48,7 +48,7 @@ class Speculation(BaseModel, frozen=True, extra="forbid"):
 class ModelledOptions(BaseModel, frozen=True, extra="forbid"):
     """The `modelled_gpu` entry of `--additional-config`."""
 
-    curve: StepTime | TabulatedCurve
+    curve: StepTime | TabulatedCurve | LockstepCurve
     """The true step times. Only the device reads them."""
     kv_tokens: int
     """The pool's blocks times their size. A hybrid layout's groups all draw on this one pool."""

@@ -3,12 +3,19 @@
 import os
 import random
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.output import (
+    GrammarOutput,
+    IterationDetails,
+    NewRequestData,
+    SchedulerOutput,
+)
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.stats import SchedulerIterationDetails
 from vllm.v1.outputs import (
     AsyncModelRunnerOutput,
     DraftTokenIds,
@@ -69,6 +76,8 @@ class ModelledWorker(WorkerBase):
         """The device's own clock: its steps so far, and any idle time that a caller adds."""
         self.log: list[DeviceStep] | None = None
         """Each step is appended to this, once a caller has set it."""
+        self.together: Callable[[DeviceStep | None], DeviceStep] | None = None
+        """For one of several ranks: waits for the others' parts, and gives the whole step."""
 
     def load_model(self, **_: Any) -> None:
         """There are no weights."""
@@ -108,7 +117,7 @@ class ModelledWorker(WorkerBase):
             return ModelRunnerOutput.with_kv_conn_output_only(self._transfers)
         for request in step.scheduled_new_reqs:
             self._add(request)
-        self._scheduled, self._step = step, self._compute(step)
+        self._scheduled, self._step = step, self._timed(self._compute(step))
         while time.perf_counter() - started_s < self._options.host_ms / 1000:
             pass
         return None
@@ -117,16 +126,31 @@ class ModelledWorker(WorkerBase):
         output = self._sample(self._masks_by_request(grammar))
         if self._options.speculation is not None:
             self._draft(output, self._options.speculation.acceptance)
-        if self.log is not None:
-            self.log.append(self._step)
-        self.elapsed_ms += self._step.elapsed_ms
+        self._count(self._step)
         output.iteration_records = self.timeline.take_records()
         ends_s = self.timeline.submit(self._step.elapsed_ms, self._scheduled.iteration_details)
         return _PendingOutput(output, self.timeline, ends_s)
 
+    def execute_dummy_batch(self) -> list[SchedulerIterationDetails]:
+        self._count(step := self._timed(None))
+        records = self.timeline.take_records()
+        self.timeline.wait_until(self.timeline.submit(step.elapsed_ms, IterationDetails()))
+        return records
+
     def take_draft_token_ids(self) -> DraftTokenIds:
         # Copies, because the scheduler trims these lists in place.
         return DraftTokenIds(list(self._drafted), [list(d) for d in self._drafted.values()])
+
+    def _timed(self, own: DeviceStep | None) -> DeviceStep:
+        """Ranks have one seed, and so the same noise."""
+        step = self.together(own) if self.together else own
+        assert step is not None
+        return replace(step, elapsed_ms=step.elapsed_ms * self._noise.gauss(1, self._options.noise))
+
+    def _count(self, step: DeviceStep) -> None:
+        if self.log is not None:
+            self.log.append(step)
+        self.elapsed_ms += step.elapsed_ms
 
     def _add(self, request: NewRequestData) -> None:
         if request.prefill_token_ids[0] == self._options.fatal_token:
@@ -154,7 +178,6 @@ class ModelledWorker(WorkerBase):
         shape = StepShape(sum(chunks.values()), decodes, context_tokens, pairs)
         verified = sum(map(len, drafts.values()))
         step_ms = self.cost.step_ms(shape, verified, _drafts_wanted(step))
-        step_ms *= self._noise.gauss(1, self._options.noise)
         return DeviceStep(chunks, shape, verified, step_ms)
 
     def _masks_by_request(self, grammar: GrammarOutput | None) -> dict[str, Bitmasks]:

@@ -21,21 +21,21 @@ name that its pods have in KubeRay.
       {{- range $key, $value := $layer }}{{ $_ := set $group $key $value }}{{ end -}}
     {{- end -}}
 
-    {{- $counted := or $given.replicas $given.autoscaling | empty | ternary $model $given -}}
-    {{- $scale := dict "where" (print $where "groups." $name) "given" $counted "replicas" $values.replicas -}}
-    {{- $_ := set $group "scale" (include "paceline.scale" $scale | fromJson) -}}
-
     {{- $words := concat ($values.vllm_args | default list) ($model.vllm_args | default list) ($given.vllm_args | default list) -}}
     {{- include "paceline.requireQuotedNames" (dict "root" $ "words" $words) -}}
     {{- $words = toStrings $words -}}
     {{- if and $model.adapters (not (regexMatch "--enable[-_]lora" (join " " $words))) -}}
       {{- fail (printf "%sadapters need --enable-lora in vllm_args." $where) -}}
     {{- end -}}
-    {{- $devices := include "paceline.devices" (dict "root" $ "words" $words) | atoi -}}
+    {{- $layout := include "paceline.layout" (dict "root" $ "words" $words) | fromJson -}}
+    {{- $devices := int $layout.podDevices -}}
+    {{- $counted := or $given.replicas $given.autoscaling | empty | ternary $model $given -}}
+    {{- $scale := dict "where" (print $where "groups." $name) "given" $counted "replicas" $values.replicas "pods" $layout.pods -}}
+    {{- $_ := set $group "scale" (include "paceline.scale" $scale | fromJson) -}}
     {{- $_ := set $group "gpus" (eq $values.device "gpu" | ternary $devices 0) -}}
     {{- if not (hasKey $group "resources") -}}
       {{- $cache := dig "host_cache" (dig "host_cache" "auto" (pick $values "host_cache")) $group -}}
-      {{- $cacheGi := include "paceline.hostCacheGi" (dict "size" $cache "gpus" $group.gpus) | atoi -}}
+      {{- $cacheGi := include "paceline.hostCacheGi" (dict "size" $cache "gpus" $group.gpus "nodes" $layout.nodes) | atoi -}}
       {{- $sized := dict "given" ($values.worker.resources | default dict) "devices" $devices "cacheGi" $cacheGi -}}
       {{- $_ := set $group "resources" (include "paceline.workerResources" $sized | fromJson) -}}
     {{- end -}}
@@ -59,7 +59,7 @@ name that its pods have in KubeRay.
     {{- $group := deepCopy (omit $values.worker "resources") -}}
     {{- $_ := set $group "resources" (include "paceline.workerResources" (dict "given" dict "devices" 1 "cacheGi" 0) | fromJson) -}}
     {{- range $key, $value := $given }}{{ $_ := set $group $key $value }}{{ end -}}
-    {{- $scale := include "paceline.scale" (dict "where" (print $where "speech") "given" $given "replicas" 1) | fromJson -}}
+    {{- $scale := include "paceline.scale" (dict "where" (print $where "speech") "given" $given "replicas" 1 "pods" 1) | fromJson -}}
     {{- $deployment := list "Speaker" (regexReplaceAll "[^A-Za-z0-9-]" $served "_") | compact | join "-" -}}
     {{- range $key, $value := dict "scale" $scale "deployment" $deployment "served" $served "model" $model.model "speaks" true "gpus" (eq $values.device "gpu" | ternary 1 0) -}}
       {{- $_ := set $group $key $value -}}
@@ -76,7 +76,10 @@ name that its pods have in KubeRay.
 {{- eq $slug . | ternary $slug (printf "%s-%s" $slug (sha256sum . | trunc 6)) -}}
 {{- end }}
 
-{{/* A fixed count is a range of one, because Serve restarts everything when a policy appears. */}}
+{{/*
+Serve counts workers, of which each replica has `pods`. A fixed count is a range of one, because
+Serve restarts everything when a policy appears.
+*/}}
 {{- define "paceline.scale" -}}
 {{- if and .given.replicas .given.autoscaling -}}
   {{- fail (printf "%s: give either replicas or autoscaling." .where) -}}
@@ -89,8 +92,9 @@ name that its pods have in KubeRay.
 {{- if gt (int $scale.min_replicas) (int $scale.max_replicas) -}}
   {{- fail (printf "%s: min_replicas is above max_replicas." .where) -}}
 {{- end -}}
+{{- range $key := list "min_replicas" "max_replicas" }}{{ $_ := set $scale $key (mul (get $scale $key) $.pods) }}{{ end -}}
 {{- /* It starts with a replica even if it may have none, so that a fault shows at once. */ -}}
-{{- if not $scale.min_replicas }}{{ $_ := set $scale "initial_replicas" 1 }}{{ end -}}
+{{- if not $scale.min_replicas }}{{ $_ := set $scale "initial_replicas" .pods }}{{ end -}}
 {{- toJson $scale -}}
 {{- end }}
 
@@ -107,39 +111,54 @@ name that its pods have in KubeRay.
 {{- end -}}
 {{- end }}
 
-{{/* How many devices a replica needs, from the `words` of its vLLM flags. */}}
-{{- define "paceline.devices" -}}
+{{/* The pods that the `words` of vLLM's flags call for, as actors/config/layout.py reads them. */}}
+{{- define "paceline.layout" -}}
 {{- $words := .words -}}
 {{- /* `python -m deploy` writes this file from actors/config/vllm_flags.py. */ -}}
 {{- $known := .root.Files.Get "files/vllm-flags.json" | fromJson -}}
 {{- $sizes := dict -}}
+{{- $sharesExperts := false -}}
 {{- range $index, $word := $words -}}
   {{- $parts := splitn "=" 2 $word -}}
   {{- $spelling := replace "_" "-" $parts._0 -}}
   {{- if has (splitList " " $spelling | first) $known.secrets -}}
     {{- fail "Anyone who can read the RayService can read vllm_args. Use api_keys and hfTokenSecret." -}}
   {{- end -}}
-  {{- range $flag, $spellings := $known.parallelSizes -}}
+  {{- if has $spelling $known.expertParallel }}{{ $sharesExperts = true }}{{ end -}}
+  {{- if has $spelling $known.noExpertParallel }}{{ $sharesExperts = false }}{{ end -}}
+  {{- range $flag, $spellings := $known.sizes -}}
     {{- if has $spelling $spellings -}}
       {{- $next := index (append $words "") (add1 $index) -}}
       {{- $_ := set $sizes $flag (contains "=" $word | ternary $parts._1 $next) -}}
     {{- end -}}
   {{- end -}}
 {{- end -}}
-{{- $devices := 1 -}}
+{{- $rank := 1 -}}
 {{- range $flag, $size := $sizes -}}
   {{- if not (regexMatch "^0*[1-9][0-9]*$" $size) -}}
     {{- fail (printf "%s must be a whole number above 0." $flag) -}}
   {{- end -}}
-  {{- $devices = mul $devices (atoi $size) -}}
+  {{- if has $flag $known.rankSizes }}{{ $rank = mul $rank (atoi $size) }}{{ end -}}
 {{- end -}}
-{{- if and (eq .root.Values.device "cpu") (gt $devices 1) -}}
-  {{- fail (printf "A replica of %d devices needs device: gpu." $devices) -}}
+{{- $data := get $sizes "--data-parallel-size" | atoi | default 1 -}}
+{{- $nodes := get $sizes "--nnodes" | atoi | default 1 -}}
+{{- with get $sizes "--data-parallel-size-local" | atoi -}}
+  {{- if mod $data . }}{{ fail "--data-parallel-size-local must divide --data-parallel-size." }}{{ end -}}
+  {{- if eq $nodes 1 }}{{ $nodes = div $data . }}{{ end -}}
 {{- end -}}
-{{- $devices -}}
+{{- $each := div (mul $rank $data) $nodes -}}
+{{- if or (mod (mul $rank $data) $nodes) (mod (max $each $rank) (min $each $rank)) -}}
+  {{- fail (printf "The parallel sizes call for %d x %d devices, which --nnodes %d does not divide evenly." $data $rank $nodes) -}}
+{{- end -}}
+{{- if $sharesExperts -}}
+  {{- dict "podDevices" $each "nodes" $nodes "pods" $nodes | toJson -}}
+{{- else -}}
+  {{- $nodes = div $nodes $data | max 1 -}}
+  {{- dict "podDevices" (div $rank $nodes) "nodes" $nodes "pods" (mul $nodes $data) | toJson -}}
+{{- end -}}
 {{- end }}
 
-{{/* The whole GiB that a pod needs for a host cache of this `size`. With `auto`, 24 for each GPU. */}}
+{{/* The whole GiB that a pod needs for its part of a host cache of this `size`. `auto` is 24 a GPU. */}}
 {{- define "paceline.hostCacheGi" -}}
 {{- $size := toString .size | lower -}}
 {{- if has $size (list "off" "false" "0") -}}
@@ -148,7 +167,7 @@ name that its pods have in KubeRay.
   {{- mul 24 .gpus -}}
 {{- else -}}
   {{- $units := dict "m" 1e6 "g" 1e9 "t" 1e12 "mi" 1048576 "gi" 1073741824 "ti" 1099511627776 -}}
-  {{- divf (mulf (regexFind "^[0-9.]+" $size) (regexFind "[mgt]i?" $size | get $units)) $units.gi | ceil | int -}}
+  {{- divf (mulf (regexFind "^[0-9.]+" $size) (regexFind "[mgt]i?" $size | get $units)) $units.gi .nodes | ceil | int -}}
 {{- end -}}
 {{- end }}
 

@@ -128,8 +128,8 @@ spec:
 {{- end }}
 
 {{/*
-A group of pods that hold one replica each. KubeRay does not pass a changed count on to a running
-cluster, so the bounds are wide and Ray's autoscaler starts a pod for each replica that Serve wants.
+A group of pods that hold one actor each. KubeRay does not pass a changed count on to a running
+cluster, so the bounds are wide and Ray's autoscaler starts a pod for each actor that Serve wants.
 */}}
 {{- define "paceline.podGroup" -}}
 groupName: {{ .name }}

@@ -1,6 +1,6 @@
 """Works out what a rank will do with the work that it has, and where a new prompt would fit."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from scheduler.messages import Report, Ticket
@@ -24,6 +24,11 @@ class Others(NamedTuple):
     """What the other ranks of a replica add to a rank's steps."""
 
     requests: int = 0
+    most_requests: int = 0
+    most_context_tokens: int = 0
+    """On any one rank."""
+    backlogs: Sequence[int] = ()
+    """The prompt tokens that each has yet to compute, where it has any."""
 
 
 ALONE = Others()
@@ -47,6 +52,7 @@ class Forecast:
     """
 
     __slots__ = (
+        "_shared_token_ms",
         "_tuning",
         "beside_ms",
         "ceiling_ms",
@@ -55,6 +61,7 @@ class Forecast:
         "largest_work_ms",
         "late",
         "on_time",
+        "others",
         "requests",
         "share",
         "step_ms",
@@ -71,7 +78,7 @@ class Forecast:
         now_ms: float,
         tuning: Tuning,
     ) -> None:
-        self._tuning = tuning
+        self._tuning, self.others = tuning, others
         self.requests = report.running + len(charges)
         self.free_blocks = report.free_blocks - report.reserved_blocks - report.backlog_blocks
         context_tokens = report.context_tokens + report.backlog_tokens
@@ -88,8 +95,17 @@ class Forecast:
         self._order_prompts(prompts, now_ms)
 
     def _size_steps(self, report: Report, context_tokens: int, gap_ms: float) -> None:
-        step_time = report.step_time
-        self.decode_ms = step_time.decode_step_ms(self.requests, context_tokens)
+        step_time, others = report.step_time, self.others
+        self._shared_token_ms = step_time.shared_token_ms
+
+        def streams(requests: int, context_tokens: int) -> tuple[int, int, float]:
+            """Those of the whole step, and the own time that the slowest rank's hides."""
+            hidden = others.requests - max(others.most_requests - requests, 0)
+            context_tokens = max(context_tokens, others.most_context_tokens)
+            return requests + others.requests, context_tokens, step_time.own_token_ms * hidden
+
+        decodes, longest, hidden_ms = streams(self.requests, context_tokens)
+        self.decode_ms = step_time.decode_step_ms(decodes, longest) - hidden_ms
         """The time of a step without prefill, once every prompt has become a stream."""
         self.ceiling_ms = self._tuning.decode_share_of_gap * gap_ms
         """The most that `decode_ms` may grow to."""
@@ -98,14 +114,15 @@ class Forecast:
             self.ceiling_ms = QUIET_STEPS_PER_GAP * step_time.quiet_ms
 
         # Prompts become streams as the backlog clears, so its steps carry about half of them.
-        decodes = (report.decodes + self.requests) // 2
-        context_tokens = (report.context_tokens + context_tokens) // 2
-        self.beside_ms = beside_ms = step_time.beside_prefill_ms(decodes, context_tokens)
+        decodes, longest, hidden_ms = streams(
+            (report.decodes + self.requests) // 2, (report.context_tokens + context_tokens) // 2
+        )
+        self.beside_ms = beside_ms = step_time.beside_prefill_ms(decodes, longest) - hidden_ms
         """The part of a full step that does not go to prefill."""
         planned = headroom(report.step_error)
         # Under a relaxed gap target it is the chunk size that ends a step.
         full_chunk_ms = beside_ms + step_time.chunk_ms(0, report.shape.chunk_size)
-        limit_ms = step_limit_ms(gap_ms, step_time.decode_step_ms(decodes, context_tokens))
+        limit_ms = step_limit_ms(gap_ms, step_time.decode_step_ms(decodes, longest) - hidden_ms)
         self.step_ms = min(limit_ms, full_chunk_ms / planned)
         """The time of a step that is full of prefill."""
         spare_ms = max(self.step_ms * planned - beside_ms, least_prefill_ms(step_time, gap_ms))
@@ -126,6 +143,10 @@ class Forecast:
                 self.on_time.append((due_ms, busy_ms))
             else:
                 self.late.append((due_ms, work_ms / self.share))
+
+    def rivals_ms(self, tokens: int) -> float:
+        """The experts' time for the prefill that other ranks run beside this much of its own."""
+        return self._shared_token_ms * sum([min(n, tokens) for n in self.others.backlogs])
 
     def effect_on_backlog(self, due_ms: float, takes_ms: float, now_ms: float) -> Effect:
         starts_in_ms = harm = tightest = 0.0

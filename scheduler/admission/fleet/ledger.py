@@ -169,6 +169,8 @@ class Rank:
             step_time.decode_step_ms(self.requests, self.report.context_tokens)
             + step_time.prefill_token_ms * self.backlog_tokens / 4
         )
+        if others.requests:
+            self.load_ms += step_time.shared_token_ms * (others.requests + sum(others.backlogs) / 4)
 
     def needs(self, ticket: Ticket, reuse: Reuse) -> tuple[int, float]:
         """The KV blocks and the prefill time that a request would take here."""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 
+from scheduler.admission.fleet.forecast import Others
 from scheduler.admission.fleet.lag import usable_ms
 from scheduler.admission.fleet.ledger import Clock, Rank
 from scheduler.messages import Grant
@@ -33,5 +34,12 @@ class Replica:
         target_ms = targets.tightest_gap(classes, self.first.report.step_time)
         gap_ms = usable_ms(target_ms, jitter_ms)
         clock = Clock(targets, jitter_ms, bool(classes), target_ms, gap_ms)
+        if len(ranks) == 1:
+            self.first.follow(clock)
+            return
+        requests = [rank.requests for rank in ranks]
+        backlogs = {rank: tokens for rank in ranks if (tokens := rank.backlog_tokens)}
+        most = max(requests), max([r.report.context_tokens + backlogs.get(r, 0) for r in ranks])
         for rank in ranks:
-            rank.follow(clock)
+            rivals = [tokens for other, tokens in backlogs.items() if other is not rank]
+            rank.follow(clock, Others(sum(requests) - rank.requests, *most, rivals))

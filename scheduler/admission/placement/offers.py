@@ -53,6 +53,8 @@ def offer(ask: Ask, rank: Rank, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
     blocks, work_ms = rank.needs(ticket, reuse)
     load_ms = reuse.host_tokens * rank.report.shape.load_token_ms
     step_ms, takes_ms = forecast.step_ms, work_ms / forecast.share
+    if forecast.others.backlogs:
+        takes_ms += forecast.rivals_ms(ticket.prompt_tokens - reuse.cached_tokens) / forecast.share
     horizon_ms = tuning.horizon_steps * step_ms
 
     # Room comes free as streams end, and at least one of them has to.
@@ -122,10 +124,10 @@ def _fullness(
 ) -> float:
     """The share of its scarcest resource that a rank would use, with this ticket and the holds.
 
-    An empty rank takes any prompt that fits its cache.
+    An empty rank takes any prompt that fits its cache, unless other ranks' streams fill the step.
     """
     if not (requests := forecast.requests + len(holds)):
-        return 0.0
+        return forecast.decode_ms / forecast.ceiling_ms if forecast.others.requests else 0.0
     report = rank.report
     decode_ms = forecast.decode_ms + report.step_time.stream_ms(ticket.prompt_tokens)
     for hold in holds:

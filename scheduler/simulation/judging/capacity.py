@@ -12,10 +12,11 @@ from scheduler.simulation.judging.limit import limit_rps
 from scheduler.simulation.judging.scoring import Score
 from scheduler.simulation.judging.summary import RunSummary
 from scheduler.simulation.peers.routed import Routed
+from scheduler.simulation.peers.split import Split
 from scheduler.simulation.workload import EndlessJob, Profile, Workload, fastest
 from scheduler.targets import DEFAULT_CLASS, Targets
 
-Policy = Paceline | Routed
+Policy = Paceline | Routed | Split
 
 # A rate counts only if it is kept up for this long. A shorter load may just fill the queues.
 SUSTAINED_S = 120

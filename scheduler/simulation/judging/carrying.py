@@ -78,7 +78,7 @@ class SessionScenario:
     def cached_sessions(self) -> int:
         """How many contexts of the mean length the fleet's caches hold."""
         turns = self.workload.turns
-        tokens = sum(profile.kv_tokens + profile.host_tokens for profile in self.fleet)
+        tokens = sum(p.ranks * (p.kv_tokens + p.host_tokens) for p in self.fleet)
         return max(round(tokens * len(turns) / sum(turn.prompt_tokens for turn in turns)), 1)
 
     def with_host_tokens(self, tokens: Callable[[Profile], float]) -> "SessionScenario":

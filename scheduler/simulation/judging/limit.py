@@ -6,6 +6,7 @@ kernel that is slow at some batch size is best avoided. So a linear program pick
 all the steps that fit the gap, the mix that gets through the workload soonest.
 """
 
+import functools
 import itertools
 from bisect import bisect_right
 from collections import Counter
@@ -32,7 +33,7 @@ def limit_rps(workload: Workload, fleet: Sequence[Profile], gap_ms: float) -> fl
     replicas = Counter(fleet)
     # For each kind of device and each request, the least time that its replicas would need.
     costs_ms = np.array(
-        [work @ _prices_ms(profile, work, gap_ms) / count for profile, count in replicas.items()]
+        [work @ _prices_ms(p, work, gap_ms) / (count * p.ranks) for p, count in replicas.items()]
     )
     return 1000 * len(work) / _shortest_span_ms(costs_ms)
 
@@ -61,11 +62,16 @@ def _prices_ms(profile: Profile, work: Floats, gap_ms: float) -> Floats:
     contexts = _spanning(context[decodes > 0] / decodes[decodes > 0])
     steps = list(_steps_within(profile, gap_ms, contexts, _spanning(pairs / tokens)))
     per_ms = np.array([step[:4] for step in steps])
-    per_ms /= np.array([profile.step_time.step_ms(step) for step in steps])[:, None]
+    per_ms /= np.array([_even_step_ms(profile, step) for step in steps])[:, None]
     # The four kinds differ a millionfold in size, which the solver's tolerances cannot take.
     scale = np.maximum(per_ms.max(axis=0), 1e-9)
     totals = work.sum(axis=0) / scale
     return linprog(-totals / totals.max(), per_ms / scale, np.ones(len(steps))).x / scale
+
+
+def _even_step_ms(profile: Profile, shape: StepShape) -> float:
+    """Ranks do the most in a step when all do the same."""
+    return profile.step_ms([shape] * profile.ranks)
 
 
 def _spanning(lengths: Floats) -> list[int]:
@@ -86,7 +92,7 @@ def _steps_within(
     """
 
     def fitting(most: int, least: int, step: Callable[[int], StepShape]) -> list[StepShape]:
-        step_ms = profile.step_time.step_ms
+        step_ms = functools.partial(_even_step_ms, profile)
         largest = max(
             bisect_right(range(1, most + 1), gap_ms, key=lambda n: step_ms(step(n))), least
         )

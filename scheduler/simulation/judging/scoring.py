@@ -5,7 +5,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from scheduler.simulation.endless import EndlessRun
 from scheduler.simulation.job import Job
@@ -107,6 +107,7 @@ class Score(Judge):
         super().__init__(sorted({job.gap_ms for job in self.judged}))
         self.open = len(self.jobs)
         self.spoilt = self._arrived = 0
+        self._arrivals = [(job.request.arrival_ms, job) for job in self.jobs]
         self._mean_gap = mean_gap
         self._give_up_below = give_up_below
         self._must_sustain = must_sustain
@@ -127,12 +128,25 @@ class Score(Judge):
 
     @property
     def next_arrival_ms(self) -> float:
-        more = self._arrived < len(self.jobs)
-        return self.jobs[self._arrived].request.arrival_ms if more else math.inf
+        more = self._arrived < len(self._arrivals)
+        return self._arrivals[self._arrived][0] if more else math.inf
 
     def arrive(self, now_ms: float) -> Job:
         self._arrived += 1
-        return self.jobs[self._arrived - 1]
+        return self._arrivals[self._arrived - 1][1]
+
+    def of_prefill(self, workload: Workload, fleet: Sequence[Profile], targets: Targets) -> "Score":
+        """A judge of the same prompts, each of which ends at its first token."""
+        prompts = [request._replace(output_tokens=1) for request in workload.requests]
+        return Score(
+            *(Workload(prompts, workload.span_tokens), fleet, targets),
+            give_up_below=self._give_up_below,
+            must_sustain=self._must_sustain,
+        )
+
+    def postpone(self, arrivals: Iterable[tuple[float, Job]]) -> None:
+        """Only these jobs will reach the policy, at these times. Their deadlines stay."""
+        self._arrivals = sorted(arrivals, key=itemgetter(0))
 
     def token(self, job: Job, now_ms: float) -> None:
         if not job.generated and now_ms > job.deadline_ms:

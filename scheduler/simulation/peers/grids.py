@@ -12,6 +12,7 @@ from scheduler.step_time import StepShape, attention_pairs
 BUDGETS = 768, 1280, 512, 1024, 1536, 384, 256, 2048, 4096, 8192
 THRESHOLDS = 256, 0, 512, 128
 WINDOW = 32
+PREFILL_INTERVALS = 1, 2, 4
 QUEUE_THRESHOLDS = 2048, 16384
 
 # (budget, threshold) in eighths of the chunk that fills the gap, so that they suit any device.
@@ -58,23 +59,38 @@ def short_grid(fleet: Sequence[Profile], gap_ms: float) -> list[dict[str, StockS
     ]
 
 
-def neighbours(settings: StockSettings) -> Iterator[StockSettings]:
+def neighbours(settings: StockSettings, ranks: int = 1) -> Iterator[StockSettings]:
     """The settings that differ from these in one flag."""
     budget, threshold = settings.max_num_batched_tokens, settings.long_prefill_token_threshold
     adaptive = settings.long_prefill_token_threshold_adaptive
-    window = settings.cache_aware_admission_window
+
+    def with_threshold(tokens: int, adapts: bool) -> StockSettings:
+        return replace(
+            settings,
+            long_prefill_token_threshold=tokens,
+            long_prefill_token_threshold_adaptive=adapts and tokens > 0,
+        )
+
     for factor in BUDGET_FACTORS:
-        yield StockSettings(_rounded(factor * budget), threshold, adaptive, window)
+        yield replace(settings, max_num_batched_tokens=_rounded(factor * budget))
     for factor in THRESHOLD_FACTORS:
-        other = _rounded(factor * (threshold or budget / 3))
-        yield StockSettings(budget, other, adaptive and other > 0, window)
-    yield StockSettings(budget, threshold, not adaptive and threshold > 0, window)
-    yield StockSettings(budget, threshold, adaptive, WINDOW - window)
+        yield with_threshold(_rounded(factor * (threshold or budget / 3)), adaptive)
+    yield with_threshold(threshold, not adaptive)
+    window = WINDOW - settings.cache_aware_admission_window
+    yield replace(settings, cache_aware_admission_window=window)
+    for interval in PREFILL_INTERVALS if ranks > 1 else ():
+        # Fewer steps have prefill, so they may need more of it.
+        for factor in 1, 1.5:
+            larger = replace(settings, max_num_batched_tokens=_rounded(factor * budget))
+            yield replace(larger, prefill_schedule_interval=interval)
 
 
 def _chunk_filling(profile: Profile, gap_ms: float) -> int:
+    """On half of the ranks, where there are several."""
+
     def step_ms(tokens: int) -> float:
-        return profile.step_time.step_ms(StepShape(tokens, pairs=attention_pairs(0, tokens)))
+        shape = StepShape(tokens, pairs=attention_pairs(0, tokens))
+        return profile.step_ms([shape] * -(-profile.ranks // 2))
 
     return max(bisect_right(range(1, profile.chunk_size + 1), gap_ms, key=step_ms), 1)
 

@@ -2,20 +2,19 @@
 
 import math
 import random
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from scheduler.prefix_keys import common_spans
 from scheduler.simulation.endless import EndlessRun
-from scheduler.simulation.engine import SimulatedEngine
 from scheduler.simulation.host_caches import StockHostTier
 from scheduler.simulation.job import Job
 from scheduler.simulation.judging.scoring import Judge
-from scheduler.simulation.paced import PacedEngine
+from scheduler.simulation.peers.endpoints import Endpoint, LaggingReplica
 from scheduler.simulation.peers.routers import ROUTERS, Option
-from scheduler.simulation.peers.stock import StockEngine, StockSettings
+from scheduler.simulation.peers.stock import StockEngine, StockReplica, StockSettings
+from scheduler.simulation.replica import PacedReplica, SimulatedReplica
 from scheduler.simulation.sessions import SessionWorkload
 from scheduler.simulation.workload import REPORT_DELAY_MS, Profile, Workload, fastest
 from scheduler.targets import Targets, yardstick_ms
@@ -62,17 +61,21 @@ class Routed:
         seed: int,
     ) -> None:
         best = fastest(fleet)
-        replicas = []
+        replicas: list[LaggingReplica] = []
         in_use = (p for p in fleet if p == best or p.only_class or not self.fastest_only)
-        pool = StockHostTier(sum(p.host_tokens // p.block_size for p in fleet), lazy=False)
+        pool_blocks = sum(p.ranks * (p.host_tokens // p.block_size) for p in fleet)
+        pool, endpoints = StockHostTier(pool_blocks, lazy=False), 0
         for n, profile in enumerate(in_use):
             common = profile, workload.span_tokens, score, seed * len(fleet) + n
             if settings := self.stock.get(profile.name):
-                engine: SimulatedEngine = StockEngine(*common, settings, self._host(profile, pool))
+                hosts = [self._host(profile, pool) for _ in range(profile.ranks)]
+                engines = [StockEngine(*common, settings, host) for host in hosts]
+                replica: SimulatedReplica[Any] = StockReplica(engines, settings)
             else:
-                engine = PacedEngine(*common, targets)
+                replica = PacedReplica(*common, targets)
             slowness = yardstick_ms(profile.step_time) / yardstick_ms(best.step_time)
-            replicas.append(_Replica(n, engine, slowness if self.weighted else 1.0))
+            replicas.append(LaggingReplica(replica, endpoints, slowness if self.weighted else 1.0))
+            endpoints += profile.ranks
         _Routing(self, replicas, score, seed).run()
 
     def _host(self, profile: Profile, pool: StockHostTier) -> StockHostTier | None:
@@ -83,84 +86,15 @@ class Routed:
         return StockHostTier(profile.host_tokens // profile.block_size, self.host_cache == "lazy")
 
 
-class _Replica:
-    """An engine that runs `REPORT_DELAY_MS` behind its router, so what the router reads is old."""
-
-    def __init__(self, index: int, engine: SimulatedEngine, slowness: float) -> None:
-        self.engine = engine
-        self.kv_tokens = engine.profile.kv_tokens
-        self.only_class = engine.profile.only_class
-        self.option = Option(index, slowness=slowness)
-        """Its load is kept up to date, so that routing a request need not work it out again."""
-        self.next_event_ms = math.inf
-        self._inbox: deque[tuple[float, Job]] = deque()
-
-    def receive(self, job: Job, now_ms: float) -> None:
-        job.computed = self.option.cached_tokens
-        self._inbox.append((now_ms, job))
-        self.option.requests += 1
-        self.option.backlog_tokens += self.option.new_tokens
-        if self.next_event_ms == math.inf:
-            self.next_event_ms = now_ms
-
-    def run_until(self, until_ms: float) -> None:
-        engine, inbox = self.engine, self._inbox
-        while (now_ms := self.next_event_ms) < until_ms:
-            if engine.stepping:
-                if not engine.chunks and not inbox:
-                    engine.skip_decode_steps(until_ms)
-                    self.next_event_ms = now_ms = engine.step_ends_ms
-                    if now_ms >= until_ms:
-                        break
-                engine.end_step()
-            while inbox and inbox[0][0] <= now_ms:
-                engine.add(inbox.popleft()[1])
-            if engine.decoding or engine.requests:
-                engine.begin_step(now_ms)
-                self.next_event_ms = engine.step_ends_ms
-            else:
-                self.next_event_ms = inbox[0][0] if inbox else math.inf
-        self._measure_load()
-
-    def prompts(self) -> list[Job]:
-        engine, sent = self.engine, [job for _, job in self._inbox]
-        return [*engine.prefilling, *engine.loading, *engine.waiting, *sent]
-
-    def _measure_load(self) -> None:
-        engine, option = self.engine, self.option
-        option.requests, option.context_tokens = len(engine.decoding), engine.context_tokens
-        option.backlog_tokens = 0
-        if engine.prefilling or engine.loading or engine.waiting or self._inbox:
-            for job in self.prompts():
-                if job.best_effort and not job.computed:
-                    continue  # Any other request goes before it.
-                option.requests += 1
-                option.backlog_tokens += job.tokens - job.computed
-            # A chunk counts as computed once it is scheduled, but a router learns of it at the end.
-            for _, tokens in engine.chunks if engine.stepping else ():
-                option.backlog_tokens += tokens
-
-    def cached_tokens(self, job: Job) -> int:
-        """In either tier, or about to be put there by a prompt that went before."""
-        cache, keys = self.engine.cache, job.request.prefix_keys
-        if not keys:
-            return job.request.cached_tokens
-        spans = cache.cached_spans(keys)
-        if host := self.engine.host:
-            spans = max(
-                spans, cache.further(keys, spans, job.tokens, host.held)[1] // cache.span_tokens
-            )
-        for other in self.prompts():
-            spans = common_spans(keys, other.request.prefix_keys, spans)
-        return min(spans * cache.span_tokens, job.tokens - 1)
-
-
 class _Routing:
-    def __init__(self, policy: Routed, replicas: list[_Replica], score: Judge, seed: int) -> None:
+    def __init__(
+        self, policy: Routed, replicas: list[LaggingReplica], score: Judge, seed: int
+    ) -> None:
         self._choose = ROUTERS[policy.router]
         self._queue_above_tokens = policy.queue_above_tokens
         self._replicas = replicas
-        self._most_kv_tokens = max(replica.kv_tokens for replica in replicas)
+        self._endpoints = [endpoint for replica in replicas for endpoint in replica.endpoints]
+        self._most_kv_tokens = max(endpoint.kv_tokens for endpoint in self._endpoints)
         self._score = score
         self._random = random.Random(seed)
         self._held: dict[Job, int] = {}
@@ -194,18 +128,19 @@ class _Routing:
                 replica.run_until(math.inf)
 
     def _start_endless(self, endless: EndlessRun) -> None:
-        """Every replica is kept at the job's concurrency, with no delay between requests."""
-        homes: dict[Job, _Replica] = {}
+        """Every rank is kept at the job's concurrency, with no delay between requests."""
+        homes: dict[Job, Endpoint] = {}
 
-        def send(replica: _Replica) -> None:
-            homes[job := endless.next_request(0.0)] = replica
-            replica.engine.add(job)
+        def send(endpoint: Endpoint) -> None:
+            homes[job := endless.next_request(0.0)] = endpoint
+            endpoint.engine.add(job)
 
         endless.on_finish = lambda job: send(homes.pop(job))
         for replica in self._replicas:
             replica.next_event_ms = 0.0
+        for endpoint in self._endpoints:
             for _ in range(endless.job.concurrency):
-                send(replica)
+                send(endpoint)
 
     def _arrive(self, job: Job, now_ms: float) -> None:
         # Only Paceline's workers read this, and it is the deadline that admission would aim for.
@@ -213,30 +148,30 @@ class _Routing:
         if job.tokens + job.request.output_tokens > self._most_kv_tokens:
             self._score.refuse(job)
         elif self._held or self._all_are_busy():
-            self._held[job] = job.tokens - max(r.cached_tokens(job) for r in self._replicas)
+            self._held[job] = job.tokens - max(r.cached_tokens(job) for r in self._endpoints)
         else:
             self._route(job, now_ms)
 
     def _all_are_busy(self) -> bool:
         limit = self._queue_above_tokens
-        return limit is not None and all(r.option.backlog_tokens > limit for r in self._replicas)
+        return limit is not None and all(r.option.backlog_tokens > limit for r in self._endpoints)
 
     def _route(self, job: Job, now_ms: float) -> None:
         request, options = job.request, []
         prompt, cached = request.prompt_tokens, request.cached_tokens
-        for replica in self._replicas:
-            fits = prompt + request.output_tokens <= replica.kv_tokens
-            if fits and replica.only_class in ("", job.service_class):
+        for endpoint in self._endpoints:
+            fits = prompt + request.output_tokens <= endpoint.kv_tokens
+            if fits and endpoint.only_class in ("", job.service_class):
                 if request.prefix_keys:
-                    cached = replica.cached_tokens(job)
-                option = replica.option
+                    cached = endpoint.cached_tokens(job)
+                option = endpoint.option
                 option.cached_tokens, option.new_tokens = cached, prompt - cached
                 option.is_home = self._homes.get(request.session) is option
                 options.append(option)
-        # Ties go round, rather than always to the first replica.
+        # Ties go round, rather than always to the first endpoint.
         turn = self._random.randrange(len(options))
         choice = self._choose(options[turn:] + options[:turn], self._random)
-        self._replicas[choice.replica].receive(job, now_ms)
+        self._endpoints[choice.number].receive(job, now_ms)
         if request.session:
             self._follow(request.session, choice, now_ms)
 

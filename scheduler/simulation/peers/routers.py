@@ -11,10 +11,12 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Option:
-    """What a router knows of one replica, and of the request at hand there."""
+    """What a router knows of one endpoint, and of the request at hand there."""
 
-    replica: int
+    number: int
     requests: int = 0
+    waiting: int = 0
+    cache_use: float = 0.0
     backlog_tokens: int = 0
     context_tokens: int = 0
     cached_tokens: int = 0
@@ -40,7 +42,7 @@ def two_choices(options: Sequence[Option], rng: random.Random) -> Option:
 
 def cache_aware(options: Sequence[Option], rng: random.Random) -> Option:
     """SGLang's gateway and vllm-router, with their default thresholds. Ties go to the first."""
-    loads = [(_busyness(option), option.replica, option) for option in options]
+    loads = [(_busyness(option), option.number, option) for option in options]
     (least, _, idlest), (most, _, _) = min(loads), max(loads)
     *_, best = min([(load[2].new_tokens, *load) for load in loads])
     balanced = most - least <= 64 or most <= 1.5 * least
@@ -61,12 +63,18 @@ def lmetric(options: Sequence[Option], rng: random.Random) -> Option:
     return min(options, key=lambda o: (o.backlog_tokens + o.new_tokens) * _busyness(o))
 
 
+def vllm(options: Sequence[Option], rng: random.Random) -> Option:
+    """How vLLM balances its data-parallel ranks, here over those of all the replicas."""
+    return min(options, key=lambda o: o.requests + 6 * o.waiting * max(o.cache_use - 0.5, 0))
+
+
 def sticky(options: Sequence[Option], rng: random.Random) -> Option:
     """Keeps each session on one replica, and starts it on the one with the fewest."""
     return min(options, key=lambda o: (not o.is_home, o.sessions * o.slowness, _busyness(o)))
 
 
 ROUTERS: dict[str, Router] = {
+    "vllm": vllm,
     "two-choices": two_choices,
     "cache-aware": cache_aware,
     "token-load": token_load,

@@ -5,6 +5,7 @@ under `--scheduling-policy priority`.
 """
 
 from bisect import insort
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 
@@ -12,6 +13,7 @@ from scheduler.simulation.engine import SimulatedEngine
 from scheduler.simulation.host_caches import HostTier
 from scheduler.simulation.job import Job
 from scheduler.simulation.judging.scoring import Judge
+from scheduler.simulation.replica import SimulatedReplica
 from scheduler.simulation.workload import Profile
 
 # vLLM's default `cache_aware_admission_threshold`.
@@ -26,13 +28,16 @@ class StockSettings:
     long_prefill_token_threshold: int = 0
     long_prefill_token_threshold_adaptive: bool = False
     cache_aware_admission_window: int = 0
+    prefill_schedule_interval: int = 1
 
     def __str__(self) -> str:
         threshold = f"{self.long_prefill_token_threshold or 'off'}"
         if self.long_prefill_token_threshold_adaptive:
             threshold += " adaptive"
         window = self.cache_aware_admission_window or "off"
-        return f"budget {self.max_num_batched_tokens}, threshold {threshold}, window {window}"
+        text = f"budget {self.max_num_batched_tokens}, threshold {threshold}, window {window}"
+        interval = self.prefill_schedule_interval
+        return text + (f", prefill every {interval} steps" if interval > 1 else "")
 
 
 class StockEngine(SimulatedEngine):
@@ -48,6 +53,9 @@ class StockEngine(SimulatedEngine):
         super().__init__(profile, span_tokens, score, seed)
         if host is not None:
             self.host, self.cache.on_evict = host, host.evicting
+        self.throttled = False
+        """This step is off the cadence of prefill."""
+        self._left_some_waiting = False
         self._settings = settings
         self._running: dict[Job, None] = {}
         self._numbers: dict[Job, int] = {}
@@ -80,10 +88,12 @@ class StockEngine(SimulatedEngine):
     def _schedule(self, now_ms: float) -> None:
         if self.host:
             self._running |= dict.fromkeys(self.prefilling)  # Any whose load has just ended.
-        if not self.waiting and not self.prefilling:
+        defers = self.throttled and self.decoding and not self._left_some_waiting
+        if defers or not (self.waiting or self.prefilling):
             blocks = self._decode_blocks
             if blocks <= self.cache.free_blocks:
                 self.cache.take(blocks)
+                self._left_some_waiting = False
                 return
         longest = self._longest_chunk()
         if not self._decodes_are_safe(longest):
@@ -96,6 +106,7 @@ class StockEngine(SimulatedEngine):
         budget = self._continue_running(budget, longest)
         if len(self._running) == running:
             self._start_waiting(budget, longest)
+            self._left_some_waiting = bool(self.waiting)
 
     def _longest_chunk(self) -> int:
         settings = self._settings
@@ -183,3 +194,21 @@ class StockEngine(SimulatedEngine):
     def _release(self, job: Job) -> None:
         super()._release(job)
         del self._running[job]
+
+
+class StockReplica(SimulatedReplica[StockEngine]):
+    """Holds the count of steps since it was last idle, by which its ranks time their prefill."""
+
+    def __init__(self, ranks: Sequence[StockEngine], settings: StockSettings) -> None:
+        super().__init__(ranks)
+        self._interval = settings.prefill_schedule_interval
+        self._steps = 0
+
+    def begin_step(self, now_ms: float) -> float:
+        if self._interval > 1:
+            if not any(rank.decoding or rank.prefilling for rank in self.ranks):
+                self._steps = 0
+            for rank in self.ranks:
+                rank.throttled = self._steps % self._interval != 0
+            self._steps += 1
+        return super().begin_step(now_ms)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from actors.admission.starting import starting_in
 from actors.common import ray_compat
 from actors.config.settings import StartupError
 from benchmarks.harness.servers import wait_for
@@ -50,6 +51,7 @@ class Failing:
 def observe(folder):
     import ray
     from ray import serve
+    from ray.serve.config import GangSchedulingConfig
 
     def failure():
         deployments = serve.status().applications["failing"].deployments.values()
@@ -78,7 +80,16 @@ def observe(folder):
     }
     ray_compat.start_deleting("probe")
     target = serve.RunTarget(failing.bind(), name="failing", route_prefix=None)
-    serve.run_many([target], wait_for_applications_running=False)
+    gang = serve.deployment(
+        Failing,
+        name="Worker",
+        num_replicas=2,
+        ray_actor_options={"num_cpus": 0, "resources": {"absent": 4}},
+        gang_scheduling_config=GangSchedulingConfig(gang_size=2),
+    )
+    unplaced = serve.RunTarget(gang.bind(), name="un_placed", route_prefix=None)
+    serve.run_many([target, unplaced], wait_for_applications_running=False)
+    seen["starting"] = wait_for(lambda: (found := starting_in("un_placed")).troubles and found)
     seen["failure"] = wait_for(failure)
     wait_for(lambda: "probe" not in serve.status().applications)
     return seen | {"environments_after_deletion": ray_compat.deployment_environments("probe")}

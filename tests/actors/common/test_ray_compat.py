@@ -97,3 +97,8 @@ class TestOnALiveRay:
 
     def test_a_constructor_s_error_is_cut_out_of_serve_s_status(self, seen):
         assert seen["failure"] == "The reason, in full."
+
+    def test_a_gang_that_waits_for_room_is_found_with_what_it_asks_for(self, seen):
+        replicas, troubles = seen["starting"]
+        assert replicas == {"default": 1}
+        assert "2 workers at once, each with 4 absent" in troubles["default"]

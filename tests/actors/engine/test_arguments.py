@@ -93,13 +93,11 @@ def test_a_file_gives_the_values_that_vllm_s_own_reader_gives(tmp_path):
 
 
 def test_all_faults_are_named_at_once(tmp_path):
-    flags = "--max-modl-len 5 --dtype float7 -dp 2 --enable-auto-tool-choice --middleware no.such"
+    flags = "--max-modl-len 5 --dtype float7 -r 2 --enable-auto-tool-choice --middleware no.such"
     (not_one := tmp_path / "cert.pem").write_text("words")
     faults = arguments.all_faults(
         [*flags.split(), "--ssl-certfile", str(not_one)],
         [([], [["--root-path", "/a", "--uds", "/b"]])],
     )
-    named = (
-        "--max-modl-len --dtype --data-parallel --ssl --middleware --tool-call --uds --root-path"
-    )
+    named = "--max-modl-len --dtype --node-rank --ssl --middleware --tool-call --uds --root-path"
     assert all(name in fault for name, fault in zip(named.split(), faults, strict=True)), faults

@@ -1,19 +1,14 @@
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import AsyncMock
 
 import pytest
 
-from actors.common.messages import EngineFailed, EngineReady
-from actors.config.settings import EngineSettings, StartupError
+from actors.config.settings import EngineSettings
 from actors.worker import engine_process
 from scheduler.targets import Targets
-from tests.actors.in_process import in_a_loop
 from tests.folders import fill_with_namesakes
 
 # vLLM starts its tensor-parallel ranks in this way.
@@ -63,44 +58,3 @@ def test_a_rank_has_the_operator_s_threads_or_else_its_share(
     environment = environment_of(*flags, gpus=gpus)
     assert environment["OMP_NUM_THREADS"] == threads
     assert "VLLM_OMP_NUM_THREADS_SET_BY_VLLM" not in environment
-
-
-READY = [EngineReady(0, "", 1, "gpu", None, [])]
-
-
-@pytest.mark.parametrize(
-    ("first", "fault"),
-    [([EngineFailed("No room.", had_host_cache=True)], "(No room)"), (None, "was killed")],
-)
-@in_a_loop
-async def test_an_engine_that_fails_with_a_host_cache_starts_again_without(
-    first, fault, monkeypatch
-):
-    started = script(monkeypatch, first, READY)
-    await engine_process.start_engine(EngineSettings("a/b", [], Targets(), 1, 1, None, True, None))
-    assert [settings.host_cache_bytes for settings in started] == [None, 0]
-    assert fault in started[1].host_cache_fault
-
-
-@pytest.mark.parametrize("answers", [[[EngineFailed("Bad flag.")]], [None, None]])
-@in_a_loop
-async def test_any_other_failure_to_start_is_final(answers, monkeypatch):
-    started = script(monkeypatch, *answers)
-    with pytest.raises(StartupError):
-        await engine_process.start_engine(
-            EngineSettings("a/b", [], Targets(), 1, 1, None, True, None)
-        )
-    assert len(started) == len(answers)
-
-
-def script(monkeypatch, *answers):
-    """Each engine in turn gives its answer, or for None is killed. Returns their settings."""
-    started = []
-
-    async def start(settings):
-        started.append(settings)
-        receive = AsyncMock(return_value=answers[len(started) - 1])
-        return SimpleNamespace(receive=receive, stop=AsyncMock(return_value=-signal.SIGKILL))
-
-    monkeypatch.setattr(engine_process.EngineProcess, "start", start)
-    return started

@@ -6,11 +6,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from cluster.planning import checkpoint
+from cluster.planning import checkpoint, output
 from cluster.planning.profiles import H100, ProfileError, export_profile, load_profile
 from cluster.planning.simulate import simulate
 from tests.rays import lacking
-from tests.scheduler.support import SLOW, conversations
+from tests.scheduler.support import SLOW, WIDE, conversations
 
 REPLICA = {"id": "a", "device": "H100", "memory_bytes": 85 * 10**9} | dataclasses.asdict(H100)
 
@@ -161,6 +161,10 @@ def test_it_draws_attainment_against_rate(run_slow, tmp_path):
         (["--fleet=0xslow"], "1 to 1024 replicas"),
         (["--rate=5", "--capacity"], "not both"),
         (["--size", "--capacity"], "not both"),
+        (["--policy=split"], "two replicas or more"),
+        (["--policy=split", "--size"], "tuned for one fleet"),
+        (["--gpus=8"], "needs --model"),
+        (["--gpus=8", "--rate=3"], "leave --rate out"),
         (["--tensor-parallel-size=2"], "needs --model"),
         (["--rate=nan"], "above 0"),
         (["--plot=out.doc"], "ends in .png"),
@@ -187,7 +191,7 @@ def test_an_exported_profile_joins_a_fleet(run, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 3}, "version"),
+        ({"version": 4}, "version"),
         ({"step_time": REPLICA["step_time"] | {"decode_bends_ms": [-99]}}, "take no time"),
         ({"total_blocks": 0}, "total_blocks"),
         ({"step_time": {}}, "base"),
@@ -216,3 +220,47 @@ def test_a_profile_keeps_its_curve_and_one_of_version_1_still_loads(tmp_path):
         ' "pair_ms": 1.2e-06, "encoder_token_ms": 0.0}}'
     )
     assert load_profile(str(path)) == dataclasses.replace(H100, name=str(path), token_bytes=None)
+
+
+def test_a_profile_of_several_ranks_has_the_figures_of_one(tmp_path):
+    rank = {"total_blocks": 500, "max_sequences": 64, "host_cache_tokens": 1000}
+    sums = {"total_blocks": 2000, "host_cache_bytes": 4 * 10**6, "ranks": [rank] * 4}
+    replica = REPLICA | sums | {"step_time": dataclasses.asdict(WIDE.step_time)}
+    (path := tmp_path / "wide.json").write_text(json.dumps(export_profile(replica)))
+    profile = load_profile(str(path))
+    assert (profile.ranks, profile.total_blocks, profile.token_bytes) == (4, 500, 1000)
+    assert profile.step_time == WIDE.step_time
+    assert export_profile(REPLICA | {"ranks": [rank]})["version"] == 2
+
+
+def test_a_split_is_one_of_the_policies(run):
+    found = json.loads(run("--fleet=4xh100", "--policy=split", "--rate=2", "--json").stdout)
+    assert found["attainment"] == 1 and "for prefill" in found["settings"]
+
+
+def test_data_parallelism_is_ranks_for_experts_and_replicas_for_a_dense_model(run_model):
+    flags = "--fleet=h200", "--data-parallel-size=2", "--first=5", "--json"
+    experts, dense = (
+        json.loads(run_model(f"Qwen/Qwen3-{n}", *flags).stdout) for n in ("30B-A3B", "8B")
+    )
+    assert (experts["replicas"], experts["gpus"], dense["replicas"], dense["gpus"]) == (1, 2, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "bound"),
+    [
+        (["--rate=0.2"], None),
+        (["--rate=20"], "compute"),
+        (["--rate=0.2", "--fleet=small"], "cache"),
+        (["--rate=0.2", "--gap-ms=120"], "gap"),
+    ],
+)
+def test_it_says_what_binds(run_slow, tmp_path, flags, bound):
+    small = json.loads((tmp_path / "slow").read_text()) | {"total_blocks": 600}
+    (tmp_path / "small").write_text(json.dumps(small))
+    assert json.loads(run_slow("--policy=paceline", "--json", *flags).stdout)["bound_by"] == bound
+
+
+def test_a_long_search_shows_its_progress_where_there_is_no_terminal(run, monkeypatch):
+    monkeypatch.setattr(output, "PROGRESS_S", 0)
+    assert "Simulating: step 1, 3 requests/s" in run("--policy=paceline", "--rate=3").stderr

@@ -14,7 +14,7 @@ from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.gateway.streams import Loss, State, Stream
 from scheduler.simulation.events import Events
 from scheduler.simulation.judging.scoring import Score
-from scheduler.simulation.paced import PacedEngine
+from scheduler.simulation.replica import PacedReplica
 from scheduler.simulation.workload import Profile, Workload
 from scheduler.targets import ServiceClass, Targets
 from tests.scheduler.faults import invariants
@@ -91,12 +91,12 @@ class FaultyCluster:
         while events.now_ms < quiet_ms:
             self._admission.unreliable = False
             events.step()
-        engines = {worker.id: worker.engine for worker in self._living()}
+        replicas = {worker.id: worker.replica for worker in self._living()}
         invariants.require(
             not any(len(g.failover) for g in self._gateways), "gateways keep nothing"
         )
         invariants.require(not any(w.quarantine for w in self._living()), "quarantines empty")
-        invariants.check_at_rest(self._admission.core, engines, self._workload, events.now_ms)
+        invariants.check_at_rest(self._admission.core, replicas, self._workload, events.now_ms)
 
     # The faults
 
@@ -108,6 +108,10 @@ class FaultyCluster:
     def crash_engine(self) -> None:
         for worker in self._some_workers(1):
             self._leave(worker)
+
+    def hang_rank(self) -> None:
+        for worker in self._some_workers(1):
+            worker.hung = True
 
     def stop_worker(self) -> None:
         for worker in self._some_workers(1):
@@ -173,13 +177,13 @@ class FaultyCluster:
 
     def _start_worker(self, profile: Profile) -> None:
         name, seed = f"replica-{next(self._numbers)}", self._chance.getrandbits(32)
-        engine = PacedEngine(profile, self._workload.span_tokens, self._score, seed, TARGETS)
+        replica = PacedReplica(profile, self._workload.span_tokens, self._score, seed, TARGETS)
         self._workers[name] = MortalWorker(
-            name, engine, self._network, lambda: self._admission, on_crash=self._leave
+            name, replica, self._network, lambda: self._admission, on_crash=self._leave
         )
 
     def _replace(self, worker: MortalWorker, after_ms: float) -> None:
-        self._events.after(after_ms, self._start_worker, worker.engine.profile)
+        self._events.after(after_ms, self._start_worker, worker.replica.profile)
 
     def _living(self) -> list[MortalWorker]:
         return [worker for worker in self._workers.values() if worker.alive]
@@ -192,7 +196,7 @@ class FaultyCluster:
         before, self._needless_waits_ms = self._needless_waits_ms, {}
         for gateway in self._gateways:
             healthy = [worker for worker in self._living() if self._linked(worker, gateway)]
-            idle = [worker for worker in healthy if not worker.engine.requests]
+            idle = [worker for worker in healthy if not worker.replica.has_requests]
             left_over = [worker for worker in idle if not self._is_awaited(worker)]
             for stream in gateway.failover:
                 unplaced = stream.state in (State.QUEUED, State.SENT, State.RESTING)

@@ -58,7 +58,7 @@ class SimulatedGateway:
 
     def on_roster(self, lengths: Mapping[str, int]) -> None:
         serving = {
-            worker: Worker(_group_of(self._workers[worker].engine.profile), length, length)
+            worker: Worker(_group_of(self._workers[worker].replica.profile), length, length)
             for worker, length in lengths.items()
         }
         self._serving = list(serving)

@@ -7,6 +7,7 @@ from scheduler.gateway.streams import Failure
 from scheduler.messages import Placement, Ticket
 from scheduler.simulation.cache import Holding
 from scheduler.simulation.paced import PacedEngine
+from scheduler.simulation.replica import PacedReplica
 from scheduler.simulation.workload import Workload
 from scheduler.step_budget import idle_step_ms, step_limit_ms
 from scheduler.step_time import StepShape, attention_pairs
@@ -23,24 +24,27 @@ def require(holds: bool, invariant: str) -> None:
         raise BrokenInvariantError(f"It is no longer true that {invariant}.")
 
 
-def check_step(engine: PacedEngine) -> None:
+def check_step(replica: PacedReplica) -> None:
     """Checks a step that has just begun."""
-    pacer, profile, step_time = engine.pacer, engine.profile, engine.pacer.step_time
+    ranks, pacer = replica.stepping, replica.ranks[0].pacer
+    shapes, step_time = [_checked_shape(rank) for rank in ranks], pacer.timer.step_time
+    decodes = [StepShape(0, shape.decodes, shape.context_tokens) for shape in shapes]
+    timely = [rank for rank in ranks if not all(job.best_effort for job in rank.decoding)]
+    limit_ms = idle_step_ms(pacer.targets, pacer.gap_ms)
+    if timely:
+        gap_ms = min(rank.pacer.gap_ms for rank in timely)
+        limit_ms = step_limit_ms(gap_ms, step_time.together_ms(decodes))
+    require(any(map(any, shapes)), "a replica with requests makes progress")
+    least = all(shape.prefill_tokens <= TUNING.min_chunk_tokens for shape in shapes)
+    require(least or step_time.together_ms(shapes) <= limit_ms, "a step is planned within its time")
+
+
+def _checked_shape(engine: PacedEngine) -> StepShape:
+    profile = engine.profile
     tokens = sum(tokens for _, tokens in engine.chunks)
     require(tokens <= profile.chunk_size, "a step's prefill fits the chunk size")
-    require(bool(tokens or engine.decoding), "a replica with requests makes progress")
     running = len(engine.decoding) + len(engine.prefilling) + engine.paused
     require(running <= profile.max_sequences, "a replica keeps to its sequence slots")
-
-    decodes = len(engine.decoding)
-    decode_ms = step_time.decode_step_ms(decodes, engine.context_tokens - decodes)
-    limit_ms = step_limit_ms(pacer.gap_ms, decode_ms)
-    if all(job.best_effort for job in engine.decoding):
-        limit_ms = idle_step_ms(pacer.targets, pacer.gap_ms)
-    pairs = sum(attention_pairs(job.computed - n, n) for job, n in engine.chunks)
-    shape = StepShape(tokens, decodes, engine.context_tokens - decodes, pairs)
-    within = step_time.step_ms(shape) <= limit_ms
-    require(within or tokens <= TUNING.min_chunk_tokens, "a step is planned within its time")
 
     best_effort_tokens = sum(n for job, n in engine.chunks if job.best_effort)
     unfinished = [j for j in engine.prefilling if not j.best_effort and j.computed < j.tokens]
@@ -49,6 +53,10 @@ def check_step(engine: PacedEngine) -> None:
 
     cache = engine.cache
     require(0 <= cache.free_blocks <= cache.total_blocks, "no block is made or lost")
+
+    decodes = len(engine.decoding)
+    pairs = sum(attention_pairs(job.computed - n, n) for job, n in engine.chunks)
+    return StepShape(tokens, decodes, engine.context_tokens - decodes, pairs)
 
 
 def check_client(client: Client) -> None:
@@ -62,7 +70,7 @@ def check_client(client: Client) -> None:
 
 
 def check_at_rest(
-    admission: Admission, living: Mapping[str, PacedEngine], workload: Workload, now_ms: float
+    admission: Admission, living: Mapping[str, PacedReplica], workload: Workload, now_ms: float
 ) -> None:
     """Checks a cluster whose last request ended some seconds ago."""
     require(admission.queued_requests == admission.queued_tokens == 0, "the queue empties")
@@ -71,7 +79,7 @@ def check_at_rest(
         {view.replica_id for view in views} == set(living), "admission knows the living replicas"
     )
     for view in views:
-        report, engine = view.report, living[view.replica_id]
+        report, engine = view.report, living[view.replica_id].ranks[view.report.rank]
         require(not engine.requests and not engine.context_tokens, "workers keep no request")
         require(report.free_blocks == report.shape.total_blocks, "all blocks come back")
         require(report.reserved_blocks == 0, "all reservations come back")
@@ -82,7 +90,8 @@ def check_at_rest(
         admission.submit(Ticket("probe", "probe", tokens, 1, prefix_keys=keys), now_ms)
         for placed in admission.decide(now_ms):
             if isinstance(placed, Placement):
-                _, cached = living[placed.replica_id].cache.find(keys, tokens + 1, Holding())
+                cache = living[placed.replica_id].ranks[placed.rank].cache
+                _, cached = cache.find(keys, tokens + 1, Holding())
                 new_tokens = max(tokens - cached, 1)
                 require(placed.charged_tokens == new_tokens, "the prefix index follows the caches")
         admission.cancel("probe")

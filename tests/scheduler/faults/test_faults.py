@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from actors.worker.watchdog import Watchdog
 from cluster.planning.profiles import A100_40, H100
 from scheduler.admission.fleet.ledger import Rank
 from scheduler.admission.fleet.prefix_index import PrefixIndex
@@ -15,10 +16,11 @@ from scheduler.gateway import fallback
 from scheduler.gateway.failover import Failover
 from scheduler.gateway.groups import Groups
 from scheduler.gateway.streams import Failure, Stream
+from scheduler.worker.lockstep.pacer import RankPacer
 from scheduler.worker.pacer import Pacer
-from tests.scheduler.faults.cluster import Faults, FaultyCluster
+from tests.scheduler.faults.cluster import KINDS, Faults, FaultyCluster
 from tests.scheduler.faults.invariants import BrokenInvariantError
-from tests.scheduler.support import conversations
+from tests.scheduler.support import WIDE, conversations
 
 SEEDS = range(int(os.environ.get("PACELINE_FAULT_SEEDS", "8")))
 FLEET = [
@@ -26,10 +28,12 @@ FLEET = [
     replace(H100, total_blocks=1000, max_sequences=4),
     replace(A100_40, total_blocks=2000),
 ]
+RANKS = [replace(WIDE, ranks=2, total_blocks=2000), replace(WIDE, total_blocks=1000)] * 2
 
 
-def run(seed, faults, mixed=False):
-    workload = conversations(seed, 200, rate_rps=8 + seed % 4 * 8, longest=12_000, output=150)
+def run(seed, faults, mixed=False, fleet=FLEET):
+    requests = 200 if fleet is FLEET else 70  # A step of ranks is slower to simulate.
+    workload = conversations(seed, requests, rate_rps=8 + seed % 4 * 8, longest=12_000, output=150)
     if mixed:
         choice = random.Random(seed).choice
         requests = [
@@ -41,7 +45,7 @@ def run(seed, faults, mixed=False):
             for request in workload.requests
         ]
         workload = replace(workload, requests=requests)
-    cluster = FaultyCluster(workload, FLEET, faults, seed)
+    cluster = FaultyCluster(workload, fleet, faults, seed)
     cluster.run()
     return cluster
 
@@ -55,6 +59,32 @@ def test_no_token_is_lost_or_repeated_and_the_invariants_hold(seed):
     cluster = run(seed, Faults(), mixed=seed % 8 >= 4)
     assert cluster.struck
     assert not any(client.finished for client in cluster.clients if client.harmful)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::4])
+def test_the_invariants_hold_for_ranks_that_step_together(seed):
+    cluster = run(seed, Faults((*KINDS, "hang_rank")), mixed=seed % 8 >= 4, fleet=RANKS)
+    assert cluster.struck
+
+
+@pytest.mark.parametrize("kind", ["crash_engine", "hang_rank"])
+def test_losing_one_rank_loses_no_stream(kind):
+    assert all(client.finished for client in run(1, only(kind, every_ms=5000), fleet=RANKS).clients)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug", "invariant"),
+    [
+        (Watchdog, "stalled", lambda *_: False, "all requests end"),
+        (RankPacer, "budget", lambda pacer, *_: (pacer.chunk_size, 1e3), "within its time"),
+    ],
+    ids=["unnoticed hang", "unshared step"],
+)
+def test_the_checker_catches_a_planted_bug_among_ranks(monkeypatch, owner, name, bug, invariant):
+    monkeypatch.setattr("tests.scheduler.faults.cluster.GIVE_UP_MS", 60_000)
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(BrokenInvariantError, match=invariant):
+        run(1, only("hang_rank", every_ms=1e9), fleet=RANKS)
 
 
 @pytest.mark.parametrize("kind", ["lose_node", "block_link", "stop_worker", "kill_admission"])

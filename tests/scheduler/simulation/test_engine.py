@@ -9,6 +9,7 @@ from scheduler.simulation.judging.scoring import Score
 from scheduler.simulation.paced import PacedEngine
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.peers.stock import StockEngine, StockSettings
+from scheduler.simulation.replica import SimulatedReplica
 from scheduler.simulation.workload import Request, Workload
 from scheduler.targets import Targets
 from tests.scheduler.support import conversations
@@ -34,15 +35,13 @@ def test_skipping_decode_steps_changes_nothing(monkeypatch, gap_ms):
 def test_the_pacer_is_told_noisy_step_times_two_steps_late():
     score = Score(Workload([Request(0, 100, 500)]), [H100], Targets())
     engine, told, took_ms = PacedEngine(H100, 128, score, 0, Targets()), [], []
+    # Calibration ends on decodes, so that no chunk goes untimed.
+    assert [timing.args[0].prefill_tokens for timing in engine._untimed] == [0, 0]
     engine.pacer.observe = lambda *timing: told.append(timing)
     engine.add(score.jobs[0])
     while score.open:
-        engine.begin_step(0)
-        took_ms.append(engine.step_ends_ms)
+        took_ms.append(SimulatedReplica([engine]).begin_step(0))
         engine.end_step()
-    # The first two are calibration's last steps. It ends on decodes, so that no chunk goes untimed.
-    left_over, own = told[:2], told[2:]
-    assert [shape.prefill_tokens for shape, _ in left_over] == [0, 0]
-    assert [ms for _, ms in own] == took_ms[:-2]
-    noise = [ms / H100.step_time.step_ms(shape) for shape, ms in own]
+    assert [ms for _, ms in told] == took_ms[:-2]
+    noise = [ms / H100.step_time.step_ms(shape) for shape, ms in told]
     assert np.std(noise) == pytest.approx(0.03, rel=0.15)

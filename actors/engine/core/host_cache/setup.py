@@ -30,10 +30,13 @@ def size_for(settings: EngineSettings, config: VllmConfig) -> Sized:
     asked = settings.host_cache_bytes
     if asked == 0 or (asked is None and not settings.gpus):
         return Sized(0, settings.host_cache_fault)
-    if reason := _unsuited(config):
-        return Sized(0, reason if asked else None)
+    if reason := _unsuited(settings, config):
+        return Sized(0, reason if asked or settings.layout.splits_ranks else None)
 
-    share = min(settings.node_share, _share_of_gpus(settings.gpus))
+    try:
+        share = min(settings.node_share, _share_of_gpus(settings.gpus))
+    except import_pynvml().NVMLError as error:
+        return Sized(0, f"NVML cannot count the GPUs that share this node's memory ({error})")
     memory, machine = resources.memory_bytes(), psutil.virtual_memory()
     room = {"memory": min(memory * share, machine.available)}
     if settings.gpus:
@@ -50,9 +53,11 @@ def size_for(settings: EngineSettings, config: VllmConfig) -> Sized:
     return Sized(asked or int(room[scarce]))
 
 
-def _unsuited(config: VllmConfig) -> str | None:
+def _unsuited(settings: EngineSettings, config: VllmConfig) -> str | None:
     if config.kv_transfer_config is not None:
         return "its flags name a KV connector, which takes that place"
+    if settings.layout.splits_ranks:
+        return "a rank that spans nodes (--nnodes) cannot use one"
     if config.model_config.runner_type != "generate" or config.model_config.is_encoder_decoder:
         return "this kind of model cannot use one"
     return None if config.cache_config.enable_prefix_caching else "prefix caching is off"

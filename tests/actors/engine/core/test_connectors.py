@@ -22,6 +22,7 @@ from actors.common.messages import Run
 from actors.config.settings import StartupError
 from actors.engine import wire
 from actors.engine.core import connectors
+from actors.engine.core.block_hashes import BlockHashes
 from actors.engine.core.loop import EngineLoop
 from benchmarks.harness.engines import ModelledEngine
 from tests.actors.engine.harness import prompt
@@ -149,7 +150,7 @@ def test_the_replacement_of_an_engine_killed_while_starting_gets_its_ports_and_m
 def test_nixl_fetches_no_remote_blocks_for_a_continued_stream(delivered, fetched):
     engine = ModelledEngine()
     ready = SimpleNamespace(max_model_len=1000)
-    loop = SimpleNamespace(_core=engine.core, _ready=ready)
+    loop = SimpleNamespace(_core=engine.core, _ready=ready, _hashes=BlockHashes(engine.core))
     params = SamplingParams(extra_args={"kv_transfer_params": {"do_remote_prefill": True}})
     sent = EngineCoreRequest("a", prompt(0, 100), None, params, None, 0.0, None, None, None)
     request = EngineLoop._prepare(loop, Run("a", wire.encode_request(sent), delivered=delivered))

@@ -37,7 +37,7 @@ def test_a_replica_does_not_take_the_rest_of_a_gpu_that_another_program_uses(car
 def test_a_stated_share_an_idle_card_and_a_mig_slice_are_let_through(cards):
     def faults(*flags):
         try:
-            return device.require_stated_share(arguments.parse(DEFAULT_MODEL, flags), 1)
+            return device.require_stated_share(arguments.parse(DEFAULT_MODEL, flags), range(1))
         except StartupError as error:
             return error
 

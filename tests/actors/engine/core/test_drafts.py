@@ -71,7 +71,7 @@ def test_drafts_make_way_for_a_backlog_and_no_step_overruns(asynchronous):
 
 def test_the_step_time_model_is_told_how_many_drafts_each_step_verified():
     engine, shapes = drafting_engine(asynchronous=False), []
-    engine.scheduler._clock._observe = lambda shape, _: shapes.append(shape)
+    engine.scheduler.clock._observe = lambda shape, _: shapes.append(shape)
     steps = engine.record_device_steps()
     add_streams(engine, range(3), max_tokens=40)
     finish(engine)

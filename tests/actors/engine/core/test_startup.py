@@ -5,10 +5,11 @@ import torch
 
 from actors.config.settings import EngineSettings, StartupError
 from actors.engine import arguments, refusals
-from actors.engine.core import device, startup
+from actors.engine.core import calibration, device, startup
 from benchmarks.harness.servers import modelled_flags
 from cluster.config import DEFAULT_MODEL
 from scheduler.targets import Targets
+from scheduler.worker.calibration import Round
 from scheduler.worker.sizing import chunk_size_for
 
 pytestmark = pytest.mark.engine
@@ -60,8 +61,8 @@ def test_an_a100_80_s_engine_schedules_a_chunk_of_8192_beside_its_decodes(card):
     card("NVIDIA A100-SXM4-80GB", 81_920 * MIB)
     engine = startup.start_engine(settings())
     engine.scheduler.pacer.timer.targets = Targets(gap_ms=5000)
-    (stream,) = startup._synthetic_requests(engine.core, startup.Round(1, 8, 8, 100), "stream")
-    (long,) = startup._synthetic_requests(engine.core, startup.Round(1, 20_000, 8192, 1), "long")
+    (stream,) = calibration._synthetic_requests(engine.core, Round(1, 8, 8, 100), "stream")
+    (long,) = calibration._synthetic_requests(engine.core, Round(1, 20_000, 8192, 1), "long")
     engine.core.add_request(stream)
     engine.core.step_fn()
     engine.core.add_request(long)
@@ -93,7 +94,8 @@ def test_a_cpu_replica_counts_its_share_of_the_memory(monkeypatch):
     [
         (["--max-modl-len", "5"], "--max-modl-len"),
         (["--dtype", "float7"], "--dtype"),
-        (["-dp", "2"], "--data-parallel-size cannot be used"),
+        (["--nnodes", "2", "--node-rank", "1"], "--node-rank cannot be used: .* first node"),
+        (["--enable-elastic-ep"], "replaced together"),
         (["--no-enable-chunked-prefill"], "chunked-prefill cannot be used"),
         (["--long-prefill-token-threshold", "512"], "--gap-ms"),
         (["--enable-auto-tool-choice"], "--tool-call-parser"),

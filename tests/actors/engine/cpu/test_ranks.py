@@ -8,51 +8,23 @@ import sys
 import peft
 import pytest
 import torch
-import transformers as hf
 from vllm import EngineArgs
 
 from actors.engine import arguments
 from actors.engine.cpu import limits
 from benchmarks.harness.servers import ROOT
 from tests.actors.engine.cpu.ranks import PROMPT
+from tests.seeded import CONFIGS, randomise, save
 
 pytestmark = pytest.mark.engine
-
-SIZES = {
-    "vocab_size": 1000,  # vLLM pads it, so the two ranks hold unequal parts.
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "head_dim": 16,
-    "max_position_embeddings": 128,
-    "eos_token_id": None,
-}
-BIASES = {"attention_bias": True, "mlp_bias": True}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
-CONFIGS = {
-    "biases": hf.LlamaConfig(**SIZES, **BIASES, num_key_value_heads=2, tie_word_embeddings=True),
-    # Both ranks hold a copy of the one KV head.
-    "experts": hf.Qwen3MoeConfig(**SIZES, **EXPERTS, num_key_value_heads=1, mlp_only_layers=[0]),
-}
-
-
-def randomise(model, part):
-    """transformers starts biases at 0, and peft half of each adapter, which would hide faults."""
-    for name, weight in model.named_parameters():
-        if part in name:
-            weight.data = 0.2 * torch.randn_like(weight) + ("norm" in name)
-    return model.eval()
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """Each case's reference model, and what two ranks answered."""
     root, models = tmp_path_factory.mktemp("ranks"), {}
-    torch.manual_seed(0)
-    for name, config in CONFIGS.items():
-        models[name, "base"] = randomise(hf.AutoModelForCausalLM.from_config(config), "")
-        models[name, "base"].save_pretrained(root / name)
+    for name in CONFIGS:
+        models[name, "base"] = save(name, root / name)
     lora = peft.LoraConfig(r=4, target_modules="all-linear")
     adapted = peft.get_peft_model(copy.deepcopy(models["biases", "base"]), lora)
     models["biases", "adapter"] = randomise(adapted, "lora_")
@@ -85,7 +57,10 @@ def test_two_ranks_give_the_tokens_and_logprobs_of_transformers(runs, name, kind
         ("-pp 2", "--pipeline-parallel-size"),
         ("-pcp 2", "--prefill-context-parallel-size"),
         ("-tp 2 -dcp 2", "--decode-context-parallel-size"),
-        ("-tp 2 --enable-expert-parallel", "--enable-expert-parallel"),
+        (
+            "-tp 2 -dp 2 --enable-expert-parallel",
+            "--tensor-parallel-size within data-parallel ranks",
+        ),
     ],
 )
 def test_the_check_names_a_split_that_the_cpu_cannot_run(flags, named):
@@ -99,7 +74,7 @@ def test_the_check_names_a_split_that_the_cpu_cannot_run(flags, named):
 def test_a_worker_refuses_such_a_split_before_it_loads(tmp_path):
     CONFIGS["experts"].architectures = ["Qwen3MoeForCausalLM"]
     CONFIGS["experts"].save_pretrained(tmp_path)
-    split = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_expert_parallel": True}
+    split = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     config = EngineArgs(str(tmp_path), skip_tokenizer_init=True, **split).create_engine_config()
-    with pytest.raises(ValueError, match=r"--pipeline-parallel-size .* --enable-expert-parallel"):
+    with pytest.raises(ValueError, match="--pipeline-parallel-size cannot be used on the CPU"):
         limits.refuse_unsupported(config)

@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 
 from tests.actors.engine.cuda.machine import Machine
-from tests.actors.engine.cuda.models import DEPLOYMENTS
+from tests.actors.engine.cuda.models import DEPLOYMENTS, SPREAD_MODEL, SPREADS
 
 
 def flatten(value, path=""):
@@ -53,7 +53,7 @@ def stock_config(model, flags):
 
 
 def describe(machine, model, deployment):
-    from actors.config.vllm_flags import gpus_per_replica
+    from actors.config.layout import Layout
     from actors.engine import arguments
     from actors.engine.core import startup
     from actors.engine.frontend.config import gateway_config
@@ -62,7 +62,7 @@ def describe(machine, model, deployment):
     flags = deployment.flags
     machine.insert(deployment.card)
     # Ray shows a worker only the GPUs that it reserved.
-    reserved = range(4, 4 + gpus_per_replica(flags))
+    reserved = range(4, 4 + Layout.of(flags).devices)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, reserved))
     asked = arguments.parse(model, flags), chunk_size_for(machine.memory_bytes)
     worker = startup.configure(*asked)
@@ -71,6 +71,33 @@ def describe(machine, model, deployment):
         configs["with_host_cache"] = flatten(startup.configure(*asked, host_cache_bytes=10**11))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return configs | {"gateway": flatten(gateway_config(arguments.parse(model, flags)))}
+
+
+def describe_spread(machine, model, flags):
+    """The config of each engine of a replica, and `vllm serve`'s on its first node."""
+    from actors.config.layout import Layout
+    from actors.config.settings import EngineSettings
+    from actors.engine import arguments
+    from actors.engine.core import startup
+    from actors.engine.frontend.config import gateway_config
+    from actors.worker.launch import engines_of
+
+    machine.insert("h100")
+    gpus = Layout.of(flags).node_devices
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(gpus)))
+    replica = EngineSettings(model, flags, None, gpus, 1, None, True, None)
+    engines = []
+    for own in engines_of(replica, "127.0.0.2", 1234):
+        config = startup.configure(arguments.parse(model, own.vllm_args), 8192, place=own.place)
+        derived = "world_size_across_dp", "local_world_size", "node_rank_within_dp"
+        parallel = {
+            f"parallel_config.{n}": repr(getattr(config.parallel_config, n)) for n in derived
+        }
+        engines.append({"config": flatten(config), "derived": parallel})
+    stock = flatten(stock_config(model, flags))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    gateway_config(arguments.parse(model, flags))
+    return {"engines": engines, "stock": stock}
 
 
 def main(root):
@@ -86,6 +113,8 @@ def main(root):
         except Exception:
             described[name] = {"error": traceback.format_exc()}
     (root / "configs.json").write_text(json.dumps(described))
+    spreads = {s: describe_spread(machine, str(root / SPREAD_MODEL), s.split()) for s in SPREADS}
+    (root / "spreads.json").write_text(json.dumps(spreads))
 
 
 if __name__ == "__main__":

@@ -97,6 +97,15 @@ DEPLOYMENTS = {
     "gemma4": Deployment(GEMMA4, ["--kv-sharing-fast-prefill"]),
     "gemma4-l4": Deployment(GEMMA4, card="l4"),
 }
+SPREAD_MODEL = "qwen3-moe-fp8"
+# For each engine of a replica: its node, its rank, that rank's place on the node, its GPUs there,
+# and which of its rank's nodes that is.
+SPREADS = {
+    "-tp 2 -dp 2 -ep": [(0, 0, 0, 2, 0), (0, 1, 1, 2, 0)],
+    "-dp 4 -ep --nnodes 2": [(0, 0, 0, 1, 0), (0, 1, 1, 1, 0), (1, 2, 0, 1, 0), (1, 3, 1, 1, 0)],
+    "-tp 2 -pp 2 --nnodes 2": [(0, 0, 0, 2, 0), (1, 0, 0, 2, 1)],
+    "-tp 4 -dp 2 -ep --nnodes 4": [(n, n // 2, 0, 2, n % 2) for n in range(4)],
+}
 
 
 def write_all(root):

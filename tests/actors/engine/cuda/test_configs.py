@@ -11,7 +11,7 @@ from actors.engine import arguments
 from actors.engine.frontend.config import gateway_config
 from benchmarks.harness.servers import ROOT
 from tests.actors.engine.cuda.describe import flatten
-from tests.actors.engine.cuda.models import DEPLOYMENTS, write_all
+from tests.actors.engine.cuda.models import DEPLOYMENTS, SPREADS, write_all
 
 pytestmark = pytest.mark.engine
 
@@ -137,3 +137,26 @@ def test_a_step_has_room_for_gemma_4_s_largest_media_item_on_a_small_card(config
 
 def test_an_abbreviated_flag_means_as_many_gpus_to_vllm_as_ray_reserves(configs):
     assert configs["qwen3-tp2"]["worker"]["parallel_config.world_size"] == "2"
+
+
+@pytest.mark.parametrize(("flags", "expected"), SPREADS.items())
+def test_each_engine_of_a_replica_is_told_its_place_and_is_otherwise_as_in_vllm_serve(
+    folder, flags, expected
+):
+    spread = json.loads((folder / "spreads.json").read_text())[flags]
+    names = "node_rank", "data_parallel_rank", "data_parallel_rank_local", "local_world_size"
+    places, gpus = [], sum(place[3] for place in expected)
+    for engine in spread["engines"]:
+        own = {k.partition(".")[2]: v for k, v in (engine["config"] | engine["derived"]).items()}
+        places.append(
+            tuple(int(own[name].replace("None", "0")) for name in (*names, "node_rank_within_dp"))
+        )
+        assert (own["master_addr"], own["master_port"]) == ("'127.0.0.2'", "1234")
+        assert own["world_size_across_dp"] == str(gpus)
+    assert places == expected
+
+    found = differences(spread["engines"][0]["config"], spread["stock"])
+    by_ray = "*.master_*", "*master_ip", "*_port", "*_port_list", "*.data_parallel_rank_local"
+    # vLLM gives a rank of one GPU a further process, but only if its replica spans nodes.
+    patterns = [*WORKER_DIFFERENCES, *by_ray, "*.distributed_executor_backend"]
+    assert {key for key in found if not any(fnmatch.fnmatch(key, p) for p in patterns)} == set()

@@ -85,7 +85,8 @@ def compare(settings, workload, by_priority=False):
                 real.add(
                     job.id, token_ids(job), job.request.output_tokens, priority=job.best_effort
                 )
-        simulated.begin_step(0)
+        simulated.fill_step(0)
+        simulated.run_for(1)
         expected = {job.id: 1 for job in simulated.decoding}
         expected |= {job.id: tokens for job, tokens in simulated.chunks}
         simulated.end_step()

@@ -1,0 +1,1 @@
+"""One pacer for ranks that step together."""
