@@ -214,13 +214,15 @@ def measure(
     informed: bool, gap_ms: float = GAP_MS, prompts: int = PROMPTS_PER_PHASE, **device: Any
 ) -> list[Phase]:
     """One cold replica through every phase, under the informed pacer or under Paceline's."""
-    has_ranks = device["profile"].ranks > 1
-    kind, baseline = (
-        (ModelledRanks, InformedRanks) if has_ranks else (ModelledEngine, InformedPacer)
-    )
-    engine = kind(paced=not informed, gap_ms=gap_ms, **device)
-    if informed:
-        baseline(engine, gap_ms)
+    engine: ModelledEngine | ModelledRanks
+    if device["profile"].ranks > 1:
+        engine = ModelledRanks(paced=not informed, gap_ms=gap_ms, **device)
+        if informed:
+            InformedRanks(engine, gap_ms)
+    else:
+        engine = ModelledEngine(paced=not informed, gap_ms=gap_ms, **device)
+        if informed:
+            InformedPacer(engine, gap_ms)
     load = PaceLoad(engine)
     return [load.run_phase(streams, prompts) for streams in STREAMS]
 

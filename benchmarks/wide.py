@@ -10,6 +10,7 @@ from cluster.planning.pool import SimulationPool
 from scheduler.simulation.cluster import Paceline
 from scheduler.simulation.judging.capacity import LEAST_OF_LIMIT, Policy, Scenario
 from scheduler.simulation.peers.routed import Routed
+from scheduler.simulation.peers.split import Split
 from scheduler.simulation.peers.stock import StockSettings
 
 # Closer than goodput's steps would take over 20 minutes, and the leads here are larger.
@@ -21,12 +22,12 @@ def _entrants(case: str, scenario: Scenario) -> dict[str, tuple[Scenario, Policy
     best, least_rps = peers.winners()[case], LEAST_OF_LIMIT * scenario.limit_rps
     assert best.split is not None
     one_rank = replace(scenario, fleet=[WIDE_TP.profile] * workloads.WIDE_REPLICAS)
-    paced_split = replace(best.split, prefill=Paceline(), decode=Paceline())
-    entrants = {
+    paced_split = Split(best.split.prefill_replicas, Paceline(), Paceline())
+    entrants: dict[str, tuple[Scenario, Policy, float | None]] = {
         "Paceline": (scenario, Paceline(), None),
         "best router": (scenario, best.peer, best.near_rps or least_rps),
         "split": (scenario, best.split, best.split_rps or least_rps),
-        "paced split": (scenario, paced_split, best.split_rps or None),
+        "paced split": (scenario, paced_split, None),
         "paced TP8": (one_rank, Paceline(), None),
     }
     if case == "wide-chat":

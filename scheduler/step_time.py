@@ -11,7 +11,7 @@ the slowest rank's own time, plus the experts' time for the tokens of all.
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 Bends = tuple[float, ...]
@@ -173,8 +173,11 @@ class StepTime:
     def scaled(self, factor: float) -> "StepTime":
         """The same device, this many times slower."""
         *line, prefill_bends, decode_bends, own_ms = astuple(self)
-        bends = (tuple(factor * ms for ms in bends) for bends in (prefill_bends, decode_bends))
-        return StepTime(*(factor * ms for ms in line), *bends, factor * own_ms)
+        prefill, decode = (tuple(factor * ms for ms in b) for b in (prefill_bends, decode_bends))
+        slower = StepTime(*(factor * ms for ms in line))
+        return replace(
+            slower, prefill_bends_ms=prefill, decode_bends_ms=decode, own_token_ms=factor * own_ms
+        )
 
     def _solve(self, spare_ms: float, token_ms: float) -> int:
         """The most tokens n for which n * token_ms + pair_ms * n**2 / 2 fits."""

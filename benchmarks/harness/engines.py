@@ -78,7 +78,7 @@ class ModelledEngine:
 
     @property
     def requests(self) -> dict[str, Request]:
-        return self.scheduler.requests  # type: ignore[no-any-return]
+        return self.scheduler.requests
 
     @property
     def busy(self) -> bool:

@@ -94,7 +94,9 @@ class Admission:
         budgets = self._granter.prefill_budgets()
         return [
             RankView(
-                *(r.replica_id, r.report, budgets[r.replica_id]),
+                r.replica_id,
+                r.report,
+                budgets[r.replica_id],
                 *(r.backlog_tokens, r.target_ms, r.requests, r.has_best_effort),
             )
             for r in self._fleet.ranks()

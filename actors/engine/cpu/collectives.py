@@ -13,7 +13,7 @@ def all_gatherv(
     communicator: Any, rows: Tensor | list[Tensor], dim: int, sizes: list[int]
 ) -> Tensor | list[Tensor]:
     if isinstance(rows, list):
-        return [all_gatherv(communicator, each, dim, sizes) for each in rows]  # type: ignore[misc]
+        return [all_gatherv(communicator, each, dim, sizes) for each in rows]
     whole = rows.new_zeros(sum(sizes), *rows.shape[1:])
     whole.split(sizes, dim)[communicator.rank_in_group].copy_(rows)
     torch.distributed.all_reduce(whole, group=communicator.device_group)
