@@ -5,6 +5,8 @@ from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
+from actors.common.ray_compat import scale_down_at_once
+
 # What a deployment's `autoscaling_config` needs beside its bounds and delays.
 POLICY = {
     "policy": {"policy_function": "actors.autoscaling:by_demand"},
@@ -23,6 +25,8 @@ def by_demand(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
     if not demands:
         return context.target_num_replicas, {}
     wanted = max(math.ceil(sum(demands.values())), context.total_num_requests > 0)
+    if not wanted and any((context.aggregated_metrics or {}).get("gives_way", {}).values()):
+        scale_down_at_once(context)
     if len(demands) < context.current_num_replicas:
         # A running worker has not reported yet, so the sum may be too low. Do not scale down on it.
         # A replica that is starting, or cannot be scheduled, has no share to report.

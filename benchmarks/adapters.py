@@ -1,4 +1,4 @@
-"""Simulated capacity for `chat` over many LoRA adapters, against two-choices routing."""
+"""Simulated capacity for `chat` over many LoRA adapters, against routers that know of them."""
 
 import random
 from dataclasses import replace
@@ -11,7 +11,10 @@ from scheduler.simulation.judging.capacity import Policy, Scenario
 from scheduler.simulation.peers.routed import Routed
 from scheduler.simulation.workload import Workload
 
-ADAPTERS, SLOTS, LOAD_MS = 64, 4, 100.0
+ADAPTERS, SLOTS = 64, 4
+# A load of 100 ms, of which a tenth is taken to be the copy to the device.
+READ_MS, COPY_MS = 90.0, 10.0
+ROUTERS = "adapter-affinity", "two-choices"
 
 
 def scenario() -> Scenario:
@@ -19,17 +22,18 @@ def scenario() -> Scenario:
     requests = chat.workload.requests
     chosen = random.Random(0).choices(ids, [1 / rank for rank in ids], k=len(requests))
     requests = [r._replace(adapter=adapter) for r, adapter in zip(requests, chosen, strict=True)]
-    fleet = [replace(p, adapter_slots=SLOTS, adapter_load_ms=LOAD_MS) for p in chat.fleet]
+    loads = {"adapter_read_ms": READ_MS, "adapter_load_ms": COPY_MS}
+    fleet = [replace(p, adapter_slots=SLOTS, **loads) for p in chat.fleet]  # type: ignore[arg-type]
     return replace(chat, workload=Workload(requests, chat.workload.span_tokens), fleet=fleet)
 
 
 def run() -> Results:
     with SimulationPool() as pool:
         pooled = replace(scenario(), runner=pool.run)
-        # Both are bound by slots, far below the limit at which a search would otherwise begin.
-        policies: list[Policy] = [Paceline(), Routed("two-choices")]
-        ours_rps, theirs_rps = pool.each(lambda policy: pooled.capacity_rps(policy, 4.0), policies)
-    note = "Step times rest on kernels timed by NVIDIA, and leave out an adapter's own arithmetic."
-    return Results(
-        {"capacity": Case(ours_rps, theirs_rps, "requests/s", "simulated", True)}, [note]
-    )
+        # All are bound by slots, far below the limit at which a search would otherwise begin.
+        policies: list[Policy] = [Paceline(), *map(Routed, ROUTERS)]
+        ours_rps, *theirs_rps = pool.each(lambda policy: pooled.capacity_rps(policy, 20), policies)
+    notes = [f"{name}: {rps:.3g} requests/s" for name, rps in zip(ROUTERS, theirs_rps, strict=True)]
+    notes.append("Step times rest on kernels timed by NVIDIA, without an adapter's own arithmetic.")
+    case = Case(ours_rps, max(theirs_rps), "requests/s", "simulated", True)
+    return Results({"capacity": case}, notes)

@@ -6,22 +6,27 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
+import msgspec
 import ray
 from ray import serve
 from ray.serve.config import GangPlacementStrategy, GangSchedulingConfig
 
 from actors import autoscaling
 from actors.admission.actor import AdmissionActor
+from actors.admission.serve_view import needs_of
 from actors.common import ray_compat
+from actors.common.live import LiveModel, LiveSettings
 from actors.common.messages import ModelTerms
 from actors.config import host_cache, settings, vllm_flags
-from actors.config.deployments import speaker_deployment, worker_deployment
+from actors.config.deployments import GATEWAYS, speaker_deployment, worker_deployment
 from actors.config.layout import Layout
+from actors.engine.fingerprint import contents_of
 from actors.gateway.actor import GatewayActor
 from actors.speaker.actor import SpeakerActor
 from actors.worker.actor import WorkerActor
 from cluster.config import Config, ConfigError, Group, WorkerGroup
 from cluster.identity import pinned
+from scheduler.admission.room import places
 from scheduler.gateway.sizing import gateways_for
 from scheduler.targets import Targets
 
@@ -55,17 +60,14 @@ def application(
         # On any other node, admission would keep Ray's autoscaler from removing that node.
         **_options(config, environment, timeouts.drain_s, resources=HEAD_NODE),
     )
-    admission = _versioned(admission, queue_limits, timeouts, config.classes).bind(
-        queue_limits, timeouts, config.classes
+    admission = _versioned(admission, queue_limits, timeouts.link_s).bind(
+        queue_limits, timeouts, config.targets.classes
     )
     models = {name: pinned(model) for name, model in config.each_model().items()}
     replicas = [(model, group) for model in models.values() for group in model.groups.values()]
     served, workers = [], {}
     for name, model in models.items():
-        own = config.models.get(name)
-        terms = (
-            ModelTerms(name, own.gap_ms, own.ttft_ms, labelled=True) if own else ModelTerms(name)
-        )
+        terms = ModelTerms(name, labelled=bool(config.models))
         # The models' CPU replicas share their nodes.
         others = sum(
             _most_replicas(m, g) * m.layout(g).nodes for m, g in replicas if m is not model
@@ -83,13 +85,13 @@ def application(
     gateway = settings.GatewaySettings(
         *(served, config.host, config.port, config.api_keys),
         *(config.limits, config.targets, config.request_log, config.api_keys_file),
-        *(config.cache_scope, config.metrics_key_env),
+        *(config.cache_scope, config.metrics_key_env, _live(config, models)),
     )
     deployment = serve.deployment(
         serve.ingress()(GatewayActor),
-        name="Gateway",
+        name=GATEWAYS,
         num_replicas=config.gateways or _default_gateways(replicas, node),
-        user_config={"adapters": {name: model.adapters for name, model in models.items()}},
+        user_config=msgspec.to_builtins(gateway.live),
         # The gateway enforces its own limit. Serve's would hide waiting requests from admission.
         max_ongoing_requests=2 * config.limits.open_requests,
         max_surge_percent=100,
@@ -100,10 +102,27 @@ def application(
             resources=node,
         ),
     )
-    # Admission tells gateways and workers of new targets, so those restart nobody.
     secrets = [key.key and key.key.get_secret_value() for key in config.api_keys]
-    parts = replace(gateway, targets=Targets()), secrets, timeouts
+    # Admission tells gateways and workers of new targets, so those restart nobody.
+    parts = (
+        replace(
+            gateway, targets=Targets(), live=LiveSettings(), limits=config.limits.for_gateways()
+        ),
+        *(secrets, timeouts.model_dump(exclude={"drain_s", "stall_s"})),
+        [contents_of(model.model) for model in models.values()],
+    )
     return _versioned(deployment, *parts).bind(gateway, timeouts, admission, workers)
+
+
+def _live(config: Config, models: dict[str, Config]) -> LiveSettings:
+    def live(name: str, model: Config) -> LiveModel:
+        own, scales = config.models.get(name), {n: g.autoscaling for n, g in model.groups.items()}
+        may_sleep = [group for group, scale in scales.items() if scale and not scale.min_replicas]
+        targets = (own.gap_ms, own.ttft_ms) if own else (None, None)
+        return LiveModel(model.adapters, *targets, may_sleep)
+
+    each = {name: live(name, model) for name, model in models.items()}
+    return LiveSettings(each, config.aliases, config.targets.classes)
 
 
 def _for_gateways(model: Config, terms: ModelTerms) -> settings.ModelSettings:
@@ -111,7 +130,6 @@ def _for_gateways(model: Config, terms: ModelTerms) -> settings.ModelSettings:
         settings.GroupSettings(
             name,
             vllm_flags.MAX_MODEL_LEN.value([*model.vllm_args, *group.vllm_args]),
-            may_sleep=group.autoscaling is not None and not group.autoscaling.min_replicas,
         )
         for name, group in model.groups.items()
     ]
@@ -180,7 +198,7 @@ def _worker(
         **_placed(config, group, replicas, engine.gpus, environment, layout),
     )
     # A running engine keeps its share of the node when another model comes or goes.
-    parts = replace(engine, targets=Targets(), node_share=0), config.timeouts, terms.name
+    parts = replace(engine, targets=Targets(), node_share=0), *_worker_parts(config, terms)
     return _versioned(deployment, *parts).bind(name, engine, config.timeouts, admission, terms)
 
 
@@ -200,8 +218,13 @@ def _speaker(
         name=speaker_deployment(terms.name if terms.labelled else None),
         **_placed(config, config.speech, replicas, gpus, environment),
     )
-    parts = replace(speaker, node_share=0), config.timeouts, terms.name
+    parts = replace(speaker, node_share=0), *_worker_parts(config, terms)
     return _versioned(deployment, *parts).bind(speaker, config.timeouts, admission, terms.name)
+
+
+def _worker_parts(config: Config, terms: ModelTerms) -> tuple[object, ...]:
+    timeouts = config.timeouts.model_dump(include={"drain_s", "stall_s", "link_s"})
+    return timeouts, terms.name, contents_of(config.model)
 
 
 def _placed(
@@ -236,7 +259,13 @@ def _placed(
     }
     if group.accelerator_type is not None:
         placement["accelerator_type"] = group.accelerator_type
-    return scale | _options(config, environment, config.timeouts.drain_s, **placement)
+    # With room for one more replica, an update stops no old one until a new one runs.
+    free = ray_compat.free_resources() if ray.is_initialized() else []
+    scale["max_surge_percent"] = 100 if places(needs_of(placement), free) >= layout.nodes else 0
+    # The last replica of a model's old weights outlasts the old gateways.
+    timeouts = config.timeouts
+    drain_s = timeouts.notice_s + timeouts.gateway_drain_s + timeouts.drain_s
+    return scale | _options(config, environment, drain_s, **placement)
 
 
 def _speakers(config: Config) -> int:

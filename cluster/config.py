@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     BeforeValidator,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -128,6 +129,14 @@ Speakers = Annotated[Group | None, BeforeValidator(_switch)]
 Groups = Annotated[dict[GroupName, WorkerGroup], Field(min_length=1)]
 Adapters = dict[ServedName, Annotated[str, Field(min_length=1)]]
 
+Weights = dict[str, NonNegativeFloat]
+Alias = Annotated[
+    Weights,
+    BeforeValidator(
+        lambda to: {to: 1} if isinstance(to, str) else to, json_schema_input_type=str | Weights
+    ),
+]
+
 
 class Model(Section):
     model: str = Field(min_length=1)
@@ -166,6 +175,8 @@ class Config(TargetSettings):
     """LoRA adapters by name. Each is a folder, or a Hugging Face `owner/name[@revision]`."""
     models: dict[ServedName, Model] = Field(default={}, max_length=64)
     """Several models by their names for clients, in place of `model`, `adapters` and `groups`."""
+    aliases: dict[ServedName, Alias] = Field(default={}, max_length=1024)
+    """Further names for clients. Each stands for a model or adapter, or for several by weight."""
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """What the workers run on. `auto` takes GPUs if Ray has any."""
     replicas: PositiveInt | None = None
@@ -253,6 +264,22 @@ class Config(TargetSettings):
         for name, model in models.items():
             if model.adapters and not any(map(vllm_flags.ENABLE_LORA.matches, model.vllm_args)):
                 raise ValueError(f"the adapters of {name} need --enable-lora in `vllm_args`")
+        return self
+
+    @model_validator(mode="after")
+    def _usable_aliases(self) -> Self:
+        models = self.each_model()
+        names = [*models, *(name for model in models.values() for name in model.adapters)]
+        for alias, weights in self.aliases.items():
+            if alias in names:
+                raise ValueError(f"the alias {alias} has the name of a model or an adapter")
+            if unknown := [name for name in weights if name not in names]:
+                raise ValueError(
+                    f"the alias {alias} names {unknown[0]}, "
+                    f"and the models and adapters are {', '.join(names)}"
+                )
+            if not any(weights.values()):
+                raise ValueError(f"the alias {alias} needs a model with a weight above 0")
         return self
 
     def each_model(self) -> dict[str, "Config"]:

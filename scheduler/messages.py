@@ -15,11 +15,19 @@ from scheduler.tuning import TUNING
 
 
 class Quota(NamedTuple):
-    """One API key's limit on tokens."""
+    """One API key's limit on tokens, or on requests."""
 
     key: str
     """Names the key without revealing it."""
-    tokens_per_minute: int
+    per_minute: int
+
+
+class Allowance(NamedTuple):
+    """The answer to a key that wants to send one more request."""
+
+    wait_ms: float
+    """0 if it may."""
+    left: int
 
 
 class Debt(NamedTuple):

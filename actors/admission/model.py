@@ -1,12 +1,15 @@
 """One model's part of admission: its policy, and the gateways and workers that have joined it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from actors.common.clock import now_ms
 from actors.common.messages import (
     AskSeat,
     Cancel,
+    Configured,
+    Count,
+    Counted,
     CutOff,
     Deferred,
     GatewayJoined,
@@ -14,23 +17,26 @@ from actors.common.messages import (
     Jittered,
     Message,
     ModelTerms,
-    Named,
     Needed,
     Owed,
     Placed,
     Refused,
+    Released,
     Reported,
     Roster,
     Seated,
     Seats,
     SpeakerJoined,
     Spent,
+    Stopping,
     Submit,
     Unusable,
     Used,
     WorkerJoined,
 )
+from actors.common.ray_compat import name_of
 from actors.links.link import Link
+from scheduler.admission import rollout
 from scheduler.admission.core import Admission
 from scheduler.messages import Refusal, Voicing
 from scheduler.targets import Targets
@@ -55,11 +61,21 @@ class ModelAdmission:
         self.speakers: dict[str, SpeakerJoined] = {}
         self.unusable: dict[str, str] = {}
         """Each worker that no gateway can use, and why."""
-        self.names: dict[str, list[str]] = {}
-        """The models and adapters that each gateway knows."""
+        self.configured: dict[str, Configured] = {}
+        """What each gateway has said, with the one that said it last at the end."""
+        self.unreleased: set[str] = set()
+        """The workers that Serve is stopping, and that serve on for now."""
+        self.idle_since_ms: dict[str, float | None] = {}
+        """By each worker's short name. None while its replica is needed."""
+        self._stopping: set[str] = set()
+
+    @property
+    def latest(self) -> Configured | None:
+        return next(reversed(self.configured.values()), None)
 
     def retarget(self, cluster: Targets) -> None:
-        gap_ms, ttft_ms = self.terms.gap_ms or cluster.gap_ms, self.terms.ttft_ms or cluster.ttft_ms
+        own = (self.latest or Configured([])).own
+        gap_ms, ttft_ms = own.gap_ms or cluster.gap_ms, own.ttft_ms or cluster.ttft_ms
         if (targets := replace(cluster, gap_ms=gap_ms, ttft_ms=ttft_ms)) != self.core.targets:
             self.core.retarget(targets)
 
@@ -75,7 +91,10 @@ class ModelAdmission:
 
     def leave(self, address: str) -> None:
         del self.links[address]
-        self.names.pop(address, None)
+        self.configured.pop(address, None)
+        self.idle_since_ms.pop(name_of(address), None)
+        self.unreleased.discard(address)
+        self._stopping.discard(address)
         if self.gateways.pop(address, None):
             self.core.drop_gateway(address)
         if self.workers.pop(address, None):
@@ -96,9 +115,16 @@ class ModelAdmission:
                 return had_speakers != bool(self.core.speakers.serving())
             case AskSeat(speech):
                 self.core.speakers.moving[speech.id] = speech
-            case Named(names):
-                self.names[address] = names
+            case Configured():
+                self.configured.pop(address, None)
+                self.configured[address] = message
                 return True
+            case Stopping():
+                self._stopping.add(address)
+                self.unreleased.add(address)
+            case Count(serial, quota):
+                allowance = self.core.quotas.count_request(quota, now_ms())
+                self.links[address].send(Counted(serial, allowance))
             case Submit(ticket):
                 if answer := self.core.submit(ticket, now_ms()):
                     reply = Refused(answer) if isinstance(answer, Refusal) else Deferred(ticket.id)
@@ -133,9 +159,26 @@ class ModelAdmission:
             else:
                 link.send(Refused(decision) if isinstance(decision, Refusal) else Placed(decision))
 
-    def renew_grants(self) -> None:
+    def renew_grants(self, giving_way: Collection[str] = ()) -> None:
         for worker, grant, demand in self.core.renew_grants(now_ms()):
-            self.links[worker].send(Granted(grant, demand))
+            name = name_of(worker)
+            self.idle_since_ms[name] = None if demand else self.idle_since_ms.get(name) or now_ms()
+            self.links[worker].send(Granted(grant, demand, name in giving_way))
+
+    def release(self, workers: Collection[str], gateways_changing: bool) -> None:
+        """Lets those of these workers go that no gateway still needs."""
+        for worker in self.unreleased.intersection(workers):
+            weights = self.workers[worker].engine.model
+            if not rollout.must_stay(weights, *self.weights(), gateways_changing):
+                self.unreleased.remove(worker)
+                self.links[worker].send(Released())
+
+    def weights(self) -> tuple[set[str], list[rollout.Member]]:
+        """Those of its gateways, and of its replicas."""
+        return {gateway.fingerprint for gateway in self.gateways.values()}, [
+            rollout.Member(worker.engine.model, address in self._stopping)
+            for address, worker in self.workers.items()
+        ]
 
     def _find_unusable(self) -> None:
         wanted = {gateway.fingerprint for gateway in self.gateways.values()}

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
 from actors.admission.model import ModelAdmission
-from actors.admission.starting import Starting
+from actors.admission.serve_view import ServeView
 from actors.common.messages import SpeakerJoined, WorkerJoined
 from actors.common.ray_compat import name_of
 from actors.config.deployments import is_group_of
@@ -61,7 +61,7 @@ REPLICA_GAUGES = {
 
 
 def describe(
-    models: Sequence[ModelAdmission], targets: Targets, starting: Starting, pid: int
+    models: Sequence[ModelAdmission], targets: Targets, serve: ServeView, pid: int
 ) -> dict[str, Any]:
     queues = {model.terms.name: _queue(model.core) for model in models}
     totals = {
@@ -79,8 +79,8 @@ def describe(
         },
         "models": queues,
         "classes": {name: _service_class(name, targets) for name in targets.class_names},
-        "starting": starting.replicas,
-        "not_started": starting.troubles,
+        "starting": serve.starting,
+        "not_started": serve.troubles,
         "gateways": [
             {"id": name_of(address), "pid": gateway.pid, "node": gateway.node}
             for address, gateway in gateways.items()

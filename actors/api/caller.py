@@ -80,6 +80,13 @@ class Caller:
     audio: Audio | None = None
     """Set for a spoken answer, in the gateway's own process."""
     quota_left: int | None = None
+    request_quota: Quota | None = None
+    requests_left: int | None = None
+    models: list[str] | None = None
+    """The names that the key may ask for, or None for any."""
+    key_name: str | None = None
+    route: str = ""
+    request_id: str = ""
     service_class: str = DEFAULT_CLASS
     best_effort: bool = False
     siblings: Siblings = field(default_factory=Siblings, compare=False)

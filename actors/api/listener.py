@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.flow_control import CLOSE_HEADER
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from actors.api.errors import ApiError
+from actors.api.errors import gateway_stopped
 from actors.api.responses import error_response
 from actors.config.settings import StartupError
 
@@ -144,9 +144,7 @@ def _refusing_when_cut_off(app: ASGIApp) -> ASGIApp:
             await app(scope, receive, send_and_note)
         except asyncio.CancelledError:
             if not has_begun:
-                message = "This gateway stopped before the request ended. Send it again."
-                error = ApiError(503, message, retry_after_s=1, headers={"Connection": "close"})
-                await error_response(error)(scope, receive, send)
+                await error_response(gateway_stopped())(scope, receive, send)
 
     return wrapped
 

@@ -14,7 +14,10 @@ class Record(msgspec.Struct, kw_only=True, rename={"service_class": "class"}):
     version: int = 1
     timestamp: datetime
     id: str | None
+    request_id: str | None = None
+    route: str | None = None
     model: str
+    key: str | None = None
     tenant: str
     service_class: str
     replica: str | None
@@ -36,6 +39,7 @@ class Record(msgspec.Struct, kw_only=True, rename={"service_class": "class"}):
     failovers: int
     status: int | None
     outcome: Outcome
+    reason: str | None = None
 
 
 Sink = Callable[[Record, Mapping[str, str]], None]

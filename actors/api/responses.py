@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Iterator
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
@@ -77,7 +78,7 @@ class HeldResponse:
     async def _send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            if self._caller.quota is not None:
+            if self._caller.quota or self._caller.request_quota:
                 message["headers"] = [*message["headers"], *_rate_limit_headers(self._caller)]
         await self._send_to_client(message)
 
@@ -88,14 +89,18 @@ class HeldResponse:
             await self.send({"type": "http.response.body", "body": event})
 
 
-def _rate_limit_headers(caller: Caller) -> list[tuple[bytes, bytes]]:
-    """OpenAI's. What is left is known only if admission has answered for this request."""
-    assert caller.quota is not None
-    limit, left = caller.quota.tokens_per_minute, caller.quota_left
-    values: dict[str, object] = {"limit": limit}
-    if left is not None:
-        values |= {"remaining": left, "reset": f"{math.ceil(60 * (1 - left / limit))}s"}
-    return [(f"x-ratelimit-{name}-tokens".encode(), f"{v}".encode()) for name, v in values.items()]
+def _rate_limit_headers(caller: Caller) -> Iterator[tuple[bytes, bytes]]:
+    """OpenAI's. What is left is known only if it has been counted for this request."""
+    for kind, quota, left in (
+        ("tokens", caller.quota, caller.quota_left),
+        ("requests", caller.request_quota, caller.requests_left),
+    ):
+        values: dict[str, object] = {"limit": quota.per_minute} if quota else {}
+        if quota and left is not None:
+            reset_s = math.ceil(60 * (1 - left / quota.per_minute))
+            values |= {"remaining": left, "reset": f"{reset_s}s"}
+        for name, value in values.items():
+            yield f"x-ratelimit-{name}-{kind}".encode(), f"{value}".encode()
 
 
 def error_response(error: ApiError) -> Response:

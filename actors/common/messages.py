@@ -5,7 +5,9 @@ from typing import Literal
 
 import msgspec
 
+from actors.common.live import LiveModel
 from scheduler.messages import (
+    Allowance,
     Debt,
     Grant,
     Placement,
@@ -18,13 +20,13 @@ from scheduler.messages import (
     Usage,
     Voicing,
 )
-from scheduler.targets import DEFAULT_CLASS, Targets
+from scheduler.targets import DEFAULT_CLASS, ServiceClass, Targets
 
 # A prompt has one prefix key for each span of this many tokens. Finer spans would not change a
 # placement, and at this size a replica's whole cache is only a few thousand keys.
 SPAN_TOKENS = 128
 
-Topic = Literal["metrics", "status", "compilers"]
+Topic = Literal["metrics", "status", "groups", "compilers"]
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -72,11 +74,8 @@ class SpeakerJoined(_Message):
 
 
 class ModelTerms(msgspec.Struct, frozen=True):
-    """A model's name for clients, and those of its latency targets that are not the cluster's."""
-
     name: str = ""
-    gap_ms: float | None = None
-    ttft_ms: float | None = None
+    """The model's name for clients."""
     labelled: bool = False
     """It is one of `models`, so its metrics have the label `model`."""
 
@@ -97,10 +96,33 @@ class Unusable(_Message):
     reason: str
 
 
-class Named(_Message):
-    """Gateway to admission: every model and adapter that it knows, whenever they change."""
+class Configured(_Message):
+    """Gateway to admission, for one model, whenever any of this changes."""
 
     names: list[str]
+    """Every model, adapter and alias that it knows."""
+    own: LiveModel = LiveModel()
+    classes: dict[str, ServiceClass] = {}
+
+
+class Stopping(_Message):
+    """Worker to admission: Serve wants it gone. It serves on until it is `Released`."""
+
+
+class Released(_Message):
+    pass
+
+
+class Count(_Message):
+    """Gateway to admission: may this key send one more request?"""
+
+    serial: int
+    quota: Quota
+
+
+class Counted(_Message):
+    serial: int
+    allowance: Allowance
 
 
 class Roster(_Message):
@@ -175,6 +197,8 @@ class Granted(_Message):
     grant: Grant
     demand: float
     """This replica's part of the number of replicas that the load needs."""
+    gives_way: bool = False
+    """Its group is idle, and must go to zero at once because another needs the room."""
 
 
 class Run(_Message):
@@ -375,7 +399,11 @@ Message = (
     | WorkerJoined
     | GatewayJoined
     | Unusable
-    | Named
+    | Configured
+    | Stopping
+    | Released
+    | Count
+    | Counted
     | Roster
     | Submit
     | Cancel

@@ -72,17 +72,41 @@ def sibling_address(address: str, name: str) -> str:
     return f"{address.rpartition('#')[0]}#{name}"
 
 
-def gangs(application: str, deployment: str) -> list[dict[str, Any]]:
-    """The entries of `ray.util.placement_group_table` for a deployment's gangs.
+def deployments(application: str) -> dict[str, dict[str, Any]]:
+    """Relies on the private client's `get_serve_details`, which returns what the REST API does."""
+    from ray.serve.context import _get_global_client
 
-    Relies on Serve naming each one's group after both of these, and then a number and an id.
+    return dict(
+        _get_global_client().get_serve_details()["applications"][application]["deployments"]
+    )
+
+
+def lacks_room(application: str, name: str, deployment: dict[str, Any]) -> bool:
+    """Whether a replica waits for resources. Serve says so after 30 s, and a gang shows at once.
+
+    Relies on Serve's words, and on it naming a gang's group after these two, a number and an id.
     """
     import ray
     from ray.serve._private.common import GANG_PG_NAME_PREFIX
 
-    name = f"{GANG_PG_NAME_PREFIX}{application}_{deployment}"
+    if not deployment["deployment_config"].get("gang_scheduling_config"):
+        return "to be scheduled" in deployment["message"]
+    prefix = f"{GANG_PG_NAME_PREFIX}{application}_{name}"
     groups = ray.util.placement_group_table().values()
-    return [g for g in groups if g["name"].rsplit("_", 2)[0] == name and g["state"] != "REMOVED"]
+    return any(g["name"].rsplit("_", 2)[0] == prefix and g["state"] == "PENDING" for g in groups)
+
+
+def free_resources() -> list[dict[str, float]]:
+    """Of each node. Ray's public call gives only their sum."""
+    from ray._private.state import available_resources_per_node
+
+    return list(available_resources_per_node().values())
+
+
+def scale_down_at_once(context: Any) -> None:
+    """For an autoscaling policy. Relies on Serve reading the delays from `context` after it."""
+    delays = {"downscale_delay_s": 0, "downscale_to_zero_delay_s": 0}
+    context.config = context.config.model_copy(update=delays)
 
 
 def remote_caller(address: str) -> Callable[..., Awaitable[Any]]:
@@ -244,12 +268,6 @@ def startup_failure(message: str) -> str | None:
     if "failed to start" not in message and "Error" not in message:
         return None
     return re.sub(r"\x1b\[[0-9;]*m", "", message).rpartition("StartupError: ")[2].strip()
-
-
-def startup_trouble(message: str) -> str | None:
-    """As `startup_failure`, or else what Serve has said of a replica that is slow to be placed."""
-    is_unplaced = "to be scheduled" in message
-    return startup_failure(message) or (message.partition(" Use `ray")[0] if is_unplaced else None)
 
 
 def with_version(deployment: Any, version: str) -> Any:

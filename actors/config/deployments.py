@@ -4,8 +4,8 @@ import re
 
 from actors.config.settings import DEFAULT_GROUP
 
-# No group can have this name.
-SPEAKERS = "Speaker"
+# No group can have these names.
+SPEAKERS, GATEWAYS = "Speaker", "Gateway"
 
 
 def worker_deployment(group: str, model: str | None = None) -> str:

@@ -8,7 +8,7 @@ import contextlib
 import difflib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -24,6 +24,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from actors.common.live import LiveSettings
 from actors.common.messages import ModelTerms
 from actors.config.layout import Layout
 from scheduler.admission.queue.bounds import QueueLimits
@@ -118,7 +119,7 @@ class ApiKey(Section):
     file: str | None = Field(default=None, min_length=1)
     """The file that holds the key, on the gateways' nodes. They read it again every 2 s."""
     name: str | None = Field(default=None, min_length=1, max_length=128)
-    """What messages call this key. The default is its `env` or `file`."""
+    """What messages and the request log call this key. The default is its `env` or `file`."""
     tenant: str | None = Field(default=None, max_length=128)
     """The tenant of this key's requests. Default: its own, which is `key-` and its name or hash."""
     cache_scope: CacheScope | None = None
@@ -133,6 +134,10 @@ class ApiKey(Section):
     """Its tenant's share of a busy cluster, against the other tenants' weights."""
     tokens_per_minute: PositiveInt | None = None
     """The most prompt and output tokens that this key may use in a minute, over all gateways."""
+    requests_per_minute: PositiveInt | None = None
+    """The most requests that this key may send in a minute, over all gateways."""
+    models: list[str] | None = Field(default=None, min_length=1)
+    """The models, adapters and aliases that this key may use and see. Unset, it may use any."""
 
     @model_validator(mode="before")
     @classmethod
@@ -210,6 +215,11 @@ class Limits(Section):
     wait_s: PositiveFloat | None = None
     """The longest wait in the queue. By default it is longer on slower devices, and in outages."""
 
+    def for_gateways(self) -> "Limits":
+        """Without those that only admission reads."""
+        others = "queued_requests", "queued_tokens", "tenants", "wait_s"
+        return Limits(**self.model_dump(exclude=set(others)))
+
     def for_queue(self) -> QueueLimits:
         """Those that admission enforces. The gateways enforce the others."""
         wait_ms = None if self.wait_s is None else self.wait_s * 1000
@@ -281,8 +291,6 @@ class GroupSettings:
     name: str
     max_model_len: str | None
     """Its --max-model-len as it was typed, if it or its model has one."""
-    may_sleep: bool
-    """It may scale to zero."""
 
 
 @dataclass(frozen=True)
@@ -294,10 +302,6 @@ class ModelSettings:
     lora_groups: Sequence[Sequence[str]] = ()
     """Each group's own flags, if any group has some for LoRA. An adapter must suit every group."""
     speech: bool = False
-
-    @property
-    def may_sleep(self) -> bool:
-        return all(group.may_sleep for group in self.groups)
 
 
 @dataclass(frozen=True)
@@ -312,3 +316,5 @@ class GatewaySettings:
     api_keys_file: str | None = None
     cache_scope: str | None = None
     metrics_key_env: str | None = None
+    live: LiveSettings = field(default_factory=LiveSettings)
+    """As they were when this gateway was asked for."""

@@ -50,12 +50,19 @@ def stamp_of(files: tuple[Path, ...]) -> object:
     return tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in states)
 
 
+def contents_of(name: str) -> str | None:
+    """A digest of a model's files, or None if it is not a path on this machine."""
+    if not (path := Path(name)).exists():
+        return None
+    # sentence-transformers keeps how a model pools in folders such as 1_Pooling.
+    found = [*path.glob("*"), *path.glob("[0-9]_*/*")] if path.is_dir() else [path]
+    files = tuple(sorted(f for f in found if f.suffix in MODEL_FILES and f.is_file()))
+    return _digest_of(files, stamp_of(files))
+
+
 def _version(name: str, revision: str | None, cache: str | None) -> str:
-    if (path := Path(name)).exists():
-        # sentence-transformers keeps how a model pools in folders such as 1_Pooling.
-        found = [*path.glob("*"), *path.glob("[0-9]_*/*")] if path.is_dir() else [path]
-        files = tuple(sorted(f for f in found if f.suffix in MODEL_FILES and f.is_file()))
-        return _digest_of(files, stamp_of(files))
+    if contents := contents_of(name):
+        return contents
     for folder in (None, cache):
         config = try_to_load_from_cache(name, "config.json", folder, revision)
         if isinstance(config, str):

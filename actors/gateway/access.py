@@ -50,6 +50,7 @@ class _Holder(NamedTuple):
     tenant: str
     best_priority: int | None
     quota: Quota | None
+    request_quota: Quota | None
     admin: bool
     names_tenants: bool
 
@@ -104,13 +105,14 @@ class Keyring:
         # A key that is merely the last one left in a changing list keeps the tenant that it had.
         owns_cluster = alone and admin and not self._follows_list
         own_tenant = "" if owns_cluster else f"key-{key.label or digest[:6].hex()}"
-        limit = key.tokens_per_minute
+        tokens, requests, name = key.tokens_per_minute, key.requests_per_minute, digest[:8].hex()
         return _Holder(
             key,
             number,
             tenant=key.tenant or own_tenant,
             best_priority=key.best_priority if alone else key.best_priority or 0,
-            quota=Quota(digest[:8].hex(), limit) if limit else None,
+            quota=Quota(name, tokens) if tokens else None,
+            request_quota=Quota(f"{name}/requests", requests) if requests else None,
             admin=admin,
             names_tenants=not key.tenant and (owns_cluster or bool(key.admin)),
         )
@@ -150,6 +152,9 @@ class Keyring:
         return Caller(
             *(named or holder.tenant, holder.best_priority, key.classes, key.weight, holder.quota),
             cache_scope=self._scope(holder, named),
+            request_quota=holder.request_quota,
+            models=key.models,
+            key_name=key.label,
         )
 
     def _scope(self, holder: _Holder, named_tenant: str) -> str:

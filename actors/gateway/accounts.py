@@ -13,6 +13,7 @@ from typing import Any, get_args
 from prometheus_client import CollectorRegistry, Counter
 
 from actors.api.caller import Caller, Outcome
+from actors.api.errors import reason_for
 from actors.api.record import Record, Sink
 from actors.common.clock import now_ms
 from actors.common.ray_compat import name_of
@@ -104,7 +105,10 @@ class Accounts:
         return Record(
             timestamp=datetime.fromtimestamp(time.time() - (ended_ms - arrived_ms) / 1000, UTC),
             id=metadata.request_id if metadata else _pooling_id(caller),
+            request_id=caller.request_id,
+            route=caller.route,
             model=caller.model or self._model,
+            key=caller.key_name,
             tenant=caller.tenant or UNNAMED_TENANT,
             service_class=caller.service_class,
             replica=next((name_of(s.worker) for s in streams if s.worker), None),
@@ -126,12 +130,19 @@ class Accounts:
             failovers=sum([stream.failovers for stream in streams]),
             status=status,
             outcome=_outcome(caller, status),
+            reason=_reason(caller, status or 0),
         )
 
 
 def _pooling_id(caller: Caller) -> str | None:
     """Relies on vLLM numbering a pooling request's inputs after its response's id."""
     return caller.first_prompt_id and caller.first_prompt_id.rpartition("-")[0]
+
+
+def _reason(caller: Caller, status: int) -> str | None:
+    if caller.error is not None:
+        return caller.error.reason
+    return reason_for(status) if status >= 400 else None
 
 
 def _outcome(caller: Caller, status: int | None) -> Outcome:

@@ -11,12 +11,14 @@ from prometheus_client import Gauge
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from actors.api.caller import CALLER
 from actors.api.garbage import Collector
 from actors.api.listener import is_loopback
 from actors.api.memory import MemoryBudget
 from actors.common import metrics
 from actors.common.background import Background
 from actors.common.heap import lasting_objects
+from actors.common.live import LiveSettings
 from actors.common.messages import Message, Topic
 from actors.common.ray_compat import prepare_replica
 from actors.common.replica import own_address
@@ -95,6 +97,7 @@ class GatewayActor:
         self._http = api.front(
             lambda vllm: HttpApp(vllm, models.catalog, pages, *checks), self._cards
         )
+        await models.await_takeover()
         self._listener = api.listen(
             self._http, settings.host, settings.port, timeouts.gateway_drain_s
         )
@@ -109,8 +112,8 @@ class GatewayActor:
         return self._http
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
-        """Serve calls this at start-up, and again whenever the adapters change."""
-        await self._models.set_adapters(user_config.get("adapters", {}))
+        """Serve calls this at start-up, and again whenever one of the `LiveSettings` changes."""
+        await self._models.configure(msgspec.convert(user_config, LiveSettings))
 
     async def check_health(self) -> None:
         self._background.check()
@@ -133,6 +136,7 @@ class GatewayActor:
         if self._listener is not None:
             self._pages.stopping = True
             await asyncio.sleep(self._notice_s)
+            self._models.catalog.is_closing = True
             await self._listener.close()
         if self._log is not None:
             await self._log.flush()
@@ -165,4 +169,5 @@ class GatewayActor:
         return msgspec.json.encode(status) if ready else None
 
     async def _cards(self) -> list[dict[str, Any]]:
-        return [card for model in self._models.served for card in await model.api.cards()]
+        cards = [card for model in self._models.served for card in await model.api.cards()]
+        return self._models.catalog.listed(cards, CALLER.get())

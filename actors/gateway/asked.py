@@ -106,6 +106,16 @@ def check_body(body: Body) -> Asked:
     )
 
 
+def with_model(body: Body, name: str) -> bytes:
+    """The body of a request that has passed `check_body` with a model, now for another."""
+    if isinstance(body, Form):
+        named = _MODEL_FIELD.search(data := body.data)
+        assert named is not None
+        return data[: named.start(1)] + name.encode() + data[named.end(1) :]
+    fields = msgspec.json.decode(body.data, type=dict[str, msgspec.Raw])
+    return msgspec.json.encode({**fields, "model": name})
+
+
 def _audio(fields: _Fields) -> AudioAsked | None:
     if not isinstance(modalities := _value(fields.modalities), list) or "audio" not in modalities:
         return None

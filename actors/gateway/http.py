@@ -1,12 +1,14 @@
 """The innermost middleware of vLLM's application. It checks each request's route, key and limits.
 
-Its answers pass through all of vLLM's own middleware, so they get CORS and request-id headers too.
+Its answers pass through all of vLLM's own middleware, so they get its CORS headers too.
 """
 
 import asyncio
 import contextlib
 import math
+import re
 import time
+import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from starlette.datastructures import Headers
@@ -15,13 +17,13 @@ from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from actors.api.caller import CALLER, Caller
-from actors.api.errors import ApiError
+from actors.api.errors import ApiError, gateway_stopped
 from actors.api.memory import MemoryAccount, MemoryBudget
 from actors.api.responses import HeldResponse, error_response
 from actors.common.clock import now_ms
 from actors.config.settings import Limits
 from actors.gateway.access import Keyring, choose_class
-from actors.gateway.asked import Asked
+from actors.gateway.asked import Asked, with_model
 from actors.gateway.audio_request import audio_for
 from actors.gateway.bodies import Body, Form
 from actors.gateway.catalog import FORM_ROUTES, MODEL_ROUTES, WORK_ROUTES, Catalog, Destination
@@ -33,7 +35,8 @@ from actors.gateway.uploads import read_body
 VLLM_ROUTES = dict.fromkeys(MODEL_ROUTES, "POST")
 VLLM_ROUTES |= dict.fromkeys(("/v1/models", "/v1/models/NAME", "/version"), "GET")
 KEYLESS_ROUTES = ("/health", "/ping", "/ready", "/metrics", "/version")
-REFUSAL_REASONS = {401: "unauthorized", 403: "unauthorized", 429: "gateway_full"}
+# A client may name its own request, in a form that is safe in a header and a log.
+REQUEST_ID = re.compile(r"[!-~]{1,128}")
 # Best-effort requests may fill a gateway only to this share of `open_requests` and of its memory.
 BEST_EFFORT_SHARE = 0.75
 # What a gateway holds for a request and for each of its streams, apart from the prompt.
@@ -79,18 +82,23 @@ class HttpApp:
                 await receive()
                 await send({"type": done})
         elif scope["type"] == "http":
+            headers = Headers(scope=scope)
+            given = REQUEST_ID.fullmatch(headers.get("x-request-id", ""))
+            send = _with_request_id(send, request_id := given[0] if given else uuid.uuid4().hex)
             try:
-                await self._serve(scope, receive, send)
+                await self._serve(headers, request_id, scope, receive, send)
             except ApiError as error:
                 self._count(error)
                 await error_response(error)(scope, receive, send)
 
     def _count(self, error: ApiError) -> None:
         if error.status not in (404, 405, 503):
-            self._outcomes.refusals.labels(REFUSAL_REASONS.get(error.status, "bad_request")).inc()
+            self._outcomes.refusals.labels(error.reason).inc()
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, method, headers = get_route_path(scope), scope["method"], Headers(scope=scope)
+    async def _serve(
+        self, headers: Headers, request_id: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        path, method = get_route_path(scope), scope["method"]
         if path.endswith("/") and path.rstrip("/") in VLLM_ROUTES:
             return await self._vllm(scope, receive, send)  # It redirects to the route.
         if path.startswith("/v1/models/"):
@@ -107,7 +115,9 @@ class HttpApp:
             raise ApiError(405, f"{path} takes {allowed}.", headers={"Allow": allowed})
         if path in self._pages:
             return await (await self._pages[path](headers))(scope, receive, send)
+        caller.route, caller.request_id = path, request_id
         if method == "GET":
+            CALLER.set(caller)
             return await self._vllm(scope, receive, send)
         return await self._post(path, caller, scope, receive, send)
 
@@ -127,10 +137,13 @@ class HttpApp:
             body = (Form if path in FORM_ROUTES else Body)(self._limits)
             if not (asked := await read_body(body, headers, receive, memory, self._uploads)):
                 return
-            caller.model, model = asked.model, self._catalog.find(path, asked.model)
+            caller.cache_salt, caller.session = asked.cache_salt, session_of(headers, caller.tenant)
+            name = asked.model and await self._catalog.resolve(asked.model, caller, body.data)
+            caller.model, model = name, self._catalog.find(path, name, caller.models)
+            if model.count_request and path in WORK_ROUTES:
+                await model.count_request(caller)
             if path == "/v1/responses" and asked.needs_store:
                 raise _not_stored(asked.needs_store)
-            caller.cache_salt, caller.session = asked.cache_salt, session_of(headers, caller.tenant)
             if asked.audio:
                 wanted = asked.audio, path, asked.streams, asked.streamed
                 caller.audio, caller.is_spoken = audio_for(*wanted, model.voices), True
@@ -140,7 +153,7 @@ class HttpApp:
             memory.share = BEST_EFFORT_SHARE if caller.best_effort else 1.0
             memory.charge(STREAM_BYTES * asked.streams, "its streams")
             # Once vLLM has taken the body, nothing here keeps it alive for the stream's duration.
-            unread = [body.data]
+            unread = [with_model(body, name) if name and name != asked.model else body.data]
             del body
 
             async def replay() -> Message:
@@ -160,16 +173,22 @@ class HttpApp:
         except ApiError as error:
             self._count(error)
             await response.refuse(error)
+        except asyncio.CancelledError:
+            if self._catalog.is_closing:
+                caller.error = gateway_stopped()
+                response.status = response.status or caller.error.status
+            raise
         finally:
             response.close()
             self._open_streams -= reserved
             memory.close()
-            if model and path in WORK_ROUTES:
-                if caller.model not in model.adapters:
+            accounts = model.accounts if model else self._catalog.unmatched
+            if accounts and path in WORK_ROUTES:
+                if not model or caller.model not in model.adapters:
                     caller.model = None
                 # Relies on vLLM's handlers leaving the response's id and usage in the state.
                 metadata = state.get("request_metadata")
-                model.accounts.close(caller, arrived_ms, response.status, metadata, headers)
+                accounts.close(caller, arrived_ms, response.status, metadata, headers)
 
     @contextlib.contextmanager
     def _within_share(self, model: Destination, streams: int, size: int) -> Iterator[None]:
@@ -206,6 +225,16 @@ class HttpApp:
             raise ApiError(429, message, retry_after_s=1)
         self._open_streams += streams
         return streams
+
+
+def _with_request_id(send: Send, request_id: str) -> Send:
+    def sending(message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            own = b"x-request-id", request_id.encode()
+            message = {**message, "headers": [*message.get("headers", ()), own]}
+        return send(message)
+
+    return sending
 
 
 def _not_stored(field: str | None) -> ApiError:

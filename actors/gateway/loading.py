@@ -4,10 +4,15 @@ import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 
+import msgspec
+from prometheus_client import CollectorRegistry
 from ray.serve.handle import DeploymentHandle
 
 from actors.api.memory import MemoryBudget
+from actors.common.live import LiveSettings
+from actors.config.deployments import is_group_of
 from actors.config.settings import GatewaySettings, ModelSettings, StartupError
+from actors.gateway.accounts import Accounts
 from actors.gateway.catalog import Catalog
 from actors.gateway.model import ServedModel, Shared, spare_spawner
 from actors.gateway.outcomes import Outcomes
@@ -16,6 +21,9 @@ logger = logging.getLogger("ray.serve")
 
 # A model that could not be loaded is tried again this often.
 RETRY_S = 60
+TAKEOVER_POLL_S = 0.5
+# Serve restarts admission well within this time. A gateway can serve without it.
+ADMISSION_PATIENCE_S = 30
 
 
 class Models:
@@ -32,7 +40,8 @@ class Models:
         self.served: list[ServedModel] = []
         self.catalog = Catalog()
         self._settings, self._memory, self._workers = settings, memory, workers
-        self._adapters: Mapping[str, Mapping[str, str]] = {}
+        self._live = settings.live
+        self.catalog.aliases = settings.live.aliases
         # A serving gateway has threads that would not survive a fork. So each model that may have
         # to be tried again gets its copy now. A lone model that fails stops the gateway instead.
         retried = settings.models if len(settings.models) > 1 else []
@@ -47,6 +56,9 @@ class Models:
 
     async def start(self, shared: Shared, outcomes: Outcomes) -> None:
         self._shared, self._outcomes = shared, outcomes
+        self.catalog.unmatched = Accounts("", (), CollectorRegistry(), shared.sinks)
+        if self.configured[0].terms.labelled:
+            self.catalog.is_coming = self._is_coming
         while self._prepared:
             model = self._prepared.pop(0)
             try:
@@ -73,11 +85,34 @@ class Models:
                 else:
                     await self._serve(model)
 
-    async def set_adapters(self, adapters: Mapping[str, Mapping[str, str]]) -> None:
-        """Takes each model's adapters, by the model's name."""
-        self._adapters = adapters
+    async def configure(self, live: LiveSettings) -> None:
+        self._live = live
         for model in self.served:
-            await model.set_adapters(adapters.get(model.settings.terms.name, {}))
+            await model.configure(live)
+        self.catalog.aliases = live.aliases
+
+    async def await_takeover(self) -> None:
+        """Waits for as long as the gateways that this one replaces can serve better than it can."""
+        is_named = self.configured[0].terms.labelled
+        while True:
+            weights: dict[str, str | None] = dict.fromkeys(self.catalog.broken)
+            weights |= {model.settings.terms.name: model.api.model for model in self.served}
+            try:
+                async with asyncio.timeout(ADMISSION_PATIENCE_S):
+                    awaited = await self._shared.admission.served_better.remote(weights, is_named)
+            except Exception as error:
+                logger.warning("Admission did not answer (%s).", type(error).__name__)
+                return
+            for name in self.catalog.broken.keys() & awaited:
+                raise StartupError(f"{name} cannot be loaded: {self.catalog.broken[name]}")
+            if not awaited:
+                return
+            await asyncio.sleep(TAKEOVER_POLL_S)
+
+    async def _is_coming(self, name: str) -> bool:
+        link = self.served[0].streams.admission.link
+        groups = msgspec.json.decode((link and await link.ask("groups")) or b"[]")
+        return any(is_group_of(group, name) for group in groups)
 
     def expect_tenants(self, tenants: list[str]) -> None:
         for model in self.served:
@@ -102,7 +137,7 @@ class Models:
         self.catalog.destinations.append(model.destination)
         self.catalog.broken.pop(name, None)
         model.join()
-        await model.set_adapters(self._adapters.get(name, {}))
+        await model.configure(self._live)
 
     def _broke(self, own: ModelSettings, error: Exception) -> None:
         if self.catalog.broken.get(own.terms.name) != str(error):

@@ -1,7 +1,7 @@
 """All that a gateway has for one model: its routes, its streams, its adapters and its accounts."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ from ray.serve.handle import DeploymentHandle
 from actors.api.memory import MemoryBudget
 from actors.api.record import Sink
 from actors.common.background import Background
-from actors.common.messages import Message, Named, Output, Roster
+from actors.common.live import LiveModel, LiveSettings
+from actors.common.messages import Configured, Message, Output, Roster
 from actors.config.deployments import SPEAKERS
 from actors.config.settings import GatewaySettings, ModelSettings
 from actors.engine import arguments
@@ -64,7 +65,8 @@ class ServedModel:
         self.helper = Helper(self.api, memory, spawner)
         self._targets = gateway.targets
         self._model_names = [*self.api.names, *(model.terms.name for model in gateway.models)]
-        self._named: tuple[Link | None, Named] | None = None
+        self._live = gateway.live
+        self._told: tuple[Link | None, Configured] | None = None
         self._refreshing = asyncio.Lock()
 
     async def start(self, shared: Shared, outcomes: Outcomes, *workers: DeploymentHandle) -> None:
@@ -89,6 +91,8 @@ class ServedModel:
             accounts=Accounts(self.api.names[0], shared.tenants, outcomes.registry, sinks),
             targets=lambda: self._targets,
             voices=self.api.voices,
+            count_request=self.streams.request_counts.count,
+            has_started=False,
         )
         if self.api.voices:
             self.streams.speech.speeches.silent_tokens = self.api.silent_tokens()
@@ -105,7 +109,7 @@ class ServedModel:
 
     @property
     def can_serve(self) -> bool:
-        asleep = self.settings.may_sleep and self.streams.admission.link is not None
+        asleep = self.streams.groups.all_may_sleep and self.streams.admission.link is not None
         return not self.api.broken and (self.streams.can_serve or asleep)
 
     @property
@@ -121,7 +125,8 @@ class ServedModel:
             self._targets = message.targets or self._targets
             self.outcomes.expect(self._targets)
             self.destination.known_elsewhere = frozenset(message.names)
-            self._tell_names()
+            self.destination.has_started |= bool(self.streams.peers.workers) or self.can_serve
+            self._tell_admission()
             if engines := self.streams.engines:
                 self.api.follow(engines)
                 self.helper.follow(engines)
@@ -131,10 +136,16 @@ class ServedModel:
         yield from self.api.collect(self.streams.waiting)
         yield self._adapters.gauge()
 
-    async def set_adapters(self, sources: Mapping[str, str]) -> None:
-        self._adapters.configure(sources)
-        self._tell_names()
+    async def configure(self, live: LiveSettings) -> None:
+        self._live = live
+        self._adapters.configure(self._own.adapters)
+        self.streams.groups.let_sleep(self._own.may_sleep)
+        self._tell_admission()
         await self._refresh_adapters()
+
+    @property
+    def _own(self) -> LiveModel:
+        return self._live.models.get(self.settings.terms.name, LiveModel())
 
     async def _refresh_adapters(self) -> None:
         """An adapter that cannot be used is left out, and its requests are told why."""
@@ -143,13 +154,14 @@ class ServedModel:
             self.helper.follow([])
             self.destination.adapters = self._adapters.faults
 
-    def _tell_names(self) -> None:
-        """Admission passes them on, so that during an update no gateway denies that they exist."""
+    def _tell_admission(self) -> None:
+        """It passes the names on, so that during an update no gateway denies that they exist."""
         admission = self.streams.admission
-        named = Named([*self._model_names, *self._adapters.sources])
-        if self._named != (admission.link, named):
-            self._named = admission.link, named
-            admission.send(named)
+        names = [*self._model_names, *self._adapters.sources, *self._live.aliases]
+        configured = Configured(names, self._own, self._live.classes)
+        if self._told != (admission.link, configured):
+            self._told = admission.link, configured
+            admission.send(configured)
 
     def _take_outputs(self, step: Any) -> None:
         if self._adapters.faults:

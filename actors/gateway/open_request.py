@@ -101,9 +101,10 @@ def run_for(start: StartRun[OpenRequest]) -> Run:
 
 def error_for(cause: Failure | Refusal, deaths: int) -> ApiError:
     if isinstance(cause, Refusal):
-        status = REFUSAL_STATUS.get(cause.reason, 429)
-        return ApiError(status, cause.message, retry_after_s=cause.retry_after_s)
+        status, reason = REFUSAL_STATUS.get(cause.reason, 429), cause.reason.value
+        return ApiError(status, cause.message, retry_after_s=cause.retry_after_s, reason=reason)
+    message, reason = cause.value.format(deaths=deaths), cause.name.lower()
     if cause is Failure.HARMFUL:
         # OpenAI's and Anthropic's clients, and `paceline batch`, would otherwise send it again.
-        return ApiError(500, cause.value.format(deaths=deaths), headers={"x-should-retry": "false"})
-    return ApiError(503, cause.value)
+        return ApiError(500, message, headers={"x-should-retry": "false"}, reason=reason)
+    return ApiError(503, message, reason=reason)

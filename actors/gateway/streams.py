@@ -18,6 +18,7 @@ from actors.common.messages import (
     Began,
     Cancel,
     Cleared,
+    Counted,
     CutOff,
     Deferred,
     EngineReady,
@@ -42,6 +43,7 @@ from actors.gateway.open_request import OpenRequest
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.payments import Payer, Payments
 from actors.gateway.peers import Peers
+from actors.gateway.request_counts import RequestCounts
 from actors.gateway.speech import SpeechStreams
 from actors.links.admission_link import AdmissionLink
 from actors.links.link import Endpoint, Link
@@ -83,6 +85,8 @@ class Streams:
         self.peers = Peers(endpoint, model, self._worker_answered)
         self.admission = AdmissionLink(endpoint, admission, self._join)
         self._payments = Payments(self.admission, self._failover.quotas)
+        self.request_counts = RequestCounts(self.admission, self._failover.quotas)
+        self.groups = self._failover.groups
         self.speech = SpeechStreams(endpoint, self.admission, outcomes, self._silence, failover_s)
         outcomes.open_streams.set_function(lambda: len(self._failover))
 
@@ -214,6 +218,8 @@ class Streams:
                 failover.placed(placement, now)
             case Refused(refusal):
                 failover.refused(refusal)
+            case Counted():
+                self.request_counts.answered(message)
             case Deferred(run_id):
                 if (stream := failover.running(run_id)) and stream.request.caller.keep_alive:
                     stream.request.caller.keep_alive()

@@ -35,7 +35,7 @@ class WorkerActor:
         """A call that waits for a replica makes Serve scale a deployment up from zero."""
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {"demand": self._role.demand}
+        return {"demand": self._role.demand, "gives_way": float(self._role.gives_way)}
 
     async def __del__(self) -> None:
         """Serve's graceful stop."""

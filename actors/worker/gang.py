@@ -114,7 +114,7 @@ class Followers:
 class Follower:
     """Holds the engines that the first worker has asked for, for as long as their link lasts."""
 
-    demand = 0.0
+    demand, gives_way = 0.0, False
 
     def __init__(self, timeouts: Timeouts) -> None:
         self.background = Background()

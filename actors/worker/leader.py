@@ -25,9 +25,11 @@ from actors.common.messages import (
     Message,
     ModelTerms,
     Output,
+    Released,
     Reported,
     Resync,
     Run,
+    Stopping,
     Topic,
     Unusable,
     Wake,
@@ -52,6 +54,7 @@ logger = logging.getLogger("ray.serve")
 WATCH_S = 0.25
 # A request that admission placed just before it heard of a drain arrives within this time.
 SETTLE_S = 0.5
+RELEASE_POLL_S, ADMISSION_RESTART_S = 0.05, 5.0
 
 
 class _Rank:
@@ -69,6 +72,7 @@ class Leader:
     def __init__(self, settings: EngineSettings, timeouts: Timeouts) -> None:
         self.demand = 0.0
         """Its part of the workers that the load needs."""
+        self.gives_way = False
         self.background = Background()
         self._settings, self._timeouts = settings, timeouts
         self._followers = Followers(settings.layout.nodes - 1)
@@ -76,7 +80,7 @@ class Leader:
         self._clients: dict[Link, int] = {}
         self._links: dict[int, Link] = {}
         self._quarantine: Quarantine[Run] = Quarantine()
-        self._stopped = False
+        self._stopping = self._released = self._stopped = False
         self._endpoint = Endpoint(self, own_address(), timeouts.link_s, self.background)
 
     async def start(self, group: str, admission: DeploymentHandle, model: ModelTerms) -> None:
@@ -108,6 +112,7 @@ class Leader:
         """Streams that outlast it carry on elsewhere."""
         if self._stopped:
             return
+        await self._await_release()
         self._close_ready_port()
         self._tell_ranks(Drain())
         with contextlib.suppress(TimeoutError):
@@ -116,6 +121,14 @@ class Leader:
                 while any(r.requests for r in self._ranks) and not self._stopped:  # noqa: ASYNC110
                     await asyncio.sleep(WATCH_S)
         await self._stop("The worker has stopped.", crashed=False)
+
+    async def _await_release(self) -> None:
+        """Old gateways may need the last replica of their weights. Serve bounds this wait."""
+        self._stopping, alone_s = True, 0.0
+        self._admission.send(Stopping())
+        while not (self._released or self._stopped) and alone_s < ADMISSION_RESTART_S:
+            await asyncio.sleep(RELEASE_POLL_S)
+            alone_s = 0.0 if self._admission.link else alone_s + RELEASE_POLL_S
 
     def receive(self, link: Link, message: Message) -> None:
         match message:
@@ -132,8 +145,10 @@ class Leader:
                 self._start(self._quarantine.leave(lambda run: run.id == run_id))
             case Unusable(reason):
                 logger.error("This worker gets no requests. %s", reason)
-            case Granted(demand=demand):
-                self.demand = demand * len(self._joined.nodes)
+            case Released():
+                self._released = True
+            case Granted(_, demand, gives_way):
+                self.demand, self.gives_way = demand * len(self._joined.nodes), gives_way
                 self._tell_ranks(message)
             case _:
                 self._followers.receive(link, message)
@@ -172,6 +187,8 @@ class Leader:
 
     def _join(self) -> None:
         self._admission.send(self._joined)
+        if self._stopping:
+            self._admission.send(Stopping())
         self._tell_ranks(Resync())
 
     async def _relay(self, started: Started) -> None:

@@ -31,6 +31,7 @@ from cluster.launch.private_ray import private_ray
 STARTING_POLL_S = 0.75
 SERVING_POLL_S = 2.0
 DRAIN_POLL_S = 0.5
+SLOW_START_S = 30
 
 
 class Driver:
@@ -125,17 +126,16 @@ class Driver:
     def _await_ready(self) -> dict[str, Any]:
         from ray import serve
 
-        from actors.admission.starting import starting_in
-
+        self._send(events.StageBegan("Loading the model and warming up"))
+        slow_from_s = time.monotonic() + SLOW_START_S
         while True:
             self._check_joined_cluster()
             app = serve.status().applications[self._plan.name]
             for message in (*(part.message for part in app.deployments.values()), app.message):
                 if cause := ray_compat.startup_failure(message):
                     raise StartupError(cause)
-            troubles = starting_in(self._plan.name).troubles if app.status != "RUNNING" else {}
-            waiting = (f"Waiting for room for {group}. {why}" for group, why in troubles.items())
-            self._send(events.StageBegan(next(waiting, "Loading the model and warming up")))
+            if time.monotonic() > slow_from_s and (parts := _awaited(self._plan.name, app)):
+                self._send(events.StillWaiting(parts))
             if app.status == "RUNNING":
                 expected = sum(
                     sum(part.replica_states.values())
@@ -185,6 +185,19 @@ class Driver:
                         raise answer
 
 
+def _awaited(name: str, app: Any) -> str:
+    """What has yet to start, from `serve.status()` for one application."""
+    from actors.admission.serve_view import view_of
+
+    if troubles := view_of(name).troubles:
+        return "room for " + " ".join(f"{g}. {why}" for g, why in troubles.items()).rstrip(".")
+    starting = [part for part, own in app.deployments.items() if own.replica_states.get("STARTING")]
+    engines = [part for part in starting if part not in ("Admission", "Gateway")]
+    if engines:
+        return f"{', '.join(engines)} to load weights, compile kernels and calibrate"
+    return f"{' and '.join(starting)} to start" if starting else ""
+
+
 def _with_keys_from_here(config: Config) -> Config:
     """The actors of a joined Ray have its environment, in which these keys may not be set."""
     if config.api_keys_file:
@@ -211,13 +224,14 @@ def _check_gpus(config: Config) -> None:
     import ray
 
     gpus = int(ray.cluster_resources().get("GPU", 0))
-    needed = sum(
-        (layout := model.layout(group)).devices
-        * layout.copies
-        * (group.replicas or model.replicas or 1)
-        for model in config.each_model().values()
-        for group in model.groups.values()
-    )
+    lasting, asleep = 0, [0]
+    for model in config.each_model().values():
+        for group in model.groups.values():
+            each, scale = (layout := model.layout(group)).devices, group.autoscaling
+            count = scale.min_replicas if scale else group.replicas or model.replicas or 1
+            lasting += each * layout.copies * count
+            asleep += [] if count else [each]
+    needed = lasting + max(asleep)  # Groups that scale to zero take turns.
     needed += sum(m.speech.replicas or 1 for m in config.each_model().values() if m.speech)
     if needed > gpus and (config.device == "gpu" or (config.device == "auto" and gpus)):
         raise StartupError(f"These replicas need {needed} GPUs, and this machine has {gpus}.")

@@ -27,7 +27,7 @@ class FinishRequests:
 
 @dataclass(frozen=True)
 class Redeploy:
-    """Tells the driver of a configuration that differs only in its adapters."""
+    """Tells the driver of a configuration that differs only in its adapters or aliases."""
 
     config: Config
 
@@ -41,6 +41,13 @@ class RayStarted:
 @dataclass(frozen=True)
 class StageBegan:
     description: str
+
+
+@dataclass(frozen=True)
+class StillWaiting:
+    """The start is slow."""
+
+    parts: str
 
 
 @dataclass(frozen=True)
@@ -59,4 +66,4 @@ class DriverFailed:
     reason: str
 
 
-DriverEvent = RayStarted | StageBegan | Serving | RequestsFinished | DriverFailed
+DriverEvent = RayStarted | StageBegan | StillWaiting | Serving | RequestsFinished | DriverFailed

@@ -15,7 +15,7 @@ from actors.gateway.key_files import faults_in_keys
 from actors.gateway.request_log import check_writable
 from cluster.config import Config, ConfigError
 from cluster.launch import events
-from cluster.launch.adapter_watch import AdapterWatch
+from cluster.launch.config_watch import ConfigWatch
 from cluster.launch.download import fetch_model
 from cluster.launch.driver_process import DriverProcess
 from cluster.launch.flag_check import FlagCheck
@@ -37,7 +37,7 @@ class Launch:
         file: Path | None = None,
     ) -> None:
         """`file` is where `config` came from."""
-        self._adapters = AdapterWatch(file, config) if file else None
+        self._watch = ConfigWatch(file, config) if file else None
         self._config = config
         self._name = name
         self._ray_address = ray_address
@@ -82,17 +82,19 @@ class Launch:
             match driver.receive(POLL_S):
                 case events.StageBegan(description):
                     screen.show_stage(description)
+                case events.StillWaiting(parts):
+                    screen.show_stage(f"Waiting for {parts}. The log is in {self._log_name}")
                 case events.Serving(cluster):
                     signal.signal(signal.SIGTERM, note_sigterm)
                     screen.show_summary(self._config, cluster, self._log_name)
                 case events.RequestsFinished():
                     return
             try:
-                if self._adapters and (changed := self._adapters.changed()):
+                if self._watch and (changed := self._watch.changed()):
                     driver.send(events.Redeploy(changed))
-                    screen.note("The adapters have changed.")
+                    screen.note("The adapters and aliases are now as in the file.")
             except ConfigError as error:
-                screen.note(f"The adapters stay as they are: {error}")
+                screen.note(f"The adapters and aliases stay as they are: {error}")
             if sigterm_came:
                 sigterm_came = False
                 screen.show_stage("Finishing the open requests")

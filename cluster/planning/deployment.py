@@ -15,7 +15,7 @@ from cluster.planning.flags import flag_name, parse_flags
 APPLIED = {"model", "models", "vllm_args", "replicas", "groups", "chunk_size"}
 APPLIED |= {"gap_ms", "ttft_ms", "classes", "host_cache"}
 NO_EFFECT = {"version", "host", "port", "gateways", "request_log", "timeouts"}
-NO_EFFECT |= {"steady_decode", "token_major_mrope"}
+NO_EFFECT |= {"steady_decode", "token_major_mrope", "aliases"}
 QUEUE_LIMITS = "open_requests", "queued_requests", "queued_tokens", "tenants", "wait_s"
 KEYS_EFFECT = " (tenants' weights, quotas, classes and separate caches)"
 

@@ -110,7 +110,8 @@ worker:
   resources: {}
   gpuResource: nvidia.com/gpu
   # Above 0, an update starts this share of new replicas before it stops old ones, on spare GPUs.
-  surgePercent: 0
+  # Unset, it is 100 for a group that may have only one replica, and otherwise 0.
+  # surgePercent: 0
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -3,7 +3,7 @@
 A length here is as in admission: a replica holds a prompt that is shorter than its length.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from scheduler.kv_layout import UNLIMITED
@@ -39,6 +39,14 @@ class Groups:
         }
         self._reported: dict[str, int] = {}
         self.follow([])
+
+    @property
+    def all_may_sleep(self) -> bool:
+        return bool(self._groups) and all(group.may_sleep for group in self._groups.values())
+
+    def let_sleep(self, names: Collection[str]) -> None:
+        """From now on, these groups and no others may scale to zero."""
+        self._groups = {n: g._replace(may_sleep=n in names) for n, g in self._groups.items()}
 
     def follow(self, serving: Iterable[Worker]) -> None:
         self._awake, self._longest_serving = set[str](), 0

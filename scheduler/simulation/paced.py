@@ -1,6 +1,7 @@
 """A simulated Paceline worker: the real `Pacer` over the simulated engine."""
 
 import functools
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -59,6 +60,7 @@ class PacedEngine(SimulatedEngine):
         self._untimed: deque[Callable[[], None]] = deque()
         slots = profile.adapter_slots
         self._adapters = AdapterCache(slots, slots) if slots else None
+        self._read_at_ms: dict[int, float] = {}
         if not rank:
             self._calibrate()
 
@@ -137,11 +139,12 @@ class PacedEngine(SimulatedEngine):
             return
         chunks = self._plan(now_ms)
         jobs = {job.id: job for job in (*self.prefilling, *self.waiting)}
+        if self._adapters and self._load([jobs[chunk.id].request.adapter for chunk in chunks]):
+            chunks = []  # The copy to the device takes their time.
         # Before any block is taken, which could evict a prefix that the plan counts on.
         for chunk in chunks:
             if jobs[chunk.id] not in self.prefilling:
                 self._start(jobs[chunk.id])
-                self._load(jobs[chunk.id].request.adapter)
         self.cache.take(self._decode_blocks)
         for chunk in chunks:
             job = jobs[chunk.id]
@@ -161,7 +164,10 @@ class PacedEngine(SimulatedEngine):
 
     def survey(self) -> Survey:
         preemptible = bool(self.best_effort_requests and self._newest_best_effort())
-        return Survey(*self._work([*self.prefilling, *self.waiting]), self._room(), preemptible)
+        jobs = [*self.prefilling, *self.waiting]
+        if self._adapters:
+            jobs = [job for job in jobs if self._is_read(job.request.adapter)]
+        return Survey(*self._work(jobs), self._room(), preemptible)
 
     def preempt_best_effort(self) -> bool:
         if victim := self._newest_best_effort():
@@ -186,11 +192,24 @@ class PacedEngine(SimulatedEngine):
         jobs = chain(self.decoding, self.prefilling, self.loading, self._best_effort_streams)
         return frozenset([job.request.adapter for job in jobs]) - {0}
 
-    def _load(self, adapter: int) -> None:
-        if adapter and self._adapters and not self._adapters.use(adapter):
-            self._adapters.make_room(self._running_adapters())
-            self._adapters.loaded(adapter, self.profile.adapter_load_ms)
-            self.stall_ms += self.profile.adapter_load_ms
+    def _is_read(self, adapter: int) -> bool:
+        """One is read at a time, and no more are held than there are slots."""
+        if not adapter or not self._adapters or self._adapters.use(adapter):
+            return True
+        reads = self._read_at_ms
+        if adapter not in reads and len(reads) < self._adapters.slots:
+            reads[adapter] = max([self._now_ms, *reads.values()]) + self.profile.adapter_read_ms
+        return reads.get(adapter, math.inf) <= self._now_ms
+
+    def _load(self, planned: Sequence[int]) -> bool:
+        """Says whether any of these adapters was new."""
+        assert self._adapters is not None
+        for adapter in planned:
+            if self._read_at_ms.pop(adapter, None) is not None:
+                self._adapters.make_room(self._running_adapters().union(planned))
+                self._adapters.loaded(adapter, self.profile.adapter_load_ms)
+                self.stall_ms += self.profile.adapter_load_ms
+        return self.stall_ms > 0
 
     def _preempt_until_decodes_fit(self) -> None:
         while self._decode_blocks > self.cache.free_blocks:

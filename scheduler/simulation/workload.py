@@ -120,7 +120,10 @@ class Profile:
     only_class: str = ""
     """A peer's router sends only this service class here, as in a fleet that is split in two."""
     adapter_slots: int = 0
+    adapter_read_ms: float = 0.0
+    """Reading an adapter, which goes on beside the steps."""
     adapter_load_ms: float = 0.0
+    """Copying it to the device, which holds a step up."""
     max_model_len: int | None = None
     """The model's context, if it is known. The planner leaves longer requests out of a trace."""
     step_noise: float = 0.03

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from scheduler.messages import AdapterLoad
 
 # Until a load has been timed.
-GUESSED_LOAD_MS = 100.0
+GUESSED_LOAD_MS = 10.0
 
 
 class AdapterCache:
@@ -15,6 +15,7 @@ class AdapterCache:
     def __init__(self, slots: int, capacity: int) -> None:
         """`slots` of them can run in one step, and `capacity`, which is no less, can be loaded."""
         self.slots = slots
+        self.loads = 0
         self._capacity = capacity
         self._loaded: dict[int, None] = {}
         self._load_ms: float | None = None
@@ -34,6 +35,8 @@ class AdapterCache:
         return victim
 
     def loaded(self, adapter: int, took_ms: float) -> None:
+        """`took_ms` is what it has held a step up, and leaves out the read beside the steps."""
+        self.loads += 1
         self._loaded[adapter] = None
         self._load_ms = (took_ms + (self._load_ms or took_ms)) / 2
 

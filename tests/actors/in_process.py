@@ -145,6 +145,7 @@ class InProcessCluster:
             monkeypatch.setattr(module, "own_address", lambda: self._address)
         for module in leader, streams:
             monkeypatch.setattr(module, "node_address", lambda: "127.0.0.1")
+        monkeypatch.setattr(admission_actor, "GATHER_S", 0)
         monkeypatch.setattr(worker_actor, "place_in_gang", lambda: (0, self._address))
         monkeypatch.setattr(EngineProcess, "start", self._start_engine)
         monkeypatch.setattr(transports, "by_ray", self._no_such_actor)

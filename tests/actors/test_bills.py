@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from actors.api.caller import Caller
+from actors.api.errors import ApiError
 from actors.gateway.accounts import Accounts
 from scheduler.admission.queue import quotas
 from scheduler.messages import Quota
@@ -103,3 +104,28 @@ async def test_a_request_that_the_cluster_fails_pays_for_no_unanswered_prompt(cl
     await cluster.step_until(lambda: gateway.errors)
     assert spent(cluster) == 1000
     assert await billed(cluster, gateway, caller) == (0, 0)
+
+
+@in_a_loop
+async def test_requests_are_counted_over_all_gateways_and_past_a_new_admission_actor(monkeypatch):
+    cluster = InProcessCluster(monkeypatch)
+    first, second = await cluster.start(workers=1, gateways=2)
+
+    async def count(gateway):
+        caller = Caller(request_quota=Quota("key/requests", 3))
+        await gateway.streams.request_counts.count(caller)
+        return caller.requests_left
+
+    assert [await count(gateway) for gateway in (first, second, first)] == [2, 1, 0]
+    with pytest.raises(ApiError, match="requests_per_minute") as refused:
+        await count(second)
+    assert (refused.value.reason, refused.value.status) == ("rate_limited", 429)
+    assert 15 < refused.value.retry_after_s <= 20
+
+    await cluster.admission.stop()
+    await until(lambda: not (first.streams.admission.link or second.streams.admission.link))
+    assert await count(first) == 0  # By itself, it knows of two.
+    await cluster.start_admission()
+    await until(lambda: first.streams.admission.link and second.streams.admission.link)
+    with pytest.raises(ApiError):
+        await count(first)

@@ -18,17 +18,19 @@ APPLICATIONS = "http://127.0.0.1:8265/api/serve/applications/"
 KEY = "a-key"
 RAY_TOKEN = secrets.token_hex(32)
 JOB = "models/llm-paceline"
+# Slow, so that streams cost the machine little.
+FLAGS = modelled_flags(slowdown=4)
 
 
-def modelled_release(drain_s=1, **values):
+def modelled_release(drain_s=1, flags=(), **values):
     return render(
         device="cpu",
         gateways=1,
-        # Slow, so that streams cost the machine little.
-        vllm_args=modelled_flags(slowdown=4),
+        vllm_args=[*FLAGS, *flags],
         # One Ray node cannot mount volumes. `make test-kuberay` has the chart's own keys.
         env=[{"name": "PACELINE_API_KEY", "value": KEY}],
-        timeouts={"drain_s": drain_s, "notice_s": 1},
+        # A change to the second of these restarts every actor.
+        timeouts={"drain_s": drain_s, "link_s": 9 + drain_s, "notice_s": 1},
         # Its metric exists only with it.
         request_log="/dev/null",
         monitoring={"monitors": True, "alerts": True},
@@ -76,10 +78,13 @@ class Serve:
         run(BIN / "serve", *words, env=os.environ | self._node.environment | addresses)
 
     def submit(self, release):
+        self.put(release.serve_config)
+
+    def put(self, config):
         """As KubeRay does."""
         headers = {"Authorization": f"Bearer {self._token}"}
         response = httpx.put(
-            APPLICATIONS, json=release.serve_config, headers=headers, timeout=120, trust_env=False
+            APPLICATIONS, json=config, headers=headers, timeout=120, trust_env=False
         )
         assert response.is_success, response.text
 

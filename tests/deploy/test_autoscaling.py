@@ -1,6 +1,8 @@
 from types import SimpleNamespace
 
 import pytest
+from ray.serve.autoscaling_policy import _apply_autoscaling_config
+from ray.serve.config import AutoscalingConfig
 
 from actors.autoscaling import by_demand
 
@@ -28,3 +30,18 @@ def test_policy(demands, running, target, wanted):
         total_num_requests=0,
     )
     assert by_demand(context)[0] == wanted
+
+
+@pytest.mark.parametrize(("demand", "gives_way", "wanted"), [(0, 0, 1), (0, 1, 0), (0.1, 1, 1)])
+def test_an_idle_group_that_gives_way_does_not_wait_out_serve_s_delay(demand, gives_way, wanted):
+    config = AutoscalingConfig(min_replicas=0, downscale_delay_s=300)
+    context = SimpleNamespace(
+        aggregated_metrics={"demand": {0: demand}, "gives_way": {0: gives_way}},
+        current_num_replicas=1,
+        target_num_replicas=1,
+        total_num_requests=0,
+        config=config,
+        policy_state={},
+    )
+    assert _apply_autoscaling_config(by_demand)(context)[0] == wanted
+    assert config.downscale_delay_s == 300

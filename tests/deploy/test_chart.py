@@ -94,9 +94,12 @@ def test_each_model_gets_its_own_groups_counts_and_pods():
     assert pools == [None, None, "chat", "spot", None]
 
     gateway = built(release.application)["Gateway"]
-    models = gateway.init_args[0].models
-    assert [(m.terms.gap_ms, m.may_sleep) for m in models] == [(40, False), (None, True)]
-    assert list(gateway.user_config["adapters"]["Qwen/Qwen3-8B"]) == ["support"]
+    chat, embed = gateway.user_config["models"].values()
+    assert [(m["gap_ms"], m["may_sleep"]) for m in (chat, embed)] == [(40, []), (None, ["default"])]
+    assert list(chat["adapters"]) == ["support"]
+    parts = release.application["deployments"]
+    surging = [part["name"] for part in parts if part.get("max_surge_percent")]
+    assert sorted(surging) == ["Worker-Qwen_Qwen3-8B.l40s", "Worker-embed"]
 
 
 @pytest.mark.parametrize(
@@ -212,12 +215,12 @@ def test_targets_and_counts_change_neither_args_nor_pods():
         assert overrides(after) != overrides(before)
 
 
-def test_a_new_model_or_toleration_gets_new_pods():
+def test_a_new_toleration_gets_new_pods_and_a_new_model_does_not():
     def labelled(**values):
         """KubeRay compares pods without their tolerations."""
         return [pod["metadata"] for pod in render(**values).pods.values()]
 
-    assert labelled(model="a/b") != labelled(model="a/c")
+    assert labelled(model="a/b") == labelled(model="a/c")
     for role in ("head", "gateway", "worker"):
         assert labelled() != labelled(**{role: {"tolerations": [{"operator": "Exists"}]}})
 

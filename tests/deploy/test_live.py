@@ -7,12 +7,16 @@ import contextlib
 import json
 import math
 import re
+import shutil
 import socket
 import sys
+from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import yaml
+from huggingface_hub import try_to_load_from_cache
 from prometheus_client.parser import text_string_to_metric_families
 
 from actors.config.settings import Timeouts
@@ -23,6 +27,7 @@ from tests.deploy import live
 from tests.deploy.chart import run
 from tests.deploy.clients import Clients
 from tests.deploy.live import JOB, KEY, URL, alive, cluster, engines, get, modelled_release
+from tests.manual.pages import Page
 from tests.released.names import RELEASES, offered
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(1500)]
@@ -40,6 +45,7 @@ def serve():
     releases = release, with_a_broken_model("/empty")
     groups = [group for each in releases for group in each.cluster["workerGroupSpecs"]]
     resources = {name: 2 for group in groups for name in group["resources"] if name.islower()}
+    resources["card"] = 1
     flags = [f"--resources={json.dumps(resources)}", "--num-cpus=2", "--num-gpus=0"]
     flags += ["--include-dashboard=true", "--dashboard-agent-listen-port=52365"]
     with (
@@ -215,6 +221,77 @@ def test_cheap_streams_give_a_replica_back_and_lose_nothing(serve, clients):
     clients.wait_for(lambda: len(alive(before)) == 1, "a replica to stop")
     clients.await_progress()
     assert engines() < before
+
+
+def test_new_weights_roll_out_with_no_failed_request_unless_they_cannot_start(
+    serve, clients, tmp_path
+):
+    def release(*flags):
+        named = "--served-model-name", DEFAULT_MODEL
+        return modelled_release(2, [*named, *flags], model=str(tmp_path), replicas=1)
+
+    cached = Path(try_to_load_from_cache(DEFAULT_MODEL, "config.json")).parent
+    for file in cached.glob("*.json"):
+        shutil.copy(file, tmp_path)
+    serve.deploy(replicas=1, drain_s=2)
+    old_engine, (old_gateway,) = engines(), cluster()["gateways"]
+    clients.repeat(prompt_tokens=200, output_tokens=10)
+    with Clients(URL, KEY) as lasting:
+        lasting.hold()
+        serve.submit(release("--additional-config", '{"modelled_gpu": {"layout": "wrong"}}'))
+        clients.wait_for(lambda: "not a KV layout" in str(cluster()["not_started"]), "the reason")
+        clients.await_progress()
+        assert engines() == old_engine
+
+        serve.submit(release())
+        clients.wait_for(lambda: engines() - old_engine, "the new replica")
+        listening = psutil.Process(old_gateway["pid"]).net_connections
+        clients.wait_for(
+            lambda: not any(c.laddr.port == 8000 and not c.raddr for c in listening()), "the move"
+        )
+        clients.await_progress()
+        # No other replica can continue this stream, and it has far outlasted `drain_s`.
+        mark = len(lasting.held[0]) + 150
+        lasting.wait_for(lambda: len(lasting.held[0]) > mark, "more tokens")
+        assert alive(old_engine)
+    clients.wait_for(lambda: not alive([*old_engine, old_gateway["pid"]]), "the old actors to go")
+    clients.await_progress()
+
+
+def test_models_at_zero_take_turns_on_one_card_and_live_settings_restart_nothing(serve, tmp_path):
+    def deploy():
+        application = {"name": "paceline", "import_path": "cluster:build_app", "args": args}
+        serve.put(
+            {"proxy_location": "Disabled", "applications": [application | {"route_prefix": None}]}
+        )
+
+    def awake():
+        return [(r["model"], r["gap_ms"], r["pid"]) for r in cluster()["replicas"]]
+
+    page = Page("rollout")
+    args = yaml.safe_load(page.files["fleet.yaml"]) | {"port": 8000, "vllm_args": live.FLAGS}
+    args |= {"api_keys": [{"key": KEY}], "gateways": 1}
+    for model in args["models"].values():
+        model["autoscaling"] = {"min_replicas": 0, "max_replicas": 1}
+        model["groups"] = {"default": {"resources": {"card": 1}}}
+    deploy()
+    serve.settle(replicas=1)
+    (gateway,), ((first, *_),) = cluster()["gateways"], awake()
+    (asleep,) = args["models"].keys() - {first}
+    assert ask(model=asleep).json()["model"] == asleep
+    ((_, _, worker),) = awake()
+
+    args["models"][asleep] |= {"gap_ms": 333, "autoscaling": {"max_replicas": 1}}
+    args |= {"classes": {"bulk": {"best_effort": True}}}
+    args["aliases"] = {"chat": asleep}
+    deploy()
+    wait_for(lambda: awake() == [(asleep, 333, worker)], what="the new gap")
+    assert ask("bulk", model="chat").json()["model"] == asleep
+    assert cluster()["gateways"] == [gateway]
+    (tmp_path / ".curlrc").write_text(f'header = "x-api-key: {KEY}"')
+    page.follow(
+        tmp_path, url=URL, varies=r"chat-v\d", needs=["curl", "jq"], CURL_HOME=str(tmp_path)
+    )
 
 
 def test_a_model_that_cannot_be_loaded_says_why_and_leaves_the_other_served(serve, tmp_path):

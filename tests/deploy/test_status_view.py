@@ -1,6 +1,6 @@
 from rich.console import Console
 
-from actors.admission.starting import lack
+from actors.admission.serve_view import lack
 from cluster.status import render
 from cluster.traffic import Traffic
 
@@ -51,11 +51,11 @@ def test_replicas_that_are_still_starting_have_rows():
 
 
 def test_a_replica_that_cannot_be_placed_says_what_it_lacks():
-    workers = [{"GPU": 8, "CPU": 0.001}] * 2
+    each = {"GPU": 8, "CPU": 0.001}
     nodes = [{"GPU": 8, "CPU": 64}, {"GPU": 4, "CPU": 64}, {"CPU": 8}]
     needs = "A replica needs 2 workers at once, each with 8 GPU on one node."
-    assert lack(workers, nodes, {}) == f"{needs} The cluster's nodes are large enough for 1."
-    assert lack(workers, nodes * 2, {"GPU": 12}).endswith("the whole cluster has 12 GPU free.")
+    assert lack(each, 2, nodes, {}) == f"{needs} The cluster's nodes are large enough for 1."
+    assert lack(each, 2, nodes * 2, {"GPU": 12}).endswith("the whole cluster has 12 GPU free.")
     assert view([], not_started={"big": "No room."})[-1] == "big has not started. No room."
 
 

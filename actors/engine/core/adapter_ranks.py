@@ -1,9 +1,11 @@
-"""Adds a LoRA adapter on all of an engine's ranks or on none, and checks that all of it applies.
+"""Reads a LoRA adapter beside the steps, and adds it on all of an engine's ranks or on none.
 
 vLLM skips the weights for which it finds no layer, and pads those that are too small with zeros.
+So each rank checks that all of the adapter applies.
 """
 
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +23,21 @@ class _Outcome(NamedTuple):
     """The adapter's modules that this rank has no layer for. Another rank may have."""
 
 
-def add_on_every_rank(core: EngineCore, adapter: LoRARequest) -> None:
+# In each rank's process: the adapters that are being read, or have been and are not yet added.
+_READER = ThreadPoolExecutor(1, "adapter-reader")
+_reads: dict[int, Future[tuple[LoRAModel, _Outcome]]] = {}
+
+
+def is_read(core: EngineCore, adapter: LoRARequest) -> bool:
+    """The first call begins the read. Follow it with `add_on_every_rank`, or with `forget`."""
+    return all(core.collective_rpc(_poll, args=(adapter,)))
+
+
+def forget(core: EngineCore, adapter: int) -> None:
+    core.collective_rpc(_forget, args=(adapter,))
+
+
+def add_on_every_rank(core: EngineCore, adapter: int) -> None:
     """Raises `ValueError`, having left the adapter on no rank."""
     outcomes: list[_Outcome] = core.collective_rpc(_add, args=(adapter,))
     faults = [outcome.error for outcome in outcomes if outcome.error]
@@ -32,23 +48,43 @@ def add_on_every_rank(core: EngineCore, adapter: LoRARequest) -> None:
             "--enable-lora-embedding-modules and --enable-tower-connector-lora."
         )
     if faults:
-        core.remove_lora(adapter.lora_int_id)
+        core.remove_lora(adapter)
         raise ValueError(faults[0])
 
 
-def _add(worker: Any, adapter: LoRARequest) -> _Outcome:
-    """Runs on each rank, and never raises.
+def _poll(worker: Any, adapter: LoRARequest) -> bool:
+    if adapter.lora_int_id not in _reads:
+        _reads[adapter.lora_int_id] = _READER.submit(_read, worker, adapter)
+    return _reads[adapter.lora_int_id].done()
+
+
+def _forget(_worker: Any, adapter: int) -> None:
+    _reads.pop(adapter).cancel()
+
+
+def _read(worker: Any, adapter: LoRARequest) -> tuple[LoRAModel, _Outcome]:
+    """The slow half of vLLM's `add_adapter`. Relies on it changing nothing that a step uses."""
+    if worker.device.type != "cpu":
+        torch.accelerator.set_device_index(worker.device)  # Pinning memory uses this thread's.
+    manager = (loader := worker.model_runner.lora_manager)._adapter_manager
+    manager._create_merged_loras_inplace(read := loader._load_adapter(adapter))
+    return read, _Outcome(next(_misfits(manager, read), ""), _unused(worker, manager, read))
+
+
+def _add(worker: Any, adapter: int) -> _Outcome:
+    """The other half, which copies it to the device. It runs on each rank, and never raises.
 
     vLLM stops reading the ranks' replies at the first exception, and would take the others for
-    those of the next step. Relies on the runner's manager keeping the layers in `_adapter_manager`.
+    those of the next step. Relies on vLLM keeping loaded adapters in `_registered_adapters`.
     """
     try:
-        worker.add_lora(adapter)
+        read, outcome = _reads.pop(adapter).result()
         manager = worker.model_runner.lora_manager._adapter_manager
-        loaded = manager.get_adapter(adapter.lora_int_id)
-        return _Outcome(next(_misfits(manager, loaded), ""), _unused(worker, manager, loaded))
+        manager._registered_adapters[adapter] = read
+        manager.activate_adapter(adapter)
     except Exception as error:
         return _Outcome(str(error) or repr(error))
+    return outcome
 
 
 def _misfits(manager: LoRAModelManager, loaded: LoRAModel) -> Iterator[str]:

@@ -1,12 +1,13 @@
-"""Loads a LoRA adapter just before its first chunk, where a failure harms only its requests.
+"""Loads a LoRA adapter before its first chunk, where a failure harms only its requests.
 
-vLLM would load it inside the step, and end the engine if that failed.
+vLLM would load it inside a step, hold up every stream for that, and end the engine if it failed.
 """
 
 import logging
 import time
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
 import msgspec
@@ -15,12 +16,16 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from actors.engine.adapter_files import private_copy, refusal
-from actors.engine.core.adapter_ranks import add_on_every_rank
+from actors.engine.core import adapter_ranks
 from scheduler.worker.adapters import AdapterCache
 
 logger = logging.getLogger(__name__)
 
-# A failed load holds up a step and may unload another adapter, so it is not repeated this soon.
+# Asking ranks in other processes waits for their step, so it is not done for each survey.
+POLL_S = 0.005
+# What has been read is dropped after this long with no request for it.
+KEEP_READ_S = 5
+# A failed load may unload another adapter, so it is not repeated this soon.
 RETRY_S = 10
 # A copy on disk is dropped after this long, in case the requests that wanted it have gone.
 KEEP_COPY_S = 1800
@@ -29,6 +34,13 @@ MOST_ADAPTERS = 1024
 
 def adapter_of(request: Request) -> int:
     return int(request.lora_request.lora_int_id) if request.lora_request else 0
+
+
+@dataclass
+class _Read:
+    wanted_s: float
+    next_poll_s: float = 0.0
+    is_done: bool = False
 
 
 class Adapters:
@@ -45,16 +57,38 @@ class Adapters:
         self._token = token if isinstance(token, str) else None
         self._copies = TTLCache[int, Future[TemporaryDirectory[str]]](MOST_ADAPTERS, KEEP_COPY_S)
         self._refusals = TTLCache[int, str](MOST_ADAPTERS, RETRY_S)
+        self._reads: dict[int, _Read] = {}
+        """They take the ranks' memory, so there are no more of them than slots."""
 
     def is_ready(self, request: Request) -> bool:
-        """Whether `load` can answer at once. If not, the adapter is being fetched."""
+        """Whether `load` can answer at once. If not, the adapter is being fetched or read."""
         adapter = adapter_of(request)
         if not adapter or self.cache.use(adapter) or adapter in self._refusals:
             return True
         if (copy := self._copies.get(adapter)) is None:
             copy = self._fetcher.submit(private_copy, request.lora_request, self._token)
             self._copies[adapter] = copy
-        return copy.done()
+        return copy.done() and (
+            bool(copy.exception()) or self._is_read(request, copy.result().name)
+        )
+
+    def _is_read(self, request: Request, folder: str) -> bool:
+        adapter, now_s = adapter_of(request), time.monotonic()
+        if adapter not in self._reads:
+            for old in [
+                a for a, read in self._reads.items() if now_s > read.wanted_s + KEEP_READ_S
+            ]:
+                del self._reads[old]
+                adapter_ranks.forget(self._core, old)
+            if len(self._reads) >= self.cache.slots:
+                return False
+        read = self._reads.setdefault(adapter, _Read(now_s))
+        read.wanted_s = now_s
+        if not read.is_done and now_s >= read.next_poll_s:
+            on_disk = msgspec.structs.replace(request.lora_request, lora_path=folder)
+            read.is_done = adapter_ranks.is_read(self._core, on_disk)
+            read.next_poll_s = time.monotonic() + POLL_S
+        return read.is_done
 
     def load(self, request: Request, needed: Collection[int]) -> bool:
         """Call it for a request that `is_ready`. `needed` are the adapters that must stay."""
@@ -67,11 +101,12 @@ class Adapters:
         if (copy := self._copies.pop(adapter, None)) is None:
             return False  # It has just been unloaded for another request's, and is fetched again.
         try:
-            with copy.result() as folder:
+            with copy.result():
+                if self._reads.pop(adapter, None) is None:
+                    return False
                 if (victim := self.cache.make_room(needed)) is not None:
                     self._core.remove_lora(victim)
-                on_disk = msgspec.structs.replace(request.lora_request, lora_path=folder)
-                add_on_every_rank(self._core, on_disk)
+                adapter_ranks.add_on_every_rank(self._core, adapter)
         except Exception as error:
             reason = refusal(request.lora_request.lora_name, error)
             logger.warning(reason)

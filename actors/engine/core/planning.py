@@ -118,8 +118,11 @@ class StepPlanner:
         if self._adapters is not None:
             planned = [self._scheduler.requests[chunk.id] for chunk in chunks]
             needed = room.adapters.union(map(adapter_of, planned))
+            loads = self._adapters.cache.loads
             loaded = [self._adapters.load(request, needed) for request in planned]
-            chunks = list(itertools.compress(chunks, loaded))
+            # The copy to the device takes the time that this step's chunks would have had.
+            has_copied = self._adapters.cache.loads > loads
+            chunks = [] if has_copied else list(itertools.compress(chunks, loaded))
         if not chunks:
             self.passed_over.clear()
         return StepPlan(chunks, sitting_out, timely)

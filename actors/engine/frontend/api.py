@@ -17,6 +17,7 @@ from vllm.config.multimodal import MultiModalConfig
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.pooling.utils import enable_scoring_api
+from vllm.entrypoints.serve.middleware.x_request_id import XRequestIdMiddleware
 from vllm.logger import configure_logging_from_args
 from vllm.lora.request import LoRARequest
 from vllm.v1.metrics.stats import IterationStats
@@ -123,8 +124,9 @@ class ApiServer:
         app = build_app(self._arguments, ("generate",), self._config.model_config)
         app.state = self._state
         add_model_routes(app, cards)
-        # Its HTTP metrics are not published, and would cost time for each token.
-        kept = [m for m in app.user_middleware if m.cls is not PrometheusInstrumentatorMiddleware]
+        # Its HTTP metrics would cost time for each token, and `door` gives each response an id.
+        unused = PrometheusInstrumentatorMiddleware, XRequestIdMiddleware
+        kept = [middleware for middleware in app.user_middleware if middleware.cls not in unused]
         app.user_middleware, app.middleware_stack = [*kept, Middleware(door)], None
         return _with_private_logs(app)
 

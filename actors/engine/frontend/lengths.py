@@ -8,7 +8,7 @@ from scheduler.gateway.groups import Group
 
 
 def groups_of(model: ModelSettings) -> list[Group]:
-    return [Group(g.name, _length(g.max_model_len), g.may_sleep) for g in model.groups]
+    return [Group(g.name, _length(g.max_model_len)) for g in model.groups]
 
 
 def gateway_flags(model: ModelSettings) -> list[str]:

@@ -32,6 +32,7 @@ name that its pods have in KubeRay.
     {{- $counted := or $given.replicas $given.autoscaling | empty | ternary $model $given -}}
     {{- $scale := dict "where" (print $where "groups." $name) "given" $counted "replicas" $values.replicas "pods" $layout.pods -}}
     {{- $_ := set $group "scale" (include "paceline.scale" $scale | fromJson) -}}
+    {{- $_ := set $group "replicaPods" $layout.nodes -}}
     {{- $_ := set $group "gpus" (eq $values.device "gpu" | ternary $devices 0) -}}
     {{- if not (hasKey $group "resources") -}}
       {{- $cache := dig "host_cache" (dig "host_cache" "auto" (pick $values "host_cache")) $group -}}
@@ -61,7 +62,7 @@ name that its pods have in KubeRay.
     {{- range $key, $value := $given }}{{ $_ := set $group $key $value }}{{ end -}}
     {{- $scale := include "paceline.scale" (dict "where" (print $where "speech") "given" $given "replicas" 1 "pods" 1) | fromJson -}}
     {{- $deployment := list "Speaker" (regexReplaceAll "[^A-Za-z0-9-]" $served "_") | compact | join "-" -}}
-    {{- range $key, $value := dict "scale" $scale "deployment" $deployment "served" $served "model" $model.model "speaks" true "gpus" (eq $values.device "gpu" | ternary 1 0) -}}
+    {{- range $key, $value := dict "scale" $scale "deployment" $deployment "served" $served "speaks" true "gpus" (eq $values.device "gpu" | ternary 1 0) -}}
       {{- $_ := set $group $key $value -}}
     {{- end -}}
     {{- $_ := set $all (list "speaker" (include "paceline.slug" $served) | compact | join "-") $group -}}

@@ -6,7 +6,7 @@ so it stays only until its controller has stopped the actors that are idle.
 {{- define "paceline.rayDrain" -}}
 {{- $timeouts := .root.Values.timeouts -}}
 {{- $gateway := addf $timeouts.notice_s $timeouts.gateway_drain_s -}}
-{{- $actor := dict "worker" $timeouts.drain_s "gateway" $gateway "head" $timeouts.notice_s -}}
+{{- $actor := dict "worker" (addf $gateway $timeouts.drain_s) "gateway" $gateway "head" $timeouts.notice_s -}}
 {{- get $actor .role | ceil | int | add 20 -}}
 {{- end }}
 
@@ -31,10 +31,6 @@ metadata:
   annotations:
     {{- /* KubeRay overlooks a change to the tolerations themselves. */}}
     paceline/tolerations: {{ .pod.tolerations | default list | toJson | sha256sum | trunc 16 | quote }}
-    {{- with .pod.model }}
-    {{- /* Old gateways cannot use a new model's workers, so a new model gets a new cluster. */}}
-    paceline/model: {{ toJson . }}
-    {{- end }}
     {{- with $values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   terminationGracePeriodSeconds: {{ add $drain 10 }}

@@ -63,7 +63,8 @@ applications:
               PYTHONMALLOC: malloc
       {{- range $group := include "paceline.groups" . | fromJson }}
       - name: {{ $group.deployment }}
-        max_surge_percent: {{ $group.surgePercent }}
+        {{- $isLone := le (int $group.scale.min_replicas) (int ($group.replicaPods | default 1)) }}
+        max_surge_percent: {{ kindIs "invalid" $group.surgePercent | ternary (ternary 100 0 $isLone) $group.surgePercent }}
         autoscaling_config:
           {{- toYaml $group.scale | nindent 10 }}
           metrics_interval_s: 1

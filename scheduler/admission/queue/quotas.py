@@ -1,10 +1,10 @@
-"""Holds each API key to its tokens a minute, whichever gateways its requests come through."""
+"""Holds each API key to its tokens and requests a minute, whichever gateways they come through."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from scheduler.admission.queue import refusals
-from scheduler.messages import Debt, Quota, Refusal, Ticket
+from scheduler.messages import Allowance, Debt, Quota, Refusal, Ticket
 
 MINUTE_MS = 60_000
 
@@ -36,17 +36,25 @@ class Quotas:
     def left(self, quota: Quota | None, now_ms: float) -> int | None:
         if quota is None:
             return None
-        return max(int(quota.tokens_per_minute - self._bucket(quota, now_ms).owed), 0)
+        return max(int(quota.per_minute - self._bucket(quota, now_ms).owed), 0)
 
     def check(self, ticket: Ticket, now_ms: float) -> Refusal | None:
         if (quota := ticket.quota) is None:
             return None
-        limit = quota.tokens_per_minute
+        limit = quota.per_minute
         short = self._under_limit(quota, now_ms).owed + ticket.quota_tokens - limit
         if short <= 0:
             return None
         left = self.left(quota, now_ms) or 0
         return refusals.over_quota(ticket, limit, left, MINUTE_MS * short / limit)
+
+    def count_request(self, quota: Quota, now_ms: float) -> Allowance:
+        """For a quota of requests, each of which takes one from the bucket for good."""
+        bucket = self._under_limit(quota, now_ms)
+        if (short := bucket.owed + 1 - quota.per_minute) > 0:
+            return Allowance(MINUTE_MS * short / quota.per_minute, 0)
+        bucket.add(1)
+        return Allowance(0, int(-short))
 
     def take(self, ticket: Ticket, now_ms: float) -> None:
         """Takes a request's prompts, until `spend` names the ticket or it is refunded."""
@@ -83,21 +91,21 @@ class Quotas:
         """Takes what one gateway has seen spent, which may be counted here already."""
         for quota, tokens in debts:
             bucket = self._bucket(quota, now_ms)
-            if bucket.per_minute > quota.tokens_per_minute:
-                tokens = min(tokens, quota.tokens_per_minute)
+            if bucket.per_minute > quota.per_minute:
+                tokens = min(tokens, quota.per_minute)
             bucket.owed = max(bucket.owed, tokens)
 
     def _under_limit(self, quota: Quota, now_ms: float) -> _Bucket:
         """Only a new request sets the limit, since a stream under way carries the one it had."""
         bucket = self._bucket(quota, now_ms)
-        if quota.tokens_per_minute > bucket.per_minute:
+        if quota.per_minute > bucket.per_minute:
             bucket.owed = min(bucket.owed, bucket.per_minute)
-        bucket.per_minute = quota.tokens_per_minute
+        bucket.per_minute = quota.per_minute
         return bucket
 
     def _bucket(self, quota: Quota, now_ms: float) -> _Bucket:
         if (bucket := self._buckets.get(quota.key)) is None:
-            bucket = self._buckets[quota.key] = _Bucket(quota.tokens_per_minute, 0, now_ms)
+            bucket = self._buckets[quota.key] = _Bucket(quota.per_minute, 0, now_ms)
         bucket.add((bucket.at_ms - now_ms) * bucket.per_minute / MINUTE_MS)
         bucket.at_ms = now_ms
         return bucket

@@ -68,6 +68,11 @@ class Endpoint:
         engine, sent = self.engine, [job for _, job in self.inbox]
         return [*engine.prefilling, *engine.loading, *engine.waiting, *sent]
 
+    def look_for(self, adapter: int) -> None:
+        in_use = {job.request.adapter for job in (*self.engine.decoding, *self.prompts())} - {0}
+        self.option.has_adapter = adapter in in_use
+        self.option.has_adapter_slot = len(in_use) < self.engine.profile.adapter_slots
+
     def measure_load(self) -> None:
         engine, option = self.engine, self.option
         option.requests, option.context_tokens = len(engine.decoding), engine.context_tokens

@@ -167,6 +167,8 @@ class _Routing:
                 option = endpoint.option
                 option.cached_tokens, option.new_tokens = cached, prompt - cached
                 option.is_home = self._homes.get(request.session) is option
+                if request.adapter:
+                    endpoint.look_for(request.adapter)
                 options.append(option)
         # Ties go round, rather than always to the first endpoint.
         turn = self._random.randrange(len(options))

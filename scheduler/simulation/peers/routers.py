@@ -24,6 +24,8 @@ class Option:
     is_home: bool = False
     """The last turn of the request's session went here."""
     sessions: int = 0
+    has_adapter: bool = False
+    has_adapter_slot: bool = True
     slowness: float = 1.0
     """1, or with weighting the replica's prefill time over the fastest one's."""
 
@@ -73,6 +75,11 @@ def sticky(options: Sequence[Option], rng: random.Random) -> Option:
     return min(options, key=lambda o: (not o.is_home, o.sessions * o.slowness, _busyness(o)))
 
 
+def adapter_affinity(options: Sequence[Option], rng: random.Random) -> Option:
+    """The Gateway API's inference extension: where the adapter is in use, or else fits."""
+    return min(options, key=lambda o: (not o.has_adapter, not o.has_adapter_slot, _busyness(o)))
+
+
 ROUTERS: dict[str, Router] = {
     "vllm": vllm,
     "two-choices": two_choices,
@@ -80,4 +87,5 @@ ROUTERS: dict[str, Router] = {
     "token-load": token_load,
     "lmetric": lmetric,
     "sticky": sticky,
+    "adapter-affinity": adapter_affinity,
 }

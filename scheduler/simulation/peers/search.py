@@ -9,14 +9,13 @@ from scheduler.simulation.judging.capacity import Ladder, Policy, Scenario, Tria
 from scheduler.simulation.judging.summary import RunSummary
 from scheduler.simulation.peers.grids import FULL_GRID, neighbours, router_grid, short_grid
 from scheduler.simulation.peers.routed import Routed
-from scheduler.simulation.peers.routers import ROUTERS
 from scheduler.simulation.peers.stock import StockSettings
 from scheduler.simulation.workload import fastest
 
 Peer = TypeVar("Peer", bound=Policy)
 
 # The likeliest winner comes first: the higher the record, the sooner each other peer fails.
-ALL_ROUTERS = tuple(name for name in reversed(ROUTERS) if name not in ("sticky", "vllm"))
+ALL_ROUTERS = "lmetric", "token-load", "cache-aware", "two-choices"
 
 
 def likely_peers(scenario: Scenario, routers: Iterable[str] = ALL_ROUTERS) -> list[Routed]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from actors.admission.starting import starting_in
+from actors.admission.serve_view import view_of
 from actors.common import ray_compat
 from actors.config.settings import StartupError
 from benchmarks.harness.servers import wait_for
@@ -89,7 +89,8 @@ def observe(folder):
     )
     unplaced = serve.RunTarget(gang.bind(), name="un_placed", route_prefix=None)
     serve.run_many([target, unplaced], wait_for_applications_running=False)
-    seen["starting"] = wait_for(lambda: (found := starting_in("un_placed")).troubles and found)
+    seen["view"] = vars(wait_for(lambda: (found := view_of("un_placed")).troubles and found))
+    seen["free"] = ray_compat.free_resources()
     seen["failure"] = wait_for(failure)
     wait_for(lambda: "probe" not in serve.status().applications)
     return seen | {"environments_after_deletion": ray_compat.deployment_environments("probe")}

@@ -99,6 +99,9 @@ class TestOnALiveRay:
         assert seen["failure"] == "The reason, in full."
 
     def test_a_gang_that_waits_for_room_is_found_with_what_it_asks_for(self, seen):
-        replicas, troubles = seen["starting"]
-        assert replicas == {"default": 1}
-        assert "2 workers at once, each with 4 absent" in troubles["default"]
+        assert seen["view"]["starting"] == {"default": 1}
+        assert "2 workers at once, each with 4 absent" in seen["view"]["troubles"]["default"]
+
+    def test_what_is_free_is_known_for_each_node(self, seen):
+        (node,) = seen["free"]
+        assert node["CPU"] == seen["resources"]["CPU"]

@@ -18,10 +18,12 @@ from actors.common import metrics
 from actors.config.settings import EngineSettings, StartupError
 from actors.engine import adapter_files, fingerprint
 from actors.engine.adapter_check import AdapterCheck
+from actors.engine.core import adapter_ranks
 from actors.engine.core.startup import start_engine
 from actors.engine.core.stats import EngineStats
 from actors.engine.preflight import model_faults
 from actors.gateway.adapters import AdapterList
+from benchmarks.harness.servers import wait_for
 from cluster.config import DEFAULT_MODEL
 from cluster.launch.check import faults_of
 from scheduler.targets import Targets
@@ -315,6 +317,23 @@ def test_an_engine_refuses_a_bad_adapter_and_its_ranks_carry_on(engine, tmp_path
     assert error.startswith("The adapter bad cannot be loaded") and cause in error
     assert adapter.lora_int_id not in engine.core.list_loras()
     assert_as_peft(run(engine, None), llama())
+
+
+def test_a_stream_goes_on_while_another_request_s_adapter_is_read(engine, tmp_path):
+    """Each rank's one reader is kept busy, so the read lasts for as long as the test likes."""
+
+    def hold_the_reader(_worker, gate=tmp_path / "gate"):
+        adapter_ranks._READER.submit(wait_for, gate.exists)
+
+    engine.core.collective_rpc(hold_the_reader)
+    adapted().save_pretrained(tmp_path / "slow")
+    submit(engine, "slow", adapter_files.identify("slow", str(tmp_path / "slow")))
+    submit(engine, "stream", None)
+    while "stream" in engine.scheduler.requests:
+        engine.core.post_step(engine.core.step_fn()[1])
+    assert not engine.scheduler.requests["slow"].num_computed_tokens
+    (tmp_path / "gate").touch()
+    assert len(finish(engine).tokens) == 4
 
 
 def test_overwriting_its_files_leaves_a_loaded_adapter_as_it_was(engine, tmp_path):

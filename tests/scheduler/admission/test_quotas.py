@@ -54,7 +54,7 @@ def test_a_placed_request_pays_only_once_its_gateway_has_sent_it_to_a_worker():
 
 
 def test_a_raised_limit_works_at_once_and_streams_under_way_still_pay():
-    admission, raised = admission_over(a=report()), QUOTA._replace(tokens_per_minute=9000)
+    admission, raised = admission_over(a=report()), QUOTA._replace(per_minute=9000)
     admission.used([Usage("", 1, False, QUOTA, 80_000)], 0)
     assert admission.submit(paying(1, 1000), 0).reason is Reason.RATE_LIMITED
     assert admission.submit(paying(1, 1000, raised), 0) is None

@@ -34,7 +34,8 @@ def check_step(replica: PacedReplica) -> None:
     if timely:
         gap_ms = min(rank.pacer.gap_ms for rank in timely)
         limit_ms = step_limit_ms(gap_ms, step_time.together_ms(decodes))
-    require(any(map(any, shapes)), "a replica with requests makes progress")
+    loads = any(rank.stall_ms for rank in ranks)
+    require(loads or any(map(any, shapes)), "a replica with requests makes progress")
     least = all(shape.prefill_tokens <= TUNING.min_chunk_tokens for shape in shapes)
     require(least or step_time.together_ms(shapes) <= limit_ms, "a step is planned within its time")
 

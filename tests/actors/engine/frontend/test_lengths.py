@@ -15,6 +15,6 @@ pytestmark = pytest.mark.engine
     ],
 )
 def test_a_gateway_takes_what_its_longest_group_does(typed, lengths, longest):
-    model = ModelSettings(None, "model", [], [GroupSettings("", word, False) for word in typed])
+    model = ModelSettings(None, "model", [], [GroupSettings("", word) for word in typed])
     assert [group.max_model_len for group in groups_of(model)] == lengths
     assert gateway_flags(model) == longest

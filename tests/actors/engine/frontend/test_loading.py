@@ -21,7 +21,7 @@ def test_a_late_model_is_prepared_off_the_loop_and_copies_no_live_gateway(tmp_pa
     threads = []
 
     class Unconnected(ServedModel):
-        destination, start, join, set_adapters = (
+        destination, start, join, configure = (
             None,
             mock.AsyncMock(),
             mock.Mock(),
@@ -35,7 +35,7 @@ def test_a_late_model_is_prepared_off_the_loop_and_copies_no_live_gateway(tmp_pa
     monkeypatch.setattr(loading, "ServedModel", Unconnected)
     monkeypatch.setattr(loading, "RETRY_S", 0.01)
     sources = {"late": str(tmp_path), "sound": DEFAULT_MODEL}
-    groups = [GroupSettings("", None, False)]
+    groups = [GroupSettings("", None)]
     own = [ModelSettings(ModelTerms(n, labelled=True), s, [], groups) for n, s in sources.items()]
     settings = GatewaySettings(own, "127.0.0.1", None, [], Limits(), Targets(), None)
     models = loading.Models(settings, MemoryBudget(None), dict.fromkeys(sources, ()))

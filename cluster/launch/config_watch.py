@@ -1,4 +1,4 @@
-"""Notices when the adapters in `paceline serve`'s configuration file change."""
+"""Notices when the adapters or aliases in `paceline serve`'s configuration file change."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from cluster.config import Config, ConfigError, validate
 from cluster.config_file import read_config
 
 
-class AdapterWatch:
+class ConfigWatch:
     """Holds the configuration that is running. Every other change to the file awaits a restart."""
 
     def __init__(self, path: Path, config: Config) -> None:
@@ -22,7 +22,7 @@ class AdapterWatch:
         # An editor may empty a file just before it writes it.
         if not (saved := read_config(self._path)):
             return None
-        running = dict(self._config)
+        running = dict(self._config) | {"aliases": saved.get("aliases") or {}}
         if self._config.models:
             models = saved.get("models")
             if not isinstance(models, dict) or not all(
