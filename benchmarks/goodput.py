@@ -15,7 +15,7 @@ def run() -> Results:
         return [Entrant(best.peer, best.near_rps), *split]
 
     results = capacities.compare(baselines)
-    splits = (f"{case} {winners[case].split_rps:.4g}" for case in results.cases)
+    splits = (f"{c} {winners[c].split_rps:.4g}" for c in results.cases if winners[c].split)
     results.notes.append(f"The best split carried, as it was tuned: {', '.join(splits)}.")
     if unswept := [case for case in results.cases if not winners[case].full_grid]:
         results.notes.append(f"Not yet tuned over the full grid: {', '.join(unswept)}.")
