@@ -1,4 +1,4 @@
-"""Simulated capacity for `chat` over many LoRA adapters, against routers that know of them."""
+"""Simulated capacity for `chat` over many LoRA adapters, against a router that knows of them."""
 
 import random
 from dataclasses import replace
@@ -14,7 +14,8 @@ from scheduler.simulation.workload import Workload
 ADAPTERS, SLOTS = 64, 4
 # A load of 100 ms, of which a tenth is taken to be the copy to the device.
 READ_MS, COPY_MS = 90.0, 10.0
-ROUTERS = "adapter-affinity", "two-choices"
+# Both sides are bound by slots, far below the limit at which a search would otherwise begin.
+NEAR_RPS, TOLERANCE = 28.0, 0.04
 
 
 def scenario() -> Scenario:
@@ -30,10 +31,10 @@ def scenario() -> Scenario:
 def run() -> Results:
     with SimulationPool() as pool:
         pooled = replace(scenario(), runner=pool.run)
-        # All are bound by slots, far below the limit at which a search would otherwise begin.
-        policies: list[Policy] = [Paceline(), *map(Routed, ROUTERS)]
-        ours_rps, *theirs_rps = pool.each(lambda policy: pooled.capacity_rps(policy, 20), policies)
-    notes = [f"{name}: {rps:.3g} requests/s" for name, rps in zip(ROUTERS, theirs_rps, strict=True)]
-    notes.append("Step times rest on kernels timed by NVIDIA, without an adapter's own arithmetic.")
-    case = Case(ours_rps, max(theirs_rps), "requests/s", "simulated", True)
-    return Results({"capacity": case}, notes)
+        policies: list[Policy] = [Paceline(), Routed("adapter-affinity")]
+        ours_rps, theirs_rps = pool.each(
+            lambda policy: pooled.capacity_rps(policy, NEAR_RPS, TOLERANCE), policies
+        )
+    note = "Step times rest on kernels timed by NVIDIA, and leave out an adapter's own arithmetic."
+    case = Case(ours_rps, theirs_rps, "requests/s", "simulated", True)
+    return Results({"capacity": case}, [note])

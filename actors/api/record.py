@@ -14,10 +14,7 @@ class Record(msgspec.Struct, kw_only=True, rename={"service_class": "class"}):
     version: int = 1
     timestamp: datetime
     id: str | None
-    request_id: str | None = None
-    route: str | None = None
     model: str
-    key: str | None = None
     tenant: str
     service_class: str
     replica: str | None
@@ -40,6 +37,9 @@ class Record(msgspec.Struct, kw_only=True, rename={"service_class": "class"}):
     status: int | None
     outcome: Outcome
     reason: str | None = None
+    request_id: str | None = None
+    route: str | None = None
+    key: str | None = None
 
 
 Sink = Callable[[Record, Mapping[str, str]], None]

@@ -19,11 +19,11 @@ def toy(monkeypatch, tmp_path):
 
 
 def test_every_case_has_a_recorded_peer():
-    assert tuple(peers.winners()) == workloads.CASES
+    assert set(peers.winners()) == {*workloads.CASES, *workloads.WIDE_CASES}
 
 
 def test_goodput_measures_the_peer_that_the_sweep_recorded(toy, monkeypatch):
-    monkeypatch.setattr("sys.argv", ["peers", "chat", "--quick"])
+    monkeypatch.setattr("sys.argv", ["peers", *workloads.CASES, "--quick"])
     peers.main()
     results = goodput.run()
     assert results.cases["chat"].baseline == peers.winners()["chat"].near_rps > 0

@@ -117,7 +117,7 @@ def test_an_option_replaces_the_configs_setting_and_says_so(plan):
             SMALL + "vllm_args: [--speculative-config.method=ngram, --seed=1]",
             "--speculative-config",
         ),
-        (SMALL + "vllm_args: [-pp, '2', --hf-token, secret]", "-pp"),
+        (SMALL + "vllm_args: [-pp, '2', --hf-token, secret]", "the overlap of a pipeline's"),
         (SMALL + "vllm_args: [--kv-cache-dtype, nvfp4]", "--kv-cache-dtype nvfp4"),
         (SMALL + "vllm_args: [-q, bitsandbytes]", "--quantization bitsandbytes"),
         (SMALL + "limits: {queued_requests: 5, n: 2}", "limits.queued_requests"),

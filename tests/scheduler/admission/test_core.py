@@ -113,7 +113,7 @@ def test_evicted_and_lost_prefixes_are_forgotten():
 
 
 def test_the_prefix_index_agrees_with_a_plain_search_and_is_bounded():
-    rng, index = random.Random(0), PrefixIndex(keys_per_replica=50)
+    rng, index = random.Random(0), PrefixIndex(50)
     depths = {1 << n: rng.randrange(70) for n in range(20)}
     for bit, depth in depths.items():
         index.update(bit, range(depth), ())

@@ -119,8 +119,8 @@ def test_every_peer_serves_a_light_load_well_and_repeats_from_its_seed(router):
 
 
 def test_the_cache_aware_router_gives_a_tie_to_its_first_replica_as_the_real_one_does():
-    options = [Option(replica, 3, 0, 0, 0, 100, 1.0) for replica in (2, 0, 1)]
-    assert ROUTERS["cache-aware"](options, None).replica == 0
+    options = [Option(number, requests=3, new_tokens=100) for number in (2, 0, 1)]
+    assert ROUTERS["cache-aware"](options, None).number == 0
 
 
 @pytest.mark.parametrize("keeps_the_margin", [True, False])
