@@ -86,7 +86,7 @@ class Caller:
     """The names that the key may ask for, or None for any."""
     key_name: str | None = None
     route: str = ""
-    request_id: str = ""
+    request_id: str | None = None
     service_class: str = DEFAULT_CLASS
     best_effort: bool = False
     siblings: Siblings = field(default_factory=Siblings, compare=False)

@@ -6,9 +6,7 @@ Its answers pass through all of vLLM's own middleware, so they get its CORS head
 import asyncio
 import contextlib
 import math
-import re
 import time
-import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from starlette.datastructures import Headers
@@ -35,8 +33,6 @@ from actors.gateway.uploads import read_body
 VLLM_ROUTES = dict.fromkeys(MODEL_ROUTES, "POST")
 VLLM_ROUTES |= dict.fromkeys(("/v1/models", "/v1/models/NAME", "/version"), "GET")
 KEYLESS_ROUTES = ("/health", "/ping", "/ready", "/metrics", "/version")
-# A client may name its own request, in a form that is safe in a header and a log.
-REQUEST_ID = re.compile(r"[!-~]{1,128}")
 # Best-effort requests may fill a gateway only to this share of `open_requests` and of its memory.
 BEST_EFFORT_SHARE = 0.75
 # What a gateway holds for a request and for each of its streams, apart from the prompt.
@@ -82,11 +78,8 @@ class HttpApp:
                 await receive()
                 await send({"type": done})
         elif scope["type"] == "http":
-            headers = Headers(scope=scope)
-            given = REQUEST_ID.fullmatch(headers.get("x-request-id", ""))
-            send = _with_request_id(send, request_id := given[0] if given else uuid.uuid4().hex)
             try:
-                await self._serve(headers, request_id, scope, receive, send)
+                await self._serve(scope, receive, send)
             except ApiError as error:
                 self._count(error)
                 await error_response(error)(scope, receive, send)
@@ -95,10 +88,8 @@ class HttpApp:
         if error.status not in (404, 405, 503):
             self._outcomes.refusals.labels(error.reason).inc()
 
-    async def _serve(
-        self, headers: Headers, request_id: str, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        path, method = get_route_path(scope), scope["method"]
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, method, headers = get_route_path(scope), scope["method"], Headers(scope=scope)
         if path.endswith("/") and path.rstrip("/") in VLLM_ROUTES:
             return await self._vllm(scope, receive, send)  # It redirects to the route.
         if path.startswith("/v1/models/"):
@@ -115,7 +106,7 @@ class HttpApp:
             raise ApiError(405, f"{path} takes {allowed}.", headers={"Allow": allowed})
         if path in self._pages:
             return await (await self._pages[path](headers))(scope, receive, send)
-        caller.route, caller.request_id = path, request_id
+        caller.route, caller.request_id = path, scope.get("request_id")
         if method == "GET":
             CALLER.set(caller)
             return await self._vllm(scope, receive, send)
@@ -225,16 +216,6 @@ class HttpApp:
             raise ApiError(429, message, retry_after_s=1)
         self._open_streams += streams
         return streams
-
-
-def _with_request_id(send: Send, request_id: str) -> Send:
-    def sending(message: Message) -> Awaitable[None]:
-        if message["type"] == "http.response.start":
-            own = b"x-request-id", request_id.encode()
-            message = {**message, "headers": [*message.get("headers", ()), own]}
-        return send(message)
-
-    return sending
 
 
 def _not_stored(field: str | None) -> ApiError:

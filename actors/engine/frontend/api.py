@@ -25,6 +25,7 @@ from vllm.v1.metrics.stats import IterationStats
 from actors.api.generations import StreamOwner
 from actors.api.listener import Listener
 from actors.api.record import Sink
+from actors.api.request_ids import with_request_ids
 from actors.common.messages import EngineReady
 from actors.config.settings import Limits, StartupError
 from actors.engine import arguments as vllm_arguments
@@ -124,11 +125,11 @@ class ApiServer:
         app = build_app(self._arguments, ("generate",), self._config.model_config)
         app.state = self._state
         add_model_routes(app, cards)
-        # Its HTTP metrics would cost time for each token, and `door` gives each response an id.
+        # Its HTTP metrics would cost time for each token, and it gives ids only when asked to.
         unused = PrometheusInstrumentatorMiddleware, XRequestIdMiddleware
         kept = [middleware for middleware in app.user_middleware if middleware.cls not in unused]
         app.user_middleware, app.middleware_stack = [*kept, Middleware(door)], None
-        return _with_private_logs(app)
+        return with_request_ids(_with_private_logs(app))
 
     @property
     def adapters(self) -> dict[str, LoRARequest]:

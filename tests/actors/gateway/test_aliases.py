@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from actors.api.caller import Caller
+from actors.api.request_ids import with_request_ids
 from actors.config.settings import ApiKey
 from actors.gateway.accounts import Accounts
 from actors.gateway.catalog import Catalog
@@ -39,7 +40,7 @@ class Gateway:
         self.catalog.unmatched = Accounts("", [], CollectorRegistry(), sinks)
         for each in self.catalog.destinations:
             each.accounts = Accounts(each.names[0], [], CollectorRegistry(), sinks)
-        self.app = http_app(Response(), KEYS, catalog=self.catalog)
+        self.app = with_request_ids(http_app(Response(), KEYS, catalog=self.catalog))
 
     def post(self, path=CHAT, key="any", headers=None, **options):
         headers = {"x-api-key": key} | (headers or {})
