@@ -77,7 +77,7 @@ def occupy_every_replica(clients):
 
 def ask(service_class="default", **fields):
     request = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0} | fields
-    headers = {"x-api-key": KEY, "X-Service-Class": service_class}
+    headers = {"x-api-key": KEY, "X-Service-Class": service_class, "X-Session-ID": "mine"}
     options = {"headers": headers, "timeout": 120, "trust_env": False}
     return httpx.post(f"{URL}/v1/completions", json=request, **options)
 
@@ -170,13 +170,20 @@ def test_dashboards_and_alerts_find_their_series(serve, clients, tmp_path):
         clients.repeat(prompt_tokens=500, output_tokens=10)
         # Traffic between two scrapes gives every rate something to show.
         answers = f'sum(increase(paceline_requests_total{{job="{JOB}"}}[1m])) > 3'
-        clients.wait_for(lambda: prometheus.values(answers), "scrapes")
-        empty = [
-            query
-            for query in queries + selectors
-            if not any(map(math.isfinite, prometheus.values(query)))
-        ]
-        assert not empty
+        turns = f'sum(increase(paceline_turns_total{{job="{JOB}"}}[1m])) > 0'
+
+        def scraped():
+            assert ask(prompt=list(range(1000, 1600))).is_success  # A session's next turn.
+            return prometheus.values(answers) and prometheus.values(turns)
+
+        clients.wait_for(scraped, "scrapes")
+
+        def shows_something(query):
+            """Nothing is spoken here, and a percentile of no events is a series of NaN."""
+            values = prometheus.values(query)
+            return values if "first_audio" in query else any(map(math.isfinite, values))
+
+        assert not [query for query in queries + selectors if not shows_something(query)]
         assert prometheus.values("up") == [1]
 
         def rules():
