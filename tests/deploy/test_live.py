@@ -172,8 +172,11 @@ def test_dashboards_and_alerts_find_their_series(serve, clients, tmp_path):
         answers = f'sum(increase(paceline_requests_total{{job="{JOB}"}}[1m])) > 3'
         turns = f'sum(increase(paceline_turns_total{{job="{JOB}"}}[1m])) > 0'
 
+        conversation = list(range(1000, 1600))
+
         def scraped():
-            assert ask(prompt=list(range(1000, 1600))).is_success  # A session's next turn.
+            conversation.append(1000)
+            assert ask(prompt=conversation).is_success
             return prometheus.values(answers) and prometheus.values(turns)
 
         clients.wait_for(scraped, "scrapes")

@@ -31,7 +31,9 @@ class Step:
             return re.sub("|".join(filter(None, [ADDRESS, varies])), "_", text)
 
         options = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-        same = doctest.OutputChecker().check_output(stable(self.output), stable(printed), options)
+        # A last line of `...` may stand for no line at all.
+        shown = re.sub(r"\n\.\.\.\n$", "...", stable(self.output))
+        same = doctest.OutputChecker().check_output(shown, stable(printed), options)
         assert same, f"$ {self.command}\nprinted:\n{printed}\nThe manual shows:\n{self.output}"
 
 
