@@ -15,7 +15,7 @@ ADAPTERS, SLOTS = 64, 4
 # A load of 100 ms, of which a tenth is taken to be the copy to the device.
 READ_MS, COPY_MS = 90.0, 10.0
 # Both sides are bound by slots, far below the limit at which a search would otherwise begin.
-NEAR_RPS, TOLERANCE = 28.0, 0.04
+NEAR_RPS, TOLERANCE = 36.0, 0.04
 
 
 def scenario() -> Scenario:
