@@ -103,7 +103,8 @@ class Models:
             except Exception as error:
                 logger.warning("Admission did not answer (%s).", type(error).__name__)
                 return
-            for name in self.catalog.broken.keys() & awaited:
+            if broken := self.catalog.broken.keys() & awaited:
+                name = broken.pop()
                 raise StartupError(f"{name} cannot be loaded: {self.catalog.broken[name]}")
             if not awaited:
                 return

@@ -1,7 +1,6 @@
 """Holds keys to their `requests_per_minute`, which admission counts for all the gateways."""
 
 import asyncio
-import contextlib
 import itertools
 import math
 
@@ -52,8 +51,8 @@ class RequestCounts:
         self._asked[count.serial] = answer = asyncio.get_running_loop().create_future()
         self._admission.send(count)
         try:
-            with contextlib.suppress(TimeoutError):
-                return await asyncio.wait_for(answer, PATIENCE_S)
+            return await asyncio.wait_for(answer, PATIENCE_S)
+        except TimeoutError:
             return None
         finally:
             del self._asked[count.serial]

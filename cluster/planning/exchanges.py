@@ -42,9 +42,8 @@ class Exchanges:
         node_bytes_per_ms = self._node_gpus * node["inter_node_bw"] / 1000
         self._crossing_token_ms = passes * crossing_bytes / node_bytes_per_ms
         self._crossing_ms = passes * node["p2p_latency"] * 1000
-        self.estimated_ms = functools.cache(self._estimated_ms)
 
-    def _estimated_ms(self, tokens: int) -> tuple[float, float]:
+    def estimated_ms(self, tokens: int) -> tuple[float, float]:
         """The estimator's times for the experts, and for the exchanges."""
         return _kernels_ms(self._whole(), tokens)
 
