@@ -135,9 +135,9 @@ class Tuning:
     """The time that a request is charged for each that is on its replica already, since they
     lengthen each other's steps. It adds no capacity, and keeps a burst evenly spread."""
     redone_weight: float = 4.0
-    """Prefill that another replica has cached is charged this many times more, for each request
-    that it holds up. It also evicts contexts, so with less, moves set off further moves. Chosen on
-    `agents`."""
+    """Computing a session's context that another replica has is charged this many times more, for
+    each request that it holds up. It also evicts contexts, so with less, moves set off further
+    moves. Chosen on `agents`."""
     risk_power: int = 4
     """A prompt that will use the share u of its remaining time has a risk of u to this power:
     almost none while it has slack, and one whole miss at its deadline."""

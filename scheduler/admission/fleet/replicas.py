@@ -1,7 +1,6 @@
 """Admission's account of a replica: ranks that have one step clock and one grant."""
 
 import math
-from collections import Counter
 
 from scheduler.admission.fleet.forecast import Others
 from scheduler.admission.fleet.lag import usable_ms
@@ -27,7 +26,7 @@ class Replica:
     def changed(self, targets: Targets, jitter_ms: float) -> None:
         """Call it after any change to a rank, or to these two."""
         ranks = self.ranks.values()
-        classes: Counter[str] = Counter()
+        classes: set[str] = set()
         for rank in ranks if targets.classes else ():
             classes.update(rank.report.classes)
             classes.update([charge.ticket.service_class for charge in rank.charges.values()])

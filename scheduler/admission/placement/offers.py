@@ -20,8 +20,9 @@ class Ask(NamedTuple):
     now_ms: float
     ms_price: float
     """What a millisecond of device time costs, in deadlines missed."""
-    most_cached_tokens: int
-    """On any one rank."""
+    context: range
+    """The tokens that only its own session has used, and that some rank still has. To compute a
+    prefix that others share is no waste, since it lets them spread over the fleet."""
     other_waiters: int
 
 
@@ -47,7 +48,7 @@ class Offer(NamedTuple):
 
 def offer(ask: Ask, rank: Rank, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
     """`holds` are those of the waiters before this one, on this rank."""
-    waiter, now_ms, ms_price, most_cached, other_waiters = ask
+    waiter, now_ms, ms_price, context, other_waiters = ask
     ticket, tuning = waiter.ticket, rank.tuning
     forecast = rank.forecast_for(ticket, now_ms)
     blocks, work_ms = rank.needs(ticket, reuse)
@@ -75,8 +76,8 @@ def offer(ask: Ask, rank: Rank, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
     misses = tuning.crowding_risk * min(fullness, 1) ** tuning.risk_power
     device_ms = takes_ms + load_ms + tuning.stream_ms * forecast.requests
     redone_ms = 0.0
-    if (redone := most_cached - reuse.cached_tokens) > 0:
-        redone_ms = rank.report.step_time.chunk_ms(reuse.cached_tokens, redone)
+    if redone := range(max(context.start, reuse.cached_tokens), context.stop):
+        redone_ms = rank.report.step_time.chunk_ms(redone.start, len(redone))
         redone_ms *= tuning.redone_weight * (forecast.requests + other_waiters)
     device_ms += redone_ms
     if late := done_in_ms > left_ms:

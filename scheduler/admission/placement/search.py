@@ -21,8 +21,10 @@ def cheapest(
     if ticket.prompt_tokens >= pool.least_kv_tokens:
         ranks = [rank for rank in ranks if ticket.prompt_tokens < rank.kv_tokens]
     matches = fleet.caches.matches(ticket)
-    most_cached = fleet.caches.most_cached(ticket, matches)
-    ask = Ask(waiter, now_ms, tuning.gap_price / pool.usual_gap_ms, most_cached, others)
+    context = range(0)
+    if waiter.session and waiter.is_a_turn:
+        context = range(waiter.session.system_tokens, fleet.caches.most_cached(ticket, matches))
+    ask = Ask(waiter, now_ms, tuning.gap_price / pool.usual_gap_ms, context, others)
     if len(ranks) > tuning.weigh_all_up_to:
         ranks = _shortlist(ask, ranks, matches.cached, tuning.weighed_of_a_kind)
     reuse = fleet.caches.reuse
@@ -35,9 +37,10 @@ def _shortlist(ask: Ask, ranks: list[Rank], matches: list[Match], few: int) -> l
     by_load = sorted(ranks, key=attrgetter("load_ms"))
     chosen, rest = by_load[:few], by_load[few:]
     if matches:
-        chosen += islice((r for r in rest if r.bit & matches[0].holders), few)
+        chosen += islice((r for r in by_load if r.bit & matches[0].holders), few)
     if ticket.adapter:
-        chosen += islice((r for r in rest if ticket.adapter in r.adapters_in_use), few)
-        chosen += islice((r for r in rest if len(r.adapters_in_use) < r.adapter_slots), few)
+        chosen += islice((r for r in by_load if ticket.adapter in r.adapters_in_use), few)
+        chosen += islice((r for r in by_load if len(r.adapters_in_use) < r.adapter_slots), few)
     # The rotation moves on with time too, so that a waiter which is held sees every rank.
-    return [*chosen, rest[(ask.waiter.number + int(ask.now_ms)) % len(rest)]]
+    chosen.append(rest[(ask.waiter.number + int(ask.now_ms)) % len(rest)])
+    return [*dict.fromkeys(chosen)]

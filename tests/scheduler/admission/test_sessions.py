@@ -121,3 +121,15 @@ def test_it_moves_when_that_is_cheaper_than_waiting_and_is_counted():
     admission.report("home", report(sequence=2), 100)
     placement(admission, turn(2, [*CONTEXT[:20], 1, 2], session=7), 100)
     assert (admission.sessions().turns, admission.sessions().moved_turns) == (1, 1)
+
+
+@pytest.mark.parametrize("name", [None, 1])
+def test_a_burst_that_shares_only_a_system_prompt_does_not_wait_for_the_replica_that_has_it(name):
+    system, busy = keys_of("system", 1000), {"running": 60, "decodes": 60}
+    reports = {f"r{n}": report(**busy) for n in range(99)}
+    admission = admission_over(has_it=report(keys_added=system, **busy), **reports)
+    for n in range(200):
+        session = name + n if name else 0
+        admission.submit(turn(n, system + keys_of(n, 1000), session=session), 0)
+    replicas = placed(admission.decide(0)).values()
+    assert len(replicas) == 200 and len(set(replicas)) > 50
