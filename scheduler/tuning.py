@@ -90,9 +90,10 @@ class Tuning:
     worker it has aged: no other prompt starts before it."""
     aged_turn_steps: int = 4
     """An aged prompt goes first in one step of this many, whatever its priority."""
-    attached_tokens_per_step: int = 100_000
-    """No more prompts start in a step once those that have started found this many tokens cached.
-    The host visits each cached block, about 25 ms for these, and no step time accounts for that."""
+    first_attach_token_ms: float = 2.5e-4
+    attach_memory_tokens: int = 200_000
+    """The host visits each cached block of a prompt that starts, which delays the step. A worker
+    assumes this time for a token, and gives a start with this many as much weight as all before."""
 
     # Ranks that step together. Benchmark: `wide`.
 

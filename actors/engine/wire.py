@@ -12,9 +12,13 @@ _requests = MsgpackDecoder(EngineCoreRequest, share_mem=False)
 _outputs = MsgpackDecoder(EngineCoreOutputs)
 
 
+def packed(request: EngineCoreRequest) -> EngineCoreRequest:
+    """With its prompt as an array. Relies on that being the form that the decoder expects."""
+    return _with_packed_prompt(request)
+
+
 def encode_request(request: EngineCoreRequest) -> bytes:
-    # Relies on `_with_packed_prompt` giving the prompt the form that the decoder expects.
-    (frame,) = _encoder.encode(_with_packed_prompt(request))
+    (frame,) = _encoder.encode(packed(request))
     return frame
 
 

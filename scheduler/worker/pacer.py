@@ -58,6 +58,8 @@ class Pacer:
         self.block_size = block_size
         self.timer = StepTimer(targets, ranks)
         self.reservations = Reservations(block_size, kv_layout)
+        self.attach_token_ms = TUNING.first_attach_token_ms
+        """What the host takes for each cached token of a prompt that starts, before the step."""
         self.grant: Grant | None = None
         self._grant_ends_ms = -math.inf
         self._plans = 0
@@ -106,6 +108,12 @@ class Pacer:
 
     def observe(self, shape: StepShape, elapsed_ms: float) -> None:
         self.timer.observe(shape, elapsed_ms)
+
+    def attached(self, tokens: int, host_ms: float) -> None:
+        """The prompts that a step starts found this many tokens cached."""
+        # Squared, since a short prefix's time is mostly that of the rest of the step's scheduling.
+        weight = tokens**2 / (tokens**2 + TUNING.attach_memory_tokens**2)
+        self.attach_token_ms += weight * (host_ms / tokens - self.attach_token_ms)
 
     def tick(self) -> None:
         self.reservations.tick()
@@ -158,20 +166,23 @@ class Pacer:
         budget_tokens, spare_ms, step_tokens = allowance
         chunks: list[Chunk] = []
         leaders: list[Prefill] = []
-        attached_tokens = 0
         for prompt in leaders_first(prompts, self.span_tokens):
             first = must_advance and not chunks
             tokens = self._tokens_within(prompt, spare_ms, step_tokens, must_advance=first)
             tokens = min(tokens, budget_tokens, prompt.remaining_tokens)
             if tokens <= 0:
                 break
+            attach_ms = 0.0 if prompt.started else self.attach_token_ms * prompt.computed_tokens
+            if attach_ms:
+                # That cannot be split, so waiting would not make it fit a step's first prompt.
+                left = self._tokens_within(prompt, spare_ms - attach_ms, step_tokens, not chunks)
+                if (tokens := min(tokens, left)) <= 0:
+                    continue
             if (
                 leaders
                 and shared_tokens(prompt, leaders, self.span_tokens) > prompt.computed_tokens
             ):
                 continue  # In the next step it will find this step's work in the cache.
-            if not prompt.started and attached_tokens >= TUNING.attached_tokens_per_step:
-                continue
             if not prompt.started and not space.start(prompt):
                 if prompt.due_ms < aged_before_ms and not space.empty:
                     # Smaller prompts would otherwise take each block as it comes free.
@@ -181,12 +192,11 @@ class Pacer:
                 continue
             chunk = next_chunk(prompt, tokens, self.reservations.for_prompt(prompt))
             chunks.append(chunk)
-            attached_tokens += 0 if prompt.started else prompt.computed_tokens
             if prompt.prefix_keys:
                 leaders.append(prompt)
             budget_tokens -= chunk.tokens
             step_tokens += chunk.tokens
-            spare_ms -= step_time.chunk_ms(chunk.start, chunk.tokens)
+            spare_ms -= attach_ms + step_time.chunk_ms(chunk.start, chunk.tokens)
             spare_ms -= step_time.encoder_token_ms * chunk.encoder_tokens
         return chunks
 

@@ -42,6 +42,7 @@ class HeldPrefixes:
         # How many hits each key has. There can be several, because a block may run past the key's
         # last token, into text that differs between prompts.
         self._holders: Counter[int] = Counter()
+        self._one_hit_a_key = not (self._has_checkpoints or SPAN_TOKENS % self._alignment)
         self._watch_evictions()
         for manager in self._managers:
             if releases_blocks(manager) and not isinstance(manager, MambaManager):
@@ -53,6 +54,8 @@ class HeldPrefixes:
         first_span = (start - start % self._alignment) // SPAN_TOKENS
         held = []
         for span in range(first_span, min(end // SPAN_TOKENS + 1, len(keys))):
+            if self._one_hit_a_key and keys[span] in self._holders:
+                continue
             length = self._hit_length(span)
             if not 0 < length <= min(end, hashed_tokens) or length < span * SPAN_TOKENS:
                 continue

@@ -1,7 +1,9 @@
 """Describes vLLM's requests in the terms that `scheduler/` plans in."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import SingleTypeKVCacheManager
@@ -73,14 +75,43 @@ def prefill_of(
 def _progress(scheduler: Scheduler, request: Request) -> tuple[int, int]:
     """The tokens that a prompt need not compute, and the blocks that it need not take."""
     cache, computed = scheduler.kv_cache_manager, request.num_computed_tokens
-    hit = cache.empty_kv_cache_blocks
-    if not computed:
-        hit, computed, _ = cache.get_computed_blocks(request)
-    managers = zip(cache.coordinator.single_type_managers, hit.blocks, strict=True)
-    held_blocks = sum(_held_blocks(scheduler, m, request, found, computed) for m, found in managers)
+    if not computed and _is_plain(scheduler):
+        computed, held_blocks = _plain_hit(cache, request)
+    else:
+        hit = cache.empty_kv_cache_blocks
+        if not computed:
+            hit, computed, _ = cache.get_computed_blocks(request)
+        groups = zip(cache.coordinator.single_type_managers, hit.blocks, strict=True)
+        held_blocks = sum(_held_blocks(scheduler, m, request, b, computed) for m, b in groups)
     if not request.num_computed_tokens and (offloader := offloader_of(scheduler)):
         computed = offloader.cached_tokens(request, computed)  # These need blocks, but no prefill.
     return computed, held_blocks
+
+
+def _is_plain(scheduler: Scheduler) -> bool:
+    """Whether the cache is one group of full attention, with a hash for each block."""
+    hashed_tokens = scheduler.kv_cache_manager.block_pool.hash_block_size
+    return scheduler.pacer.reservations.layout is None and hashed_tokens == scheduler.block_size
+
+
+def _plain_hit(cache: KVCacheManager, request: Request) -> tuple[int, int]:
+    """The tokens that are cached, and their blocks that running requests hold.
+
+    vLLM's own lookup visits every block, which for a long context takes as long as a step. A
+    prompt's blocks are freed and evicted from its end, so bisection finds the same.
+    """
+    if not cache.prefix_cache_lookup_enabled(request):
+        return 0, 0
+    pool, hashes = cache.block_pool, request.block_hashes
+
+    def users(index: int) -> int:
+        found = pool.get_cached_block(hashes[index], [0])
+        return found[0].ref_cnt if found else -1
+
+    blocks = range(min(len(hashes), request.get_max_cache_hit_length() // pool.hash_block_size))
+    cached = bisect_left(blocks, True, key=lambda index: users(index) < 0)
+    in_use = bisect_left(blocks, True, hi=cached, key=lambda index: users(index) < 1)
+    return cached * pool.hash_block_size, in_use
 
 
 def _held_blocks(

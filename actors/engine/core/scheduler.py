@@ -140,8 +140,13 @@ class PacedScheduler(Scheduler):
             steady: SchedulerOutput | Fallback = Fallback.BEST_EFFORT
         else:
             steady = self._steady.schedule(prefilling=bool(plan.chunks))
+        planned_ms = self.now_ms()
         output = self._schedule_in_full(plan) if isinstance(steady, Fallback) else steady
         chunks = self._settle(plan.chunks, output) if plan.chunks else []
+        if chunks:
+            new = {prompt.id for prompt in plan.timely.prefills if not prompt.started}
+            if cached := sum(chunk.start for chunk in chunks if chunk.id in new):
+                self.pacer.attached(cached, self.now_ms() - planned_ms)
         if chunks and self.listener:
             self.listener.mark(output, chunks)
         if output.total_num_scheduled_tokens:

@@ -1,8 +1,8 @@
 """Hashes a prompt into the keys by which admission finds the replicas that have it cached."""
 
 import hashlib
-from array import array
 
+import numpy as np
 from vllm.v1.engine import EngineCoreRequest
 
 from actors.common.messages import SPAN_TOKENS
@@ -12,7 +12,7 @@ def prefix_keys(request: EngineCoreRequest) -> list[int]:
     """One key for every `SPAN_TOKENS` tokens. Like vLLM's block hashes, each covers the cache
     salt, the adapter, and all the tokens and media up to its end.
     """
-    tokens = memoryview(array("i", request.prompt_token_ids))
+    tokens = memoryview(np.asarray(request.prompt_token_ids, np.int32))
     media: dict[int, list[tuple[str, int]]] = {}
     for item in request.mm_features or ():
         start = item.mm_position.offset
@@ -23,6 +23,7 @@ def prefix_keys(request: EngineCoreRequest) -> list[int]:
     keys = []
     for span in range(len(tokens) // SPAN_TOKENS):
         chain.update(tokens[span * SPAN_TOKENS : (span + 1) * SPAN_TOKENS])
-        chain.update(ascii(media.get(span)).encode())
+        if span in media:
+            chain.update(ascii(media[span]).encode())
         keys.append(int.from_bytes(chain.digest(), signed=True))
     return keys

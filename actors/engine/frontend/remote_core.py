@@ -152,7 +152,8 @@ class RemoteCore:
 
     def _first_choice(self, request: EngineCoreRequest) -> Generation:
         """Relies on a prompt's choices differing only in their ids and seeds."""
-        encoded, tokens = wire.encode_request(request), len(request.prompt_token_ids)
+        packed = wire.packed(request)
+        encoded, tokens = wire.encode_request(packed), len(request.prompt_token_ids)
         self._charge(costs.prompt_bytes(encoded, tokens), "its prompt")
         media, prompts = request.mm_features or (), CALLER.get().prompts
         is_beam = request.external_req_id in prompts.beams
@@ -164,7 +165,7 @@ class RemoteCore:
             max_tokens=(request.sampling_params or NO_SAMPLING).max_tokens,
             encoder_tokens=sum(item.mm_position.get_num_embeds() for item in media),
             priority=request.priority,
-            prefix_keys=prefix_keys(request),
+            prefix_keys=prefix_keys(packed),
             prompt_id=request.external_req_id,
             adapter=request.lora_request.lora_int_id if request.lora_request else 0,
             billed_tokens=0 if is_beam else tokens,

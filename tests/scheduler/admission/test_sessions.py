@@ -1,5 +1,7 @@
 """Turns of sessions: how they are recognised, when they are due, and where they go."""
 
+from collections import Counter
+
 import pytest
 
 from cluster.planning.profiles import H100
@@ -132,4 +134,4 @@ def test_a_burst_that_shares_only_a_system_prompt_does_not_wait_for_the_replica_
         session = name + n if name else 0
         admission.submit(turn(n, system + keys_of(n, 1000), session=session), 0)
     replicas = placed(admission.decide(0)).values()
-    assert len(replicas) == 200 and len(set(replicas)) > 50
+    assert len(replicas) == 200 and max(Counter(replicas).values()) < 10

@@ -1,3 +1,4 @@
+import math
 import random
 from dataclasses import replace
 
@@ -64,6 +65,18 @@ def test_chunks_shrink_deep_in_a_prompt_and_grow_when_nobody_is_decoding():
         return exact_pacer().plan(decodes, ROOMY, [prompt("a", 120_000, computed)], 0)[0].tokens
 
     assert tokens(STREAMS, 100_000) < tokens(STREAMS, 0) / 5 < tokens(NOBODY, 0) / 15
+
+
+def test_the_host_s_time_to_attach_a_cached_context_is_learned_and_comes_out_of_the_step():
+    pacer = exact_pacer()
+    turns = [prompt(name, 101_000, 100_000, started=False) for name in "ab"]
+
+    def first_tokens(host_ms):
+        for _ in range(30):
+            pacer.attached(100_000, host_ms)
+        return pacer.plan(STREAMS, ROOMY, turns, 0)[0].tokens
+
+    assert first_tokens(0) > 1.5 * first_tokens(20) > first_tokens(500) > 0
 
 
 def test_a_prompt_does_not_start_on_blocks_that_a_started_one_still_needs():
@@ -236,4 +249,7 @@ def test_a_waiting_choice_lends_its_turn_to_the_one_that_is_computing_their_prom
 
 def test_only_a_few_choices_of_a_long_cached_prompt_start_in_one_step():
     choices = [prompt(str(n), 16_000, 15_984, started=False) for n in range(128)]
-    assert len(exact_pacer().plan(STREAMS, ROOMY, choices, 0)) == 7
+    pacer = exact_pacer()
+    each_ms = 15_984 * pacer.attach_token_ms + H100.step_time.chunk_ms(15_984, 16)
+    fitting = pacer.budget(STREAMS, 0)[1] / each_ms
+    assert fitting - 1 < len(pacer.plan(STREAMS, ROOMY, choices, 0)) <= math.ceil(fitting) < 12

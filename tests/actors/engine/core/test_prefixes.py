@@ -1,9 +1,11 @@
+import random
 from types import SimpleNamespace
 
 import pytest
 from vllm import SamplingParams
 
 from actors.common.messages import SPAN_TOKENS, Run
+from actors.engine.core import prompts
 from actors.engine.frontend.prefix_keys import prefix_keys
 from benchmarks.harness.engines import ModelledEngine
 from tests.actors.engine.harness import finish, image, prompt
@@ -50,3 +52,26 @@ def test_reports_follow_what_the_cache_really_holds(block_size):
             held.update(keys(earlier)[: hit_tokens // SPAN_TOKENS])
         assert told == held
     assert not told >= set(keys(texts[0])) and told >= set(keys(texts[-1]))
+
+
+def test_the_planner_finds_what_vllm_s_own_lookup_does(monkeypatch):
+    engine = ModelledEngine(kv_tokens=4096, chunk_size=200)
+    scheduler, found = engine.scheduler, set()
+    plain_hit = prompts._plain_hit
+
+    def checked(cache, request):
+        hit, tokens, _ = cache.get_computed_blocks(request)
+        expected = tokens, sum(block.ref_cnt > 0 for block in hit.blocks[0])
+        assert plain_hit(cache, request) == expected
+        found.add((tokens > 0, expected[1] > 0, tokens > 16 * expected[1]))
+        return expected
+
+    monkeypatch.setattr(prompts, "_plain_hit", checked)
+    rng = random.Random(0)
+    for number in range(60):
+        text = prompt(1, 100) + prompt(rng.randrange(2, 9), 900)[: rng.randrange(900)]
+        engine.add(f"r{number}", text, rng.randrange(1, 20))
+        for _ in range(rng.randrange(12)):
+            engine.step()
+    assert scheduler.tally.prompt_tokens
+    assert {(False, False, False), (True, True, True), (True, False, True)} <= found
