@@ -84,10 +84,12 @@ class AdmissionActor:
         await self._gathered.wait()
         left = []
         for name, own in weights.items():
-            rivals = [m.weights() for n, m in self._models.items() if n == name or not is_named]
-            gateways = {each for theirs, _ in rivals for each in theirs}
-            if not may_take_over(own, gateways, [each for _, theirs in rivals for each in theirs]):
-                left.append(name)
+            rivals = [m for n, m in self._models.items() if n == name or not is_named]
+            gateways = {each for model in rivals for each in model.gateway_weights}
+            for kind in zip(*(model.members() for model in rivals), strict=True):
+                if not may_take_over(own, gateways, [m for part in kind for m in part.values()]):
+                    left.append(name)
+                    break
         return left
 
     async def address(self) -> str:

@@ -64,7 +64,7 @@ class ModelAdmission:
         self.configured: dict[str, Configured] = {}
         """What each gateway has said, with the one that said it last at the end."""
         self.unreleased: set[str] = set()
-        """The workers that Serve is stopping, and that serve on for now."""
+        """The workers and speakers that Serve is stopping, and that serve on for now."""
         self.idle_since_ms: dict[str, float | None] = {}
         """By each worker's short name. None while its replica is needed."""
         self._stopping: set[str] = set()
@@ -166,22 +166,29 @@ class ModelAdmission:
             self.links[worker].send(Granted(grant, demand, name in giving_way))
 
     def release(self, workers: Collection[str], gateways_changing: bool) -> None:
-        """Lets those of these workers go that no gateway still needs."""
-        for worker in self.unreleased.intersection(workers):
-            weights = self.workers[worker].engine.model
-            if not rollout.must_stay(weights, *self.weights(), gateways_changing):
-                self.unreleased.remove(worker)
-                self.links[worker].send(Released())
+        """Lets those of these workers and speakers go that no gateway still needs."""
+        for kind in self.members() if self.unreleased else ():
+            for address in self.unreleased.intersection(workers, kind):
+                own, gateways = kind[address].weights, self.gateway_weights
+                if not rollout.must_stay(own, gateways, kind.values(), gateways_changing):
+                    self.unreleased.remove(address)
+                    self.links[address].send(Released())
 
-    def weights(self) -> tuple[set[str], list[rollout.Member]]:
-        """Those of its gateways, and of its replicas."""
-        return {gateway.fingerprint for gateway in self.gateways.values()}, [
-            rollout.Member(worker.engine.model, address in self._stopping)
-            for address, worker in self.workers.items()
+    @property
+    def gateway_weights(self) -> set[str]:
+        return {gateway.fingerprint for gateway in self.gateways.values()}
+
+    def members(self) -> list[dict[str, rollout.Member]]:
+        """Its replicas and its speakers, by address. A rollout orders each kind by itself."""
+        replicas = {address: joined.engine.model for address, joined in self.workers.items()}
+        speakers = {address: joined.weights for address, joined in self.speakers.items()}
+        return [
+            {address: rollout.Member(own, address in self._stopping) for address, own in kind}
+            for kind in (replicas.items(), speakers.items())
         ]
 
     def _find_unusable(self) -> None:
-        wanted = {gateway.fingerprint for gateway in self.gateways.values()}
+        wanted = self.gateway_weights
         others = [a for a, w in self.workers.items() if wanted and w.engine.model not in wanted]
         for address in others:
             if address not in self.unusable:

@@ -71,6 +71,7 @@ class SpeakerJoined(_Message):
     node: str
     model: str
     device: str
+    weights: str
 
 
 class ModelTerms(msgspec.Struct, frozen=True):
@@ -106,7 +107,7 @@ class Configured(_Message):
 
 
 class Stopping(_Message):
-    """Worker to admission: Serve wants it gone. It serves on until it is `Released`."""
+    """Worker or speaker to admission: Serve wants it gone. It serves on until it is `Released`."""
 
 
 class Released(_Message):

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from ray.serve.handle import DeploymentHandle
 
-from actors.common.messages import Message
+from actors.common.messages import Message, Stopping
 from actors.links.link import Endpoint, Link
 
 logger = logging.getLogger("ray.serve")
 
 RETRY_S = 0.2
+RELEASE_POLL_S, ADMISSION_RESTART_S = 0.05, 5.0
 
 
 class AdmissionLink:
@@ -25,11 +26,20 @@ class AdmissionLink:
         self._endpoint = endpoint
         self._admission = admission
         self._join = join
+        self._stopping = False
 
     def send(self, message: Message) -> None:
         """While there is no link, the message is dropped."""
         if self.link is not None:
             self.link.send(message)
+
+    async def await_release(self, may_go: Callable[[], bool]) -> None:
+        """Old gateways may need the last replica of their weights. Serve bounds this wait."""
+        self._stopping, alone_s = True, 0.0
+        self.send(Stopping())
+        while not may_go() and alone_s < ADMISSION_RESTART_S:
+            await asyncio.sleep(RELEASE_POLL_S)
+            alone_s = 0.0 if self.link else alone_s + RELEASE_POLL_S
 
     async def run(self) -> None:
         while not self._endpoint.closed:
@@ -47,5 +57,7 @@ class AdmissionLink:
         if not link.closed.is_set() and not self._endpoint.closed:
             self.link = link
             self._join()
+            if self._stopping:
+                self.send(Stopping())
             await link.closed.wait()
             self.link = None

@@ -23,6 +23,7 @@ from actors.common.messages import (
     Leaving,
     Message,
     Needed,
+    Released,
     Seats,
     Speak,
     SpeakerJoined,
@@ -76,10 +77,12 @@ class SpeakerActor:
         # It holds only what gateways hold for their open answers, within their own budgets.
         self._inbox: list[tuple[Link, Message]] = []
         self._has_mail = asyncio.Event()
-        self._draining = self._stopped = False
+        self._released = self._draining = self._stopped = False
         self._demand = 0.0
         self._report: SpeakerReport | None = None
-        self._joined = SpeakerJoined(own_address(), os.getpid(), node_address(), name, device)
+        self._joined = SpeakerJoined(
+            own_address(), os.getpid(), node_address(), name, device, self._model
+        )
         self._background = background = Background()
         self._endpoint = Endpoint(self, own_address(), timeouts.link_s, background)
         self._admission = AdmissionLink(self._endpoint, admission, self._join)
@@ -99,6 +102,7 @@ class SpeakerActor:
         """Serve's graceful stop. Answers that outlast it carry on elsewhere."""
         if not hasattr(self, "_admission") or self._stopped:
             return
+        await self._admission.await_release(lambda: self._released or self._stopped)
         self._draining = True
         self._close_ready_port()
         self._has_mail.set()
@@ -113,6 +117,8 @@ class SpeakerActor:
     def receive(self, link: Link, message: Message) -> None:
         if isinstance(message, Needed):
             self._demand = message.demand
+        elif isinstance(message, Released):
+            self._released = True
         else:
             self._inbox.append((link, message))
             self._has_mail.set()

@@ -29,7 +29,6 @@ from actors.common.messages import (
     Reported,
     Resync,
     Run,
-    Stopping,
     Topic,
     Unusable,
     Wake,
@@ -54,7 +53,6 @@ logger = logging.getLogger("ray.serve")
 WATCH_S = 0.25
 # A request that admission placed just before it heard of a drain arrives within this time.
 SETTLE_S = 0.5
-RELEASE_POLL_S, ADMISSION_RESTART_S = 0.05, 5.0
 
 
 class _Rank:
@@ -80,7 +78,7 @@ class Leader:
         self._clients: dict[Link, int] = {}
         self._links: dict[int, Link] = {}
         self._quarantine: Quarantine[Run] = Quarantine()
-        self._stopping = self._released = self._stopped = False
+        self._released = self._stopped = False
         self._endpoint = Endpoint(self, own_address(), timeouts.link_s, self.background)
 
     async def start(self, group: str, admission: DeploymentHandle, model: ModelTerms) -> None:
@@ -112,7 +110,7 @@ class Leader:
         """Streams that outlast it carry on elsewhere."""
         if self._stopped:
             return
-        await self._await_release()
+        await self._admission.await_release(lambda: self._released or self._stopped)
         self._close_ready_port()
         self._tell_ranks(Drain())
         with contextlib.suppress(TimeoutError):
@@ -121,14 +119,6 @@ class Leader:
                 while any(r.requests for r in self._ranks) and not self._stopped:  # noqa: ASYNC110
                     await asyncio.sleep(WATCH_S)
         await self._stop("The worker has stopped.", crashed=False)
-
-    async def _await_release(self) -> None:
-        """Old gateways may need the last replica of their weights. Serve bounds this wait."""
-        self._stopping, alone_s = True, 0.0
-        self._admission.send(Stopping())
-        while not (self._released or self._stopped) and alone_s < ADMISSION_RESTART_S:
-            await asyncio.sleep(RELEASE_POLL_S)
-            alone_s = 0.0 if self._admission.link else alone_s + RELEASE_POLL_S
 
     def receive(self, link: Link, message: Message) -> None:
         match message:
@@ -187,8 +177,6 @@ class Leader:
 
     def _join(self) -> None:
         self._admission.send(self._joined)
-        if self._stopping:
-            self._admission.send(Stopping())
         self._tell_ranks(Resync())
 
     async def _relay(self, started: Started) -> None:

@@ -6,6 +6,8 @@ with. Two rules keep every gateway supplied:
 1. A new gateway takes no client until it has as many replicas as the old gateways still have.
 2. The last replica of some weights serves on for as long as a gateway that is being replaced has
    those weights.
+
+Speakers follow both rules too, counted apart from the replicas.
 """
 
 from collections.abc import Collection

@@ -14,7 +14,10 @@ from actors.common.messages import (
     GatewayJoined,
     ModelTerms,
     Placed,
+    Released,
     Reported,
+    SpeakerJoined,
+    Stopping,
     Submit,
     Unusable,
     WorkerJoined,
@@ -70,3 +73,15 @@ def test_the_status_view_names_each_replica_s_model_if_there_are_several():
         "chat",
         "embed",
     ]
+
+
+def test_the_last_speaker_of_the_old_weights_outlasts_the_old_gateways_as_a_replica_does():
+    model, speaker = joined("omni", report(), fingerprint="old").model, Mailbox()
+    model.join(Mailbox(), GatewayJoined("old gateway", 1, "node", ModelTerms("omni"), "old"))
+    model.join(speaker, SpeakerJoined("speaker", 2, "node", "omni", "cpu", "old"))
+    model.receive("speaker", Stopping())
+    model.release(["speaker"], gateways_changing=True)
+    assert not speaker
+    model.leave("old gateway")
+    model.release(["speaker"], gateways_changing=True)
+    assert speaker == [Released()]
