@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -20,6 +21,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from actors.common import ray_compat
+from actors.config.deployments import GATEWAYS
 from actors.config.settings import StartupError
 from actors.gateway.access import configured_keys
 from cluster.config import Config, ConfigError
@@ -126,6 +128,8 @@ class Driver:
     def _await_ready(self) -> dict[str, Any]:
         from ray import serve
 
+        from actors.admission.serve_view import view_of
+
         self._send(events.StageBegan("Loading the model and warming up"))
         slow_from_s = time.monotonic() + SLOW_START_S
         while True:
@@ -134,7 +138,8 @@ class Driver:
             for message in (*(part.message for part in app.deployments.values()), app.message):
                 if cause := ray_compat.startup_failure(message):
                     raise StartupError(cause)
-            if time.monotonic() > slow_from_s and (parts := _awaited(self._plan.name, app)):
+            is_slow = time.monotonic() > slow_from_s
+            if is_slow and (parts := awaited(view_of(self._plan.name).troubles, app)):
                 self._send(events.StillWaiting(parts))
             if app.status == "RUNNING":
                 expected = sum(
@@ -142,7 +147,7 @@ class Driver:
                     for name, part in app.deployments.items()
                     if name != "Admission"
                 )
-                gateway = serve.get_deployment_handle("Gateway", self._plan.name)
+                gateway = serve.get_deployment_handle(GATEWAYS, self._plan.name)
                 if answer := gateway.cluster_if_ready.remote().result():
                     cluster: dict[str, Any] = json.loads(answer)
                     workers = [node for replica in cluster["replicas"] for node in replica["nodes"]]
@@ -175,7 +180,7 @@ class Driver:
         from ray.exceptions import RayActorError
         from ray.serve.exceptions import DeploymentUnavailableError
 
-        gateways = serve.get_deployment_handle("Gateway", self._plan.name)
+        gateways = serve.get_deployment_handle(GATEWAYS, self._plan.name)
         answers: list[object] = [False]
         with contextlib.suppress(DeploymentUnavailableError):  # No gateway is alive.
             while False in answers:
@@ -185,14 +190,12 @@ class Driver:
                         raise answer
 
 
-def _awaited(name: str, app: Any) -> str:
+def awaited(troubles: Mapping[str, str], app: Any) -> str:
     """What has yet to start, from `serve.status()` for one application."""
-    from actors.admission.serve_view import view_of
-
-    if troubles := view_of(name).troubles:
-        return "room for " + " ".join(f"{g}. {why}" for g, why in troubles.items()).rstrip(".")
+    if troubles:
+        return "; ".join(f"{part}: {why.rstrip('.')}" for part, why in troubles.items())
     starting = [part for part, own in app.deployments.items() if own.replica_states.get("STARTING")]
-    engines = [part for part in starting if part not in ("Admission", "Gateway")]
+    engines = [part for part in starting if part not in ("Admission", GATEWAYS)]
     if engines:
         return f"{', '.join(engines)} to load weights, compile kernels and calibrate"
     return f"{' and '.join(starting)} to start" if starting else ""
