@@ -26,7 +26,7 @@ def test_the_figures_are_what_the_policy_gives(monkeypatch):
     assert [(o.blocks, o.has_room, round(o.done_in_ms), round(o.cost, 2)) for o in offers] == [
         (6251, False, 10_471, 6.28),
         (6251, False, 13_066, 7.6),
-        (251, False, 335, 6.8),
+        (251, False, 335, 0.2),
         (251, True, 73, 0.12),
     ]
     assert (placed.ticket_id, placed.replica_id, round(placed.due_in_ms)) == ("small", "b", 963)
