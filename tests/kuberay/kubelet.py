@@ -21,6 +21,8 @@ NAME = "node"
 TICK_S = 0.5
 # A real kubelet takes up to a minute or so.
 VOLUME_SYNC_S = 5
+# A raylet dies if its agent takes over 15 s to start, as it does when several share a few slow cores.
+AGENT_PORT, MOST_START_S = 52365, 90
 MERGE = {"Content-Type": "application/merge-patch+json"}
 
 
@@ -30,6 +32,8 @@ class Kubelet:
     def __init__(self, kubernetes, folder):
         self.kubernetes, self.folder = kubernetes, folder
         self.stopping = threading.Event()
+        self.starting = threading.Lock()
+        """Held by the one pod whose Ray is starting."""
         self.pods = {}
         """The API server's latest word on each pod, by its uid."""
         self.name_files = {f"/etc/{name}": folder / name for name in ("hosts", "resolv.conf")}
@@ -108,7 +112,7 @@ class Pod:
     def _run(self, specs, phase):
         if self._deleted():
             return
-        running, kill_s = [Container(s, self._start(s), self._address) for s in specs], None
+        running, kill_s = self._start_in_turn(specs), None
         try:
             while any(c.process.poll() is None for c in running):
                 if self._kubelet.stopping.is_set() or (kill_s and time.monotonic() > kill_s):
@@ -127,6 +131,19 @@ class Pod:
         if phase == "Running":
             failed = any(container.process.returncode for container in running)
             self._report("Failed" if failed else "Succeeded", [c.status() for c in running])
+
+    def _start_in_turn(self, specs):
+        is_ray = specs[0]["name"] == "ray"
+        with self._kubelet.starting if is_ray else contextlib.nullcontext():
+            running = [Container(spec, self._start(spec), self._address) for spec in specs]
+            self._report("Pending", [])
+            until_s = time.monotonic() + MOST_START_S * is_ray
+            while time.monotonic() < until_s and running[0].process.poll() is None:
+                with contextlib.suppress(OSError):
+                    socket.create_connection((self._address, AGENT_PORT), TICK_S).close()
+                    break
+                time.sleep(TICK_S)
+        return running
 
     def _start(self, spec):
         home = self._folder / spec["name"]

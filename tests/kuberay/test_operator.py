@@ -1,5 +1,6 @@
 """The life of one release under KubeRay's operator. Each test goes on from the one before it."""
 
+import os
 import time
 
 import pytest
@@ -123,7 +124,19 @@ def test_a_drain_takes_one_replica_at_a_time_and_not_the_head(release, clients):
     clients.await_progress()
 
 
-def test_clients_move_to_a_second_cluster_once_it_is_whole(release, clients):
+def test_the_service_lists_only_gateways_so_that_it_can_move_in_one_write(release):
+    def listed():
+        path = "/apis/discovery.k8s.io/v1/namespaces/models/endpointslices"
+        ours = f"{path}?labelSelector=kubernetes.io/service-name=llm-paceline"
+        slices = release.kubernetes.get(ours)["items"]
+        return [{each["targetRef"]["name"] for each in part["endpoints"]} for part in slices]
+
+    release.wait_for(lambda: release.pods("worker", ready=True), "a worker")
+    release.wait_for(lambda: listed() == [names(release.pods("gateway"))], "a single slice")
+
+
+@pytest.mark.parametrize("move", range(int(os.environ.get("PACELINE_MOVES", "1"))))
+def test_clients_move_to_a_second_cluster_once_it_is_whole(release, clients, move):
     def served_by():
         cluster = release.get("/cluster").json()
         assert [replica["state"] for replica in cluster["replicas"]] == ["ready"] * 2
@@ -135,7 +148,8 @@ def test_clients_move_to_a_second_cluster_once_it_is_whole(release, clients):
         attached.repeat(prompt_tokens=200, output_tokens=20)
         with Clients(release.url, KEYS["search"]) as lasting:
             lasting.hold()
-            release.upgrade(worker={"tolerations": [{"key": "spot", "operator": "Exists"}]})
+            toleration = {"key": f"spot-{move}", "operator": "Exists"}
+            release.upgrade(worker={"tolerations": [toleration]})
             release.wait_for(lambda: served_by() != old_gateways, "the move", clients)
             lasting.repeat(prompt_tokens=200, output_tokens=20)
             lasting.await_progress()

@@ -34,7 +34,7 @@ metadata:
     {{- with $values.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   terminationGracePeriodSeconds: {{ add $drain 10 }}
-  {{- /* Only the head talks to Kubernetes, for the autoscaler. */}}
+  {{- /* Only the head talks to Kubernetes, for the autoscaler and `unlist-workers`. */}}
   automountServiceAccountToken: {{ eq .role "head" }}
   {{- /* A Service named `vllm` or `ray` would otherwise set variables that those programs read. */}}
   enableServiceLinks: false
@@ -79,11 +79,27 @@ spec:
         {{- else }}
         {{- include "paceline.rayProbe" . | nindent 8 }}
         {{- end }}
-  {{- with include "paceline.volumes" . | fromJsonArray }}
+  {{- $volumes := include "paceline.volumes" . | fromJsonArray }}
+  {{- with $volumes }}
       volumeMounts:
         {{- range . }}
         - {{ dict "name" .name "mountPath" .path | toJson }}
         {{- end }}
+  {{- end }}
+  {{- if eq .role "head" }}
+    - name: unlist-workers
+      image: {{ include "paceline.image" .root }}
+      imagePullPolicy: {{ $values.image.pullPolicy }}
+      securityContext: {{ toJson $values.securityContext }}
+      resources:
+        requests: {cpu: 10m, memory: 64Mi}
+        limits: {cpu: 200m, memory: 256Mi}
+      command: [python3, -c, {{ .root.Files.Get "files/unlist_workers.py" | toJson }}]
+      env:
+        - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+        - {name: CLUSTER, valueFrom: {fieldRef: {fieldPath: "metadata.labels['ray.io/cluster']"}}}
+  {{- end }}
+  {{- with $volumes }}
   volumes:
     {{- range . }}
     - {{ set .source "name" .name | toJson }}
