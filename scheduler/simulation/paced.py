@@ -44,6 +44,7 @@ class PacedEngine(SimulatedEngine):
         super().__init__(profile, span_tokens, score, seed)
         terms = targets, profile.chunk_size, profile.block_size, None, span_tokens
         self.pacer = RankPacer(rank, profile.ranks, *terms) if profile.ranks > 1 else Pacer(*terms)
+        self.pacer.attach_token_ms = 0.0  # No simulated host takes time, ours or a peer's.
         sizes = profile.total_blocks, profile.max_sequences
         self.reporter = Reporter(
             self.pacer, "", *sizes, None, profile.host_tokens, profile.load_token_ms
