@@ -21,7 +21,7 @@ NAME = "node"
 TICK_S = 0.5
 # A real kubelet takes up to a minute or so.
 VOLUME_SYNC_S = 5
-# A raylet dies if its agent takes over 15 s to start, as it does when several share a few slow cores.
+# A raylet dies if its agent takes over 15 s to start, as when several share a few slow cores.
 AGENT_PORT, MOST_START_S = 52365, 90
 MERGE = {"Content-Type": "application/merge-patch+json"}
 
