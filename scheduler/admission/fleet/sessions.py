@@ -41,6 +41,10 @@ class Session:
     def own_tokens(self) -> int:
         return self.tokens - self.system_tokens
 
+    def is_at(self, ticket: Ticket) -> bool:
+        """Whether the ticket is its latest prompt again: a retry, or another choice."""
+        return self.tokens == ticket.prompt_tokens and self.keys[-1] == ticket.prefix_keys[-1]
+
 
 class Sessions:
     """Holds the sessions seen lately. None is ever matched with another tenant's request."""
@@ -61,11 +65,11 @@ class Sessions:
 
     def turn_of(self, ticket: Ticket, now_ms: float) -> Session | None:
         """Takes note of a request. A prompt with no whole span has nothing to keep cached."""
-        if not (keys := ticket.prefix_keys):
+        if not ticket.prefix_keys:
             return None
         session = self._find(ticket)
-        if session.tokens != ticket.prompt_tokens or session.keys[-1] != keys[-1]:
-            self._follow(session, ticket, now_ms)  # Otherwise it is a retry, or another choice.
+        if not session.is_at(ticket):
+            self._follow(session, ticket, now_ms)
         self._sessions.move_to_end((session.tenant, session.id))
         while len(self._sessions) > MOST_SESSIONS or self._keys > MOST_KEYS:
             self._unlist(self._sessions.popitem(last=False)[1])
@@ -78,7 +82,9 @@ class Sessions:
         if not ticket.session:
             for key in compress(reversed(keys), map(marked.get, reversed(keys))):
                 found = marked[key]
-                if found.tenant == ticket.tenant and found.tokens <= ticket.prompt_tokens:
+                # A turn is longer than the one before. Prompts filled into one template may not be.
+                follows = found.tokens < ticket.prompt_tokens or found.is_at(ticket)
+                if follows and found.tenant == ticket.tenant:
                     return found
             id = hash((next(self._numbers), keys[-1]))
         if (session := self._sessions.get((ticket.tenant, id))) is None:

@@ -43,6 +43,12 @@ def test_sessions_that_share_only_a_system_prompt_stay_apart():
     assert a2.system_tokens == b2.system_tokens == len(system) * SPAN
 
 
+def test_prompts_of_one_length_from_one_template_are_no_session_but_a_retry_is():
+    template = keys_of("template", 2000)
+    first, retry, other = hints(*(turn(n, [*template, end]) for n, end in enumerate([1, 1, 2])))
+    assert first.session == retry.session != other.session
+
+
 def test_a_name_holds_a_session_together_through_a_compaction_and_not_with_an_aside():
     compacted, aside = CONTEXT[:10] + keys_of("summary", 2000), keys_of("title", 300)
     prompts = CONTEXT[:200], aside, compacted
