@@ -12,7 +12,7 @@ def prefix_keys(request: EngineCoreRequest) -> list[int]:
     """One key for every `SPAN_TOKENS` tokens. Like vLLM's block hashes, each covers the cache
     salt, the adapter, and all the tokens and media up to its end.
     """
-    tokens = memoryview(np.asarray(request.prompt_token_ids, np.int32))
+    tokens = np.asarray(request.prompt_token_ids, np.int32).data
     media: dict[int, list[tuple[str, int]]] = {}
     for item in request.mm_features or ():
         start = item.mm_position.offset
