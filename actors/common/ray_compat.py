@@ -112,8 +112,9 @@ def scale_down_at_once(context: Any) -> None:
 def remote_caller(address: str) -> Callable[..., Awaitable[Any]]:
     """Returns `call(function, *arguments)`, which runs a function in one replica's process.
 
-    This blocks while Ray looks the replica up. A Serve handle cannot choose its replica, so this
-    relies on `SERVE_NAMESPACE`, and on the `__ray_call__` method that Ray adds to every actor.
+    The function's first argument is Ray's actor. This blocks while Ray looks the replica up. A
+    Serve handle cannot choose its replica, so this relies on `SERVE_NAMESPACE`, and on the
+    `__ray_call__` method that Ray adds to every actor.
     """
     import ray
 
@@ -121,11 +122,7 @@ def remote_caller(address: str) -> Callable[..., Awaitable[Any]]:
         # Ray would start a cluster of its own to look in.
         raise ConnectionError("This process is not connected to Ray.")
     method = ray.get_actor(address, SERVE_NAMESPACE).__ray_call__.options(enable_task_events=False)
-    return lambda function, *arguments: method.remote(_without_actor, function, *arguments)
-
-
-def _without_actor(_actor: object, function: Callable[..., Any], *arguments: object) -> Any:
-    return function(*arguments)
+    return lambda *arguments: method.remote(*arguments)
 
 
 def prepare_replica() -> None:

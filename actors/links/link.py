@@ -224,5 +224,5 @@ class Link:
         self.close()
 
 
-def _deliver_in_this_process(parcel: bytes) -> bool:
+def _deliver_in_this_process(_actor: object, parcel: bytes) -> bool:
     return Endpoint.in_this_process.deliver(parcel)

@@ -23,7 +23,7 @@ Deliver = Callable[[bytes], bool]
 Carry = Callable[[bytes], Awaitable[bool]]
 
 
-async def by_ray(address: str, deliver: Deliver) -> Carry:
+async def by_ray(address: str, deliver: Callable[[object, bytes], bool]) -> Carry:
     call = await asyncio.to_thread(remote_caller, address)
     return lambda parcel: call(deliver, parcel)
 

@@ -52,13 +52,13 @@ class Forecast:
     """
 
     __slots__ = (
+        "_prompts",
         "_shared_token_ms",
         "_tuning",
         "beside_ms",
         "ceiling_ms",
         "decode_ms",
         "free_blocks",
-        "largest_work_ms",
         "late",
         "on_time",
         "others",
@@ -100,6 +100,8 @@ class Forecast:
 
         def streams(requests: int, context_tokens: int) -> tuple[int, int, float]:
             """Those of the whole step, and the own time that the slowest rank's hides."""
+            if others is ALONE:
+                return requests, context_tokens, 0.0
             hidden = others.requests - max(others.most_requests - requests, 0)
             context_tokens = max(context_tokens, others.most_context_tokens)
             return requests + others.requests, context_tokens, step_time.own_token_ms * hidden
@@ -130,19 +132,23 @@ class Forecast:
         """The share of the rank's time that goes to prefill in such steps."""
 
     def _order_prompts(self, prompts: list[tuple[float, float]], now_ms: float) -> None:
-        self.work_ms = self.largest_work_ms = busy_ms = 0.0
+        self.work_ms = busy_ms = 0.0
+        self._prompts = prompts
         self.on_time: list[tuple[float, float]] = []
         """(when it is due, ms from now until it is done) for each prompt, by deadline."""
         self.late: list[tuple[float, float]] = []
         """(when it was due, ms that it will take) for each prompt that cannot be on time."""
         for due_ms, work_ms in sorted(prompts):
             self.work_ms += work_ms
-            self.largest_work_ms = max(self.largest_work_ms, work_ms)
             if now_ms + busy_ms + work_ms < due_ms:
                 busy_ms += work_ms / self.share
                 self.on_time.append((due_ms, busy_ms))
             else:
                 self.late.append((due_ms, work_ms / self.share))
+
+    @property
+    def largest_work_ms(self) -> float:
+        return max([work_ms for _, work_ms in self._prompts], default=0.0)
 
     def rivals_ms(self, tokens: int) -> float:
         """The experts' time for the prefill that other ranks run beside this much of its own."""

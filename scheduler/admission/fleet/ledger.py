@@ -199,8 +199,13 @@ class Rank:
 
     def yields_to(self, ticket: Ticket, now_ms: float) -> bool:
         """Whether every prompt here has a lower priority."""
-        priorities = [priority for (_, priority), ms in self._claims.items() if ms > now_ms]
-        return bool(priorities) and ticket.priority < min(priorities)
+        has_prompts = False
+        for (_, priority), until_ms in self._claims.items():
+            if until_ms > now_ms:
+                if priority <= ticket.priority:
+                    return False
+                has_prompts = True
+        return has_prompts
 
     def serves_a_rival_of(self, ticket: Ticket, now_ms: float) -> bool:
         """Whether another tenant, of no lower priority, may have a prompt here."""

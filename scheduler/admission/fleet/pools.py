@@ -132,10 +132,10 @@ class Fleet:
 
     def report(self, replica_id: str, report: Report, now_ms: float) -> bool:
         """Takes in a report, and says whether it changed which replicas are serving."""
-        if (replica := self._replicas.get(replica_id)) is None:
-            replica = self._replicas[replica_id] = Replica(replica_id)
-        if (rank := replica.ranks.get(report.rank)) is None:
+        replica = self._replicas.get(replica_id)
+        if replica is None or (rank := replica.ranks.get(report.rank)) is None:
             rank = Rank(replica_id, report, self._unused_bit(), self.tuning, now_ms)
+            replica = self._replicas.setdefault(replica_id, Replica(rank))
             replica.ranks[report.rank] = rank
             changed = missed = True
         elif report.sequence <= rank.report.sequence:

@@ -12,16 +12,13 @@ from scheduler.targets import Targets
 class Replica:
     """Holds the ranks that have reported, and the grant that they share."""
 
-    def __init__(self, id: str) -> None:
-        self.id = id
+    def __init__(self, first: Rank) -> None:
+        self.id = first.replica_id
+        self.first = first
+        """It stands for all of them in whatever they have in common, such as their speed."""
         self.ranks: dict[int, Rank] = {}
         self.granted: Grant | None = None
         self.renew_at_ms = -math.inf
-
-    @property
-    def first(self) -> Rank:
-        """It stands for all of them in whatever they have in common, such as their speed."""
-        return next(iter(self.ranks.values()))
 
     def changed(self, targets: Targets, jitter_ms: float) -> None:
         """Call it after any change to a rank, or to these two."""

@@ -52,10 +52,11 @@ def offer(ask: Ask, rank: Rank, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
     ticket, tuning = waiter.ticket, rank.tuning
     forecast = rank.forecast_for(ticket, now_ms)
     blocks, work_ms = rank.needs(ticket, reuse)
+    new_tokens = ticket.prompt_tokens - reuse.cached_tokens
     load_ms = reuse.host_tokens * rank.report.shape.load_token_ms
     step_ms, takes_ms = forecast.step_ms, work_ms / forecast.share
     if forecast.others.backlogs:
-        takes_ms += forecast.rivals_ms(ticket.prompt_tokens - reuse.cached_tokens) / forecast.share
+        takes_ms += forecast.rivals_ms(new_tokens) / forecast.share
     horizon_ms = tuning.horizon_steps * step_ms
 
     # Room comes free as streams end, and at least one of them has to.
@@ -76,7 +77,7 @@ def offer(ask: Ask, rank: Rank, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
     misses = tuning.crowding_risk * min(fullness, 1) ** tuning.risk_power
     device_ms = takes_ms + load_ms + tuning.stream_ms * forecast.requests
     redone_ms = 0.0
-    if redone := range(max(context.start, reuse.cached_tokens), context.stop):
+    if context and (redone := range(max(context.start, reuse.cached_tokens), context.stop)):
         redone_ms = rank.report.step_time.chunk_ms(redone.start, len(redone))
         redone_ms *= tuning.redone_weight * (forecast.requests + other_waiters)
     device_ms += redone_ms
@@ -104,19 +105,11 @@ def offer(ask: Ask, rank: Rank, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
             tightest <= tuning.rival_share or outranks or _may_squeeze(ask, rank, work_ms, tightest)
         )
     )
+    loses_a_deadline = late or ms_price * redone_ms > 1 + later_turns
+    cost, has_room = misses + ms_price * device_ms, fullness <= 1
     return Offer(
-        late=late,
-        loses_a_deadline=late or ms_price * redone_ms > 1 + later_turns,
-        cost=misses + ms_price * device_ms,
-        tie_break=rank.bit,
-        waiter=waiter,
-        rank=rank,
-        new_tokens=ticket.prompt_tokens - reuse.cached_tokens,
-        work_ms=work_ms,
-        blocks=blocks,
-        has_room=fullness <= 1,
-        has_time=has_time,
-        done_in_ms=done_in_ms,
+        *(loses_a_deadline, cost, rank.bit, late, waiter, rank),
+        *(new_tokens, work_ms, blocks, has_room, has_time, done_in_ms),
     )
 
 

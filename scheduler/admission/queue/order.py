@@ -67,7 +67,7 @@ class Queue:
 
     def remove(self, waiter: Waiter, served_tokens: int = 0) -> None:
         tenant = self._tenant(waiter)
-        self.set_aside(waiter)
+        self._leave_line(waiter)
         del self._waiters[waiter.ticket.id]
         self.spoken.discard(waiter)
         self.shares(waiter.ticket.best_effort).remove(waiter, served_tokens)
@@ -100,16 +100,22 @@ class Queue:
             self._update_turn(tenant, lane)
 
     def set_aside(self, waiter: Waiter) -> None:
-        if entry := self._lined_up.pop(waiter, None):
-            tenant, (lane, rank) = self._tenant(waiter), entry
-            self._lines[tenant][lane].ranks.remove(rank)
-            self._update_turn(tenant, lane)
+        if lane := self._leave_line(waiter):
+            self._update_turn(self._tenant(waiter), lane)
+
+    def _leave_line(self, waiter: Waiter) -> Lane | None:
+        """Returns the lane that it was in, whose turn is now out of date."""
+        if (entry := self._lined_up.pop(waiter, None)) is None:
+            return None
+        lane, rank = entry
+        self._lines[self._tenant(waiter)][lane].ranks.remove(rank)
+        return lane
 
     def _tenant(self, waiter: Waiter) -> Tenant:
         return self.shares(waiter.ticket.best_effort).tenants[waiter.ticket.tenant]
 
     def _update_turns(self, tenant: Tenant) -> None:
-        for lane in self._lines.get(tenant, ()):
+        for lane in [*self._lines.get(tenant, ())]:
             self._update_turn(tenant, lane)
 
     def _update_turn(self, tenant: Tenant, lane: Lane) -> None:

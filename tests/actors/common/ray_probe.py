@@ -62,7 +62,7 @@ def observe(folder):
     probe, failing = (serve.deployment(c, ray_actor_options=options) for c in (Probe, Failing))
     replica = serve.run(probe.bind(), name="probe", route_prefix=None).describe.remote().result()
     call = ray_compat.remote_caller(replica["address"])
-    replica["call_thread"] = ray.get(call(lambda: threading.current_thread().name))
+    replica["call_thread"] = ray.get(call(lambda _: threading.current_thread().name))
     given = {"num_cpus": 0, "runtime_env": {"env_vars": {"OMP_NUM_THREADS": "1"}}}
     replica["given_threads"] = ray.get(
         ray.remote(ray_compat.operators_thread_count).options(**given).remote()
@@ -71,7 +71,7 @@ def observe(folder):
     (log,) = (folder / ray_compat.LOGS_FOLDER / "serve").glob("replica_probe_*.log")
     seen = {
         "replica": replica,
-        "called_pid": ray.get(call(os.getpid)),
+        "called_pid": ray.get(call(lambda _: os.getpid())),
         "resources": ray.cluster_resources(),
         "listening": [socket.laddr.ip for socket in sockets if socket.status == "LISTEN"],
         "replica_log": log.read_text(),
