@@ -144,7 +144,14 @@ def test_losing_one_rank_loses_its_replica_and_no_stream(cluster, group, fault):
         rank = replicas(cluster, "experts")[group]["ranks"][0]
         return rank["running"] and not rank["backlog_tokens"]
 
-    with answers(cluster, "experts", range(20, 28), prompt_tokens=20, length=500):
+    with contextlib.ExitStack() as streams:
+        # A replica whose steps the machine has made unsteady is given fewer. 32 fill every rank.
+        for first in range(20, 52, 8):
+            seeds = range(first, first + 8)
+            streams.enter_context(answers(cluster, "experts", seeds, prompt_tokens=20, length=500))
+            with contextlib.suppress(TimeoutError):
+                if wait_for(first_rank_is_streaming, timeout_s=2):
+                    break
         wait_for(first_rank_is_streaming)
         getattr(engines[1], fault)()
     assert server.metric("paceline_failovers_total") > before

@@ -171,6 +171,7 @@ def test_the_first_long_prompt_after_calibration_fills_the_gap_and_keeps_it(devi
     while prompt.remaining_tokens:
         chunks = pacer.plan(decodes, Room(10**6, 10, 10**6), [prompt], 0)
         prompt.computed_tokens += chunks[0].tokens
+        prompt.started = True
         steps_ms.append(device.step_time.step_ms(step_shape(decodes, chunks)))
     assert min(steps_ms[:-1]) > 36 and max(steps_ms) <= 50
 
