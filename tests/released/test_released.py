@@ -13,6 +13,7 @@ from cluster.cli import app
 from cluster.config import validate
 from cluster.config_file import read_config
 from cluster.planning.profiles import load_profile
+from cluster.planning.traces.reader import read_trace
 from tests.deploy.chart import built, render
 from tests.released.names import RELEASES, offered
 
@@ -46,6 +47,17 @@ def test_an_exported_profile_loads_whole(file):
     assert stored.pop("device") in profile.source
     del stored["version"], stored["memory_bytes"]
     assert_within(stored, dataclasses.asdict(profile))
+
+
+@files("requests.jsonl")
+def test_a_request_log_gives_the_planner_every_request_that_was_served(file):
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    fields = "prompt_tokens", "completion_tokens", "cached_tokens", "tenant", "class"
+    served = [tuple(line[name] for name in fields) for line in lines if line["status"] == 200]
+    assert served == [
+        (r.prompt_tokens, r.output_tokens, r.cached_tokens, r.tenant, r.service_class)
+        for r in read_trace(file).workload.requests
+    ]
 
 
 @files("serve/*.yaml")
