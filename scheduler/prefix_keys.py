@@ -10,9 +10,9 @@ K = TypeVar("K", bound=Hashable)
 
 def common_spans(keys: Sequence[int], others: Sequence[int], least: int = 0) -> int:
     """How many spans two prompts begin with alike, or `least` if that is no more."""
-    if least >= len(keys) or least >= len(others) or keys[least] != others[least]:
-        return least
     both = min(len(keys), len(others))
+    if least >= both or keys[least] != others[least]:
+        return least
     return bisect_left(range(both), True, least, key=lambda n: keys[n] != others[n])
 
 

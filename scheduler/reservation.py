@@ -27,5 +27,4 @@ def unwritten_tokens(requests: Iterable[tuple[int, int]]) -> int:
 
 def reserved_tokens(ratio: float, max_tokens: int, generated: int = 0) -> float:
     """The output tokens to reserve for one request, at a replica's current `ratio`."""
-    left = min(max_tokens, TUNING.max_reserved_tokens) - generated
-    return left * ratio if left > 0 else 0.0
+    return unwritten_tokens(((max_tokens, generated),)) * ratio

@@ -100,8 +100,6 @@ class Forecast:
 
         def streams(requests: int, context_tokens: int) -> tuple[int, int, float]:
             """Those of the whole step, and the own time that the slowest rank's hides."""
-            if others is ALONE:
-                return requests, context_tokens, 0.0
             hidden = others.requests - max(others.most_requests - requests, 0)
             context_tokens = max(context_tokens, others.most_context_tokens)
             return requests + others.requests, context_tokens, step_time.own_token_ms * hidden
