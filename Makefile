@@ -19,7 +19,7 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 serve: setup
 	$(BIN)/paceline serve
 
-# Two processes: tests/conftest.py gives one the tests that start a cluster, and the other the rest.
+# Two processes, between which tests/conftest.py shares the tests out.
 test: setup tools
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 

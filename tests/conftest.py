@@ -4,10 +4,12 @@ import os
 import huggingface_hub.constants
 import pytest
 
+from actors.common.heap import lasting_objects
 from benchmarks.harness.servers import EMBEDDER, RERANKER
 from cluster.config import DEFAULT_MODEL, Config
 from cluster.launch.download import fetch_model
 from cluster.launch.private_ray import ENVIRONMENT
+from tests.warm.start import warm_parent
 
 os.environ.update(ENVIRONMENT)
 # A stray call must not start a Ray in this process, with none of the private Ray's precautions.
@@ -15,10 +17,10 @@ with pytest.MonkeyPatch.context() as patch:
     patch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
     importlib.import_module("ray")
 
-# Slow tests that serve on no cluster. They come last in their process, and in this order, because
-# an engine changes the process for good, and the last folder lowers its priority.
-BESIDE_THE_CLUSTERS = (
-    "tests/deploy/test_image.py",
+# These join the quick tests, so that both processes end together. They come last, and in this
+# order, because an engine changes the process for good.
+AFTER_THE_QUICK_TESTS = (
+    "tests/deploy/",
     "tests/cluster/test_cli.py",
     "tests/benchmarks/",
     "tests/actors/engine/",
@@ -26,18 +28,24 @@ BESIDE_THE_CLUSTERS = (
 
 
 def turn_of(item):
-    turns = enumerate(BESIDE_THE_CLUSTERS, 1)
+    turns = enumerate(AFTER_THE_QUICK_TESTS, 1)
     return next((turn for turn, path in turns if item.nodeid.startswith(path)), 0)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Under `make test`, one process runs the tests that start a cluster, and another the rest."""
+    """Under `make test`, one process runs most of the clusters, and another the rest."""
     if hasattr(config, "workerinput"):
         items.sort(key=turn_of)
         for item in items:
             starts_a_cluster = item.get_closest_marker("engine") and not turn_of(item)
             item.add_marker(pytest.mark.xdist_group("clusters" if starts_a_cluster else "rest"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting_objects():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,6 +58,12 @@ def _model(request):
         # This process has read the variable already. Left online, its vLLM could move the cache's
         # `main` to a commit whose weights were never fetched.
         huggingface_hub.constants.HF_HUB_OFFLINE = True
+
+
+@pytest.fixture(scope="session")
+def warm(_model, tmp_path_factory):
+    with warm_parent(tmp_path_factory.mktemp("warm")) as parent:
+        yield parent
 
 
 def pytest_addoption(parser):

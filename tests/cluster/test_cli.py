@@ -63,8 +63,9 @@ def test_status_with_no_cluster():
     ("flags", "cause"),
     [(["--max-modl-len", "5"], "--max-modl-len"), (["--kv-cache-memory-bytes", "9T"], "memory")],
 )
-def test_a_failed_start_gives_one_message(flags, cause):
-    assert_one_message(paceline("serve", "--port", str(free_port()), *flags), cause)
+def test_a_failed_start_gives_one_message(flags, cause, warm):
+    result = paceline("serve", "--port", str(free_port()), *flags, **warm.variables)
+    assert_one_message(result, cause)
 
 
 def test_the_version_and_the_short_help_flag():
@@ -73,12 +74,12 @@ def test_the_version_and_the_short_help_flag():
 
 
 @pytest.mark.engine
-def test_check_names_every_fault_of_a_line_and_its_file(tmp_path):
+def test_check_names_every_fault_of_a_line_and_its_file(tmp_path, warm):
     (config := tmp_path / "c.yaml").write_text(
         "version: 1\ngap_mss: 1\napi_keys: [{env: UNSET_KEY}]\nvllm_args: [--dtype, float7]\n"
     )
     words = f"./nothing --check --config {config} --replicas two --max-modl-len 5 --name a/b"
-    result = paceline("serve", *words.split(), VLLM_SERVER_DEV_MODE="1")
+    result = paceline("serve", *words.split(), VLLM_SERVER_DEV_MODE="1", **warm.variables)
     assert result.returncode == 1
     named = (
         "--name replicas gap_mss UNSET_KEY ./nothing VLLM_SERVER_DEV_MODE --dtype --max-modl-len"

@@ -7,6 +7,7 @@ worker that is left.
 import asyncio
 import contextlib
 import json
+from functools import partial
 
 import anthropic
 import openai
@@ -45,13 +46,14 @@ def with_memory(folder, limit_bytes):
 
 
 @pytest.fixture(scope="module")
-def two_nodes(tmp_path_factory):
+def two_nodes(tmp_path_factory, warm):
     tmp_path = tmp_path_factory.mktemp("nodes")
     with contextlib.ExitStack() as stack:
         near, far = stack.enter_context(rays.two_machines())
         small, large = with_memory(tmp_path, 30 * GB), far.command(*with_memory(tmp_path, 50 * GB))
-        head = stack.enter_context(rays.node("--num-cpus=1", ip=HEAD, prefix=small))
-        stack.enter_context(rays.node("--num-cpus=1", head=head, ip=OTHER, prefix=large))
+        node = partial(rays.node, "--num-cpus=1", variables=warm.variables)
+        head = stack.enter_context(node(ip=HEAD, prefix=small))
+        stack.enter_context(node(head=head, ip=OTHER, prefix=large))
         timeouts = {"link_s": 4, "failover_s": 10}
         settings = {"groups": {"default": {"replicas": 2, "cpus": 1}}, "timeouts": timeouts}
         (config := tmp_path / "config.yaml").write_text(json.dumps(settings))

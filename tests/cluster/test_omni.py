@@ -24,12 +24,13 @@ TEXT = [{"role": "user", "content": "Tell me a story."}]
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def served(tmp_path_factory, warm):
     folder = tmp_path_factory.mktemp("omni")
     checkpoint, log = omni.build(folder / "model", FRAMES, code_groups=4), folder / "log.jsonl"
     flags = ["--dtype", "float32", "--served-model-name", "qwen", "--max-model-len", "2000"]
     flags += ["--token-major-mrope", "--chunk-size", str(CHUNK_TOKENS), "--request-log", str(log)]
-    with paceline(*flags, model=str(checkpoint), config={"speech": {"replicas": 2}}) as server:
+    config = {"speech": {"replicas": 2}}
+    with paceline(*flags, model=str(checkpoint), config=config, **warm.variables) as server:
         server.request_log = log
         yield ServedQwen(server, "qwen3-omni", checkpoint, omni.Reference)
 

@@ -7,6 +7,8 @@ import contextlib
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import openai
@@ -37,7 +39,7 @@ def save_with_tokenizer(name, folder):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, one_thread):
+def cluster(tmp_path_factory, one_thread, warm):
     root = tmp_path_factory.mktemp("ranks")
     models = {name: save_with_tokenizer(name, root / name) for name in seeded.CONFIGS}
     groups = {
@@ -58,10 +60,9 @@ def cluster(tmp_path_factory, one_thread):
     (config := root / "config.yaml").write_text(json.dumps(settings))
     with contextlib.ExitStack() as stack:
         _, far = stack.enter_context(rays.two_machines())
-        head = stack.enter_context(rays.node("--num-cpus=1", ip=HEAD, prefix=UNTIED))
-        stack.enter_context(
-            rays.node("--num-cpus=1", head=head, ip=OTHER, prefix=far.command(*UNTIED))
-        )
+        node = partial(rays.node, "--num-cpus=1", variables=warm.variables)
+        head = stack.enter_context(node(ip=HEAD, prefix=UNTIED))
+        stack.enter_context(node(head=head, ip=OTHER, prefix=far.command(*UNTIED)))
         command = [BIN / "paceline", "serve", "--ray-address", head.address, "--config", config]
         server = stack.enter_context(spawn([*command, "--verbose"], PORT, **head.environment))
         server.await_ready("Paceline is serving")
@@ -124,12 +125,17 @@ def test_a_lone_request_wakes_the_ranks_which_then_sleep_again(cluster):
 
 
 def test_every_expert_parallel_rank_gives_the_logprobs_of_transformers(cluster):
-    with answers(cluster, "experts", range(1, 17), length=150):
-        pass
-    for replica in replicas(cluster, "experts").values():
-        for rank in "01":
-            labels = {"replica": replica["id"], "rank": rank}
-            assert cluster.server.metric("paceline_chunks_total", **labels)
+    def unused_ranks():
+        ranks = product([each["id"] for each in replicas(cluster, "experts").values()], "01")
+        chunks = partial(cluster.server.metric, "paceline_chunks_total")
+        return [(id, rank) for id, rank in ranks if not chunks(replica=id, rank=rank)]
+
+    # One replica has slots for 16, and gets them all if the other has measured itself as slower.
+    for seeds in range(1, 17), range(100, 132):
+        if unused_ranks():
+            with answers(cluster, "experts", seeds, length=150):
+                pass
+    assert not unused_ranks(), cluster.server.cluster()["replicas"]
     assert cluster.server.metric("paceline_steady_decode_hits_total", model="experts")
 
 

@@ -39,7 +39,7 @@ def with_a_broken_model(folder):
 
 
 @pytest.fixture(scope="module")
-def serve():
+def serve(warm):
     release = modelled_release()
     # Two pods of each group: an update starts the new gateway before it stops the old.
     releases = release, with_a_broken_model("/empty")
@@ -51,7 +51,7 @@ def serve():
     with (
         rays.namespace() as namespace,
         namespace.entered(),
-        rays.node(*flags, variables=live.pod_variables(release)) as node,
+        rays.node(*flags, variables=live.pod_variables(release) | warm.variables) as node,
     ):
         yield live.Serve(node)
 

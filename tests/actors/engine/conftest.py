@@ -7,12 +7,11 @@ import pytest
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _yield_to_the_cluster_tests(request):
-    """Under `make test`, these tests take the CPU time that the clusters beside them leave idle."""
+def _leave_a_core_to_the_cluster_tests(request):
+    """They run beside these under `make test`."""
     if hasattr(request.config, "workerinput"):
         import torch
 
-        os.nice(5)
         # A team of threads would spin while one of its members waits for a core.
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)

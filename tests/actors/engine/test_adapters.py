@@ -246,13 +246,14 @@ def test_check_names_each_bad_adapter_and_a_model_that_is_not_served(base, tmp_p
 
 
 @pytest.fixture(scope="module")
-def engine(base):
+def engine(base, warm):
     """Two ranks, and more adapters loaded than can run."""
     flags = ["--dtype=float32", "--kv-cache-memory-bytes=8M", "--tensor-parallel-size=2"]
     flags += ["--enable-lora", "--max-cpu-loras=2"]
     with pytest.MonkeyPatch.context() as patch:
         # A fork would inherit the threads and the process groups of earlier tests.
-        patch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        for name, value in (warm.variables | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}).items():
+            patch.setenv(name, value)
         started = start_engine(EngineSettings(base, flags, Targets(), 0, 1, None, True, None))
     yield started
     started.core.shutdown()

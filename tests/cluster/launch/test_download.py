@@ -34,6 +34,7 @@ def test_an_unreachable_hub_is_one_message(monkeypatch):
     closed = functools.partial(HfApi, endpoint=f"http://127.0.0.1:{free_port()}")
     monkeypatch.setattr(download, "HfApi", closed)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # Between the hub client's retries.
     with pytest.raises(ConfigError, match="cannot be fetched"):
         download.fetch_model(Config(model="nobody/nothing"))
     assert not download.model_exists("nobody/nothing")

@@ -9,7 +9,7 @@ from tests.manual.pages import Page
 
 
 @pytest.fixture(scope="package")
-def started(tmp_path_factory):
+def started(tmp_path_factory, warm):
     # Slowed, so that two cores can feed four of them.
     flags = modelled_flags(slowdown=3, fatal_token=FATAL, hanging_token=HANGING)
     log = tmp_path_factory.mktemp("modelled") / "requests.jsonl"
@@ -19,7 +19,10 @@ def started(tmp_path_factory):
     teams = yaml.safe_load(page.files[page.start.command.split("--config ")[1]])
     config = teams | CONFIG | {"api_keys": CONFIG["api_keys"] + teams["api_keys"]}
     config["classes"] = teams["classes"] | CONFIG["classes"]
-    with paceline(*flags, config=config, BOB_KEY=KEYS["bob"], **page.variables) as running:
+    variables = page.variables | warm.variables | {"BOB_KEY": KEYS["bob"]}
+    with paceline(*flags, config=config, **variables) as running:
+        descendants = running.processes
+        running.processes = lambda: descendants() + warm.forks()
         running.request_log = log
         running.api_key = KEYS["alice"]
         yield running

@@ -27,7 +27,7 @@ def collector():
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory, reference, collector):
+def server(tmp_path_factory, reference, collector, warm):
     folder = tmp_path_factory.mktemp("models")
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", MANUAL, re.S)[1])
     chat, rerank = config["models"]["chat"], config["models"]["rerank"]
@@ -49,7 +49,8 @@ def server(tmp_path_factory, reference, collector):
     }
     (file := folder / "config.yaml").write_text(json.dumps(config))
     port = free_port()
-    with spawn([BIN / "paceline", "serve", "--port", str(port), "--config", file], port) as started:
+    command = [BIN / "paceline", "serve", "--port", str(port), "--config", file]
+    with spawn(command, port, **warm.variables) as started:
         started.folder, started.config, started.file = folder, config, file
         yield started.await_ready("Ctrl-C")
 

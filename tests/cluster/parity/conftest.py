@@ -21,7 +21,7 @@ class Side(NamedTuple):
 
 
 @pytest.fixture(scope="package")
-def both(tmp_path_factory):
+def both(tmp_path_factory, warm):
     folder = tmp_path_factory.mktemp("parity")
     (key, certificate), config = write_certificate(folder), folder / "vllm.yaml"
     config.write_text(
@@ -42,7 +42,7 @@ def both(tmp_path_factory):
         sides = []
         # On one thread, `vllm serve` can fork its engine, which then need not import vLLM again.
         forking = {"OMP_NUM_THREADS": "1", "VLLM_WORKER_MULTIPROC_METHOD": "fork"}
-        for program, variables in ("paceline", {}), ("vllm", forking):
+        for program, variables in ("paceline", warm.variables), ("vllm", forking):
             port = free_port()
             command = [BIN / program, "serve", DEFAULT_MODEL, "--port", str(port), *flags]
             server = stack.enter_context(
