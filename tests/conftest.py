@@ -11,7 +11,8 @@ from cluster.launch.download import fetch_model
 from cluster.launch.private_ray import ENVIRONMENT
 from tests.warm.start import warm_parent
 
-os.environ.update(ENVIRONMENT)
+# Tests share the cores, so a thread that spun would keep the one that it waits for from running.
+os.environ.update(ENVIRONMENT, OMP_WAIT_POLICY="PASSIVE")
 # A stray call must not start a Ray in this process, with none of the private Ray's precautions.
 with pytest.MonkeyPatch.context() as patch:
     patch.setenv("RAY_ENABLE_AUTO_CONNECT", "0")
@@ -20,7 +21,7 @@ with pytest.MonkeyPatch.context() as patch:
 # These join the quick tests, so that both processes end together. They come last, and in this
 # order, because an engine changes the process for good.
 AFTER_THE_QUICK_TESTS = (
-    "tests/deploy/",
+    "tests/deploy/test_live.py",
     "tests/cluster/test_cli.py",
     "tests/benchmarks/",
     "tests/actors/engine/",

@@ -3,7 +3,11 @@ import gc
 import os
 from unittest import mock
 
+import psutil
 import pytest
+
+# A scan of the whole heap takes a second or two.
+WORTH_A_SCAN_BYTES = 200 * 2**20
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,8 +41,11 @@ def _restore_vllm_s_media_connector():
 @pytest.fixture(scope="module", autouse=True)
 def _give_memory_back():
     """Engines and servers freeze the heap, which would keep every module's models to the end."""
+    memory = psutil.Process().memory_info
+    before = memory().rss
     yield
-    gc.unfreeze()
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    gc.freeze()
+    if memory().rss - before > WORTH_A_SCAN_BYTES:
+        gc.unfreeze()
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        gc.freeze()
