@@ -138,7 +138,7 @@ def _about_caches(cluster: dict[str, Any]) -> Iterator[str]:
     if queue["turns"] or queue["working_set_sessions"]:
         full = queue["working_set_tokens"] / (queue["working_set_limit_tokens"] or 1)
         yield (
-            f"Working set: {queue['working_set_sessions']:,} sessions ({full:.0%} full), "
+            f"Sessions in the working set: {queue['working_set_sessions']:,} ({full:.0%} full), "
             f"{queue['waiting_sessions']:,} waiting   "
             f"Turns moved: {queue['moved_turns']:,} of {queue['turns']:,}"
         )

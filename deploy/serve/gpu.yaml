@@ -6,7 +6,7 @@ applications:
   - name: paceline
     import_path: cluster:build_app
     route_prefix: null
-    # A change here restarts every replica.
+    # A change here restarts only the actors that it concerns. See docs/deployment.md.
     args:
       model: Qwen/Qwen3-8B
       vllm_args: [--max-model-len, 32768]

@@ -92,7 +92,7 @@ def test_sessions_add_the_hits_by_tier_and_the_working_set():
     assert view([BUSY_REPLICA | replica] * 2, admission=QUEUE | seats | turns)[-3:] == [
         "Host caches: 200.0 GB (1,500,000 tokens)",
         "Prompt tokens cached: 60% on devices, 30% in host caches",
-        "Working set: 9 sessions (75% full), 2 waiting   Turns moved: 7 of 1,200",
+        "Sessions in the working set: 9 (75% full), 2 waiting   Turns moved: 7 of 1,200",
     ]
 
 
