@@ -3,6 +3,7 @@
 vLLM, Ray and Paceline are left to the forks, because their imports read the environment.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import gc
@@ -10,10 +11,10 @@ import importlib
 import marshal
 import os
 import runpy
-import select
 import signal
 import socket
 import sys
+import threading
 from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
@@ -52,15 +53,19 @@ def serve(listener):
 
 
 def end_together(fork, stand_in):
-    try:
-        stand_in.send(b"%d" % fork)
-        select.select([os.pidfd_open(fork), stand_in], [], [])
-    finally:
+    def kill_when_the_stand_in_ends():
+        with contextlib.suppress(ConnectionError):
+            stand_in.recv(1)
         os.kill(fork, signal.SIGKILL)
-        status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+
+    # A thread, because conda-forge's Python lacks `os.pidfd_open`.
+    threading.Thread(target=kill_when_the_stand_in_ends).start()
+    with contextlib.suppress(ConnectionError):
+        stand_in.send(b"%d" % fork)
+    status = os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])
+    with contextlib.suppress(ConnectionError):
         stand_in.send(b"%d" % status)
-        os._exit(0)
+    os._exit(0)
 
 
 def take_the_place_of(pid, environment, descriptors):
