@@ -29,6 +29,9 @@ FIRST_GUESS = 10.0 * PER_STEP + 0.05 * PER_TOKEN
 # No unknown falls below this share of its prior.
 FLOOR = 0.02
 ROBUST_PASSES = 3
+# The line spans 8 to 32 tokens at the least, which calibration always times. Between smaller steps
+# the slope is mostly noise, and a steep one would cut every chunk to a token or two.
+LEAST_FULL_KNOT = 5
 
 
 def _penalty() -> Floats:
@@ -80,7 +83,7 @@ def fit(rows: Floats, weights: Floats, prior: Floats) -> Floats:
 def step_time_of(unknowns: Floats, full_step_ms: float, ranks: int = 1) -> StepTime:
     """Splits the curves into bends, and a line through the steps that take about `full_step_ms`."""
     prefill_ms, stream_ms = unknowns[PREFILL], unknowns[STREAM]
-    knot = min(max(int(np.searchsorted(prefill_ms, full_step_ms)), 2), KNOTS - 1)
+    knot = min(max(int(np.searchsorted(prefill_ms, full_step_ms)), LEAST_FULL_KNOT), KNOTS - 1)
     while True:
         low, high = knot - 2, knot
         token_ms = (prefill_ms[high] - prefill_ms[low]) / (KNOT_TOKENS[high] - KNOT_TOKENS[low])

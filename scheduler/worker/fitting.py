@@ -31,7 +31,8 @@ class _History:
         self._slots: dict[int, tuple[float, ...]] = {}
         self._lanes: dict[tuple[int, ...], int] = {}
         self._counts = [0] * KINDS_OF_STEP
-        self._rows = np.zeros((KINDS_OF_STEP * STEPS_PER_KIND, 2 + len(StepShape._fields)))
+        self._rows = np.zeros((KINDS_OF_STEP * STEPS_PER_KIND, 3 + len(StepShape._fields)))
+        """Each step's number, its time, the logarithm of how that is rescaled, and its shape."""
 
     def add(self, shape: StepShape, elapsed_ms: float) -> bool:
         """Keeps a step, and says whether it is among the first of its kind."""
@@ -49,12 +50,21 @@ class _History:
         self.steps += 1
         self._counts[lane] = count = self._counts[lane] + 1
         # Most steps are overwritten before the next fit, so only a fit copies them into the array.
-        self._slots[lane * STEPS_PER_KIND + count % STEPS_PER_KIND] = self.steps, elapsed_ms, *shape
+        slot = lane * STEPS_PER_KIND + count % STEPS_PER_KIND
+        self._slots[slot] = self.steps, elapsed_ms, 0.0, *shape
         return count <= NOVEL_STEPS
 
     def rescale(self, factor: float, before_step: int) -> None:
+        """No step moves further from its own time than the largest single change.
+
+        A device that keeps changing speed is seen to slow more often than to recover. The changes
+        would otherwise pile up without end on the kinds of step that it is not running.
+        """
         self._store()
-        self._rows[self._rows[:, 0] < before_step, 1] *= factor
+        older, change = self._rows[:, 0] < before_step, math.log(factor)
+        shifts = self._rows[older, 2]
+        most = np.maximum(np.abs(shifts), abs(change))
+        self._rows[older, 2] = np.clip(shifts + change, -most, most)
 
     def _store(self) -> None:
         if self._slots:
@@ -66,7 +76,7 @@ class _History:
         self._store()
         kept = self._rows[self._rows[:, 0] > 0]
         weights = LEAST_WEIGHT + 0.5 ** ((self.steps - kept[:, 0]) / TUNING.fit_half_life_steps)
-        return curve_fit.features(kept[:, 2:]) / kept[:, 1:2], weights
+        return curve_fit.features(kept[:, 3:]) / (kept[:, 1:2] * np.exp(kept[:, 2:3])), weights
 
 
 class StepTimer:

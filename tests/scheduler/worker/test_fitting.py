@@ -88,6 +88,28 @@ def test_the_model_follows_a_device_that_slows_down():
     assert worst_miss(timer, H100, rng, slowdown=1.6) < 0.08
 
 
+@each_device
+def test_a_device_whose_speed_swings_while_it_decodes_keeps_its_prefill_times(device):
+    rng, chunk = random.Random(0), StepShape(128, 1, 100, attention_pairs(0, 128))
+    timer, _ = calibrated(device, rng)
+    for slowdown in (2, 1) * 100:
+        run(timer, device.step_time, [StepShape(0, 1, 100)] * rng.randint(1, 12), rng, slowdown)
+    assert 0.4 < timer.step_time.step_ms(chunk) / device.step_time.step_ms(chunk) < 2.5
+
+
+def test_a_step_whose_fixed_cost_fills_the_gap_still_prices_tokens_by_larger_chunks():
+    """A kernel for one or two tokens is much faster than that for three."""
+    curve = Curve(lambda n: 12 + 0.5 * n + 45 * (n > 2))
+    rng, pacer = random.Random(13), Pacer(Targets(gap_ms=50), CPU.chunk_size, CPU.block_size)
+    pacer.timer = calibrated(replace(CPU, step_time=curve), rng)[0]
+    pacer.timer.targets = Targets(gap_ms=50)
+    run(pacer.timer, curve, [StepShape(n, 1, 100) for n in (1, 3, 7, 15, 31)] * 12, rng)
+    pacer.timer.fit()
+    assert pacer.step_time.chunk_ms(0, 1000) < 2 * curve.step_ms(StepShape(1000))
+    short = Prefill("short", 20, 0, 1, due_ms=500)
+    assert pacer.plan(Decodes(1, 100), Room(10**6, 10, 10**6), [short], 0)[0].tokens >= 10
+
+
 def test_a_long_spell_of_equally_full_steps_does_not_erase_what_their_contents_cost():
     rng, truth = random.Random(3), H100.step_time
     timer, _ = calibrated(H100, rng)
