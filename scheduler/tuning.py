@@ -244,6 +244,10 @@ class Tuning:
     jitter_every_ms: float = 1000.0
     jitter_half_life_peaks: int = 100
     """Each gateway sends its peak this often, and the reserve halves after this many lower ones."""
+    intake_behind_ms: float = 100.0
+    intake_wait_ms: float = 60_000.0
+    """A gateway reads its newest requests first once one has waited the first time to be read. It
+    refuses one that has waited the second."""
 
     # Speakers. Tested in `tests/scheduler/faults/test_speech.py`.
 

@@ -99,6 +99,8 @@ class Caller:
     memory: MemoryAccount | None = None
     media_bytes: int = 0
     """What is charged to `memory` for decoded media, until they have been preprocessed."""
+    unread_ms: float = 0.0
+    """How long it waited for the gateway to read it, which counts towards its first token."""
     admitted: bool = False
     """Whether one of the request's streams has been sent to a worker."""
     error: ApiError | None = None

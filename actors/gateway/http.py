@@ -6,7 +6,6 @@ Its answers pass through all of vLLM's own middleware, so they get its CORS head
 import asyncio
 import contextlib
 import math
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from starlette.datastructures import Headers
@@ -21,13 +20,14 @@ from actors.api.responses import HeldResponse, error_response
 from actors.common.clock import now_ms
 from actors.config.settings import Limits
 from actors.gateway.access import Keyring, choose_class
-from actors.gateway.asked import Asked, with_model
+from actors.gateway.asked import with_model
 from actors.gateway.audio_request import audio_for
 from actors.gateway.bodies import Body, Form
 from actors.gateway.catalog import FORM_ROUTES, MODEL_ROUTES, WORK_ROUTES, Catalog, Destination
 from actors.gateway.outcomes import Outcomes
 from actors.gateway.sessions import session_of
 from actors.gateway.spoken_response import SpokenResponse
+from actors.gateway.turns import Turns
 from actors.gateway.uploads import read_body
 
 VLLM_ROUTES = dict.fromkeys(MODEL_ROUTES, "POST")
@@ -37,10 +37,6 @@ KEYLESS_ROUTES = ("/health", "/ping", "/ready", "/metrics", "/version")
 BEST_EFFORT_SHARE = 0.75
 # What a gateway holds for a request and for each of its streams, apart from the prompt.
 REQUEST_BYTES, STREAM_BYTES = 48 << 10, 16 << 10
-# Requests that take vLLM this long to read go to it one at a time, twice that time apart. A burst
-# of them then cannot stall every stream at once.
-SPACED_FROM_S = 0.003
-SPACING_FACTOR = 2
 
 Page = Callable[[Headers], Awaitable[Response]]
 
@@ -69,8 +65,7 @@ class HttpApp:
         self._memory = memory
         self._outcomes = outcomes
         self._open_streams = 0
-        self._uploads, self._turns = asyncio.Lock(), asyncio.Lock()
-        self._next_turn_s = 0.0
+        self._uploads, self._turns = asyncio.Lock(), Turns()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -151,7 +146,8 @@ class HttpApp:
                 return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
             with self._within_share(model, asked.streams, memory.held_bytes):
-                await self._wait_for_turn(asked)
+                if not asked.heavy:
+                    await self._turns.wait(caller, asked.loop_s)
                 CALLER.set(caller)
                 vllm = model.helper if asked.heavy else model.app
                 if caller.audio:
@@ -197,12 +193,6 @@ class HttpApp:
         finally:
             model.open_streams -= streams
             model.body_bytes -= size
-
-    async def _wait_for_turn(self, asked: Asked) -> None:
-        if asked.loop_s >= SPACED_FROM_S and not asked.heavy:
-            async with self._turns:
-                await asyncio.sleep(self._next_turn_s - time.monotonic())
-                self._next_turn_s = time.monotonic() + SPACING_FACTOR * asked.loop_s
 
     def _reserve(self, streams: int, best_effort: bool = False) -> int:
         """Counts more streams against `open_requests`, and returns how many to release later."""

@@ -47,6 +47,7 @@ def ticket_for(
         gateway=gateway,
         prompt_tokens=generation.prompt_tokens,
         max_tokens=generation.max_tokens,
+        waited_ms=caller.unread_ms,
         priority=priority if best is None else max(priority, best),
         tenant=caller.tenant,
         prefix_keys=generation.prefix_keys,

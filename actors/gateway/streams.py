@@ -128,7 +128,8 @@ class Streams:
         caller, now = CALLER.get(), now_ms()
         caller.first_prompt_id = caller.first_prompt_id or generation.prompt_id
         caller.bill.settle = self._payments.settle
-        caller.streams.append(account := StreamAccount(Pace(now), generation.billed_tokens))
+        account = StreamAccount(Pace(now - caller.unread_ms), generation.billed_tokens)
+        caller.streams.append(account)
         siblings = open_request.join_siblings(generation, caller)
         speech = self.speech.open(generation, caller, self.peers.model)
         ticket = open_request.ticket_for(

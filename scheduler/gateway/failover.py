@@ -107,7 +107,8 @@ class Failover(Generic[T]):
     ) -> None:
         """The streams of one request are opened with the same `siblings`."""
         siblings = siblings or Siblings()
-        self._streams[ticket.id] = stream = Stream(ticket, request, now_ms, siblings)
+        stream = Stream(ticket, request, now_ms - ticket.waited_ms, siblings)
+        self._streams[ticket.id] = stream
         siblings.behind[stream] = None
         self._move_up(siblings, now_ms)
 

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from actors.api.caller import Caller
 from actors.common.background import Background
+from actors.common.clock import now_ms
 from actors.gateway.waking import wake_when_needed
 from actors.worker.watchdog import Watchdog
 from scheduler.admission.core import Admission
@@ -36,6 +38,17 @@ async def busy_gateway(cluster, workers, streams=8):
     await stream(cluster, gateway, 3)
     assert all(cluster.running())
     return gateway
+
+
+@in_a_loop
+async def test_a_request_that_waited_past_its_deadline_to_be_read_is_placed_as_late(cluster):
+    (gateway,) = await cluster.start(1)
+    for name, unread_ms in ("fresh", 0), ("stale", 30_000):
+        gateway.ask(name, caller=(caller := Caller(unread_ms=unread_ms)))
+        await stream(cluster, gateway, 1)
+        pace = caller.streams[0].pace
+        assert pace.due_ms - pace.arrived_ms < 10_000
+        assert (pace.due_ms < now_ms() - 20_000) == (name == "stale")
 
 
 def failovers(gateway):

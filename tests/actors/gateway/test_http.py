@@ -11,7 +11,7 @@ from actors.api.caller import CALLER
 from actors.api.errors import ApiError
 from actors.api.memory import MemoryBudget
 from actors.config.settings import ApiKey
-from actors.gateway import http
+from actors.gateway import http, turns
 from tests.actors.gateway.support import http_app
 
 KEY = {"Authorization": "Bearer s3cret"}
@@ -123,7 +123,7 @@ def test_a_full_gateway_answers_429_until_a_stream_ends():
 
 
 def test_a_large_body_waits_behind_another_and_a_small_one_does_not(monkeypatch):
-    monkeypatch.setattr(http, "SPACING_FACTOR", 1e6)
+    monkeypatch.setattr(turns, "SPACING_FACTOR", 1e6)
 
     async def scenario():
         async with client_of(http_app(Response())) as client:

@@ -53,6 +53,13 @@ def send_all(failover, worker, *, begun=True, tokens=()):
     return decided(failover, StartRun)
 
 
+def test_admission_is_told_of_the_time_before_the_gateway_read_a_request():
+    failover = gateway(streams=0)
+    failover.open(ticket(1, waited_ms=300), None, 1000)
+    failover.admission_joined(1200)
+    assert [asked.waited_ms for (asked,) in decided(failover, SubmitTicket)] == [300, 500]
+
+
 def test_a_moved_stream_asks_for_its_prompt_and_its_output_and_carries_on_from_there():
     failover = gateway()
     [first] = send_all(failover, "a", tokens=[7, 8])
