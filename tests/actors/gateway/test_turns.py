@@ -7,6 +7,7 @@ from actors.api.caller import Caller
 from actors.api.errors import ApiError
 from actors.gateway import turns
 from scheduler.tuning import TUNING
+from tests.actors.in_process import in_a_loop
 
 
 @pytest.fixture
@@ -25,39 +26,34 @@ async def burst(callers):
 
 
 @pytest.mark.parametrize(("idle_pass_s", "passes"), [(1e9, 1), (0, turns.MOST_PASSES)])
-def test_a_burst_leaves_a_busy_loop_several_passes_between_requests(
+@in_a_loop
+async def test_a_burst_leaves_a_busy_loop_several_passes_between_requests(
     monkeypatch, idle_pass_s, passes
 ):
     monkeypatch.setattr(turns, "IDLE_PASS_S", idle_pass_s)
 
-    async def scenario():
-        waits, read = await burst([Caller() for _ in range(10)]), []
-        for _ in range(200):
-            read.append(sum(wait.done() for wait in waits))
-            await asyncio.sleep(0)
-        return [read.index(count) for count in range(2, 11)]
-
-    assert {b - a for a, b in itertools.pairwise(asyncio.run(scenario()))} == {passes}
+    waits, read = await burst([Caller() for _ in range(10)]), []
+    for _ in range(200):
+        read.append(sum(wait.done() for wait in waits))
+        await asyncio.sleep(0)
+    firsts = [read.index(count) for count in range(2, 11)]
+    assert {b - a for a, b in itertools.pairwise(firsts)} == {passes}
 
 
-def test_the_wait_is_counted_and_one_that_leaves_holds_up_nobody(clock_ms):
-    async def scenario():
-        first, leaving, last = callers = Caller(), Caller(), Caller()
-        waits = await burst(callers)
-        clock_ms[0] = 40.0
-        waits.pop(1).cancel()
-        await asyncio.wait_for(asyncio.gather(*waits), 60)
-        assert (first.unread_ms, leaving.unread_ms, last.unread_ms) == (0, 0, 40)
-
-    asyncio.run(scenario())
+@in_a_loop
+async def test_the_wait_is_counted_and_one_that_leaves_holds_up_nobody(clock_ms):
+    first, leaving, last = callers = Caller(), Caller(), Caller()
+    waits = await burst(callers)
+    clock_ms[0] = 40.0
+    waits.pop(1).cancel()
+    await asyncio.wait_for(asyncio.gather(*waits), 60)
+    assert (first.unread_ms, leaving.unread_ms, last.unread_ms) == (0, 0, 40)
 
 
-def test_a_request_that_is_never_read_is_told_to_try_again(clock_ms):
-    async def scenario():
-        _, waiting = await burst([Caller(), Caller()])
-        clock_ms[0] = TUNING.intake_wait_ms + 1
-        with pytest.raises(ApiError, match="more requests than it can read") as refusal:
-            await waiting
-        assert (refusal.value.status, refusal.value.retry_after_s) == (429, 1)
-
-    asyncio.run(scenario())
+@in_a_loop
+async def test_a_request_that_is_never_read_is_told_to_try_again(clock_ms):
+    _, waiting = await burst([Caller(), Caller()])
+    clock_ms[0] = TUNING.intake_wait_ms + 1
+    with pytest.raises(ApiError, match="more requests than it can read") as refusal:
+        await waiting
+    assert (refusal.value.status, refusal.value.retry_after_s) == (429, 1)
