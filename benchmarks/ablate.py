@@ -26,7 +26,7 @@ RULES: dict[str, dict[str, Any]] = {
     "looking-past-holds": {"most_holds": 1},
     "moving-up": {"oldest_turns": 1e-9},
     "device-time": {"gap_price": 0.0},
-    "streams": {"stream_ms": 0.0},
+    "streams": {"stream_tokens": 0},
     "slack": {"slack_cost": 0.0},
     "crowding": {"crowding_risk": 0.0},
     "stall": {"stall_risk": 0.0},

@@ -132,9 +132,10 @@ class Tuning:
     gap_price: float = 0.03
     """The price of one default gap (50 ms) of device time. More favours cached prefixes and fast
     devices over deadlines."""
-    stream_ms: float = 0.5
-    """The time that a request is charged for each that is on its replica already, since they
-    lengthen each other's steps. It adds no capacity, and keeps a burst evenly spread."""
+    stream_tokens: int = 25
+    """For each request that is on its replica already, a request is charged the time of this many
+    prompt tokens on the fastest device (0.5 ms on an H100), since they lengthen each other's steps.
+    It adds no capacity. It keeps streams spread when replicas have mislearned their speeds."""
     redone_weight: float = 4.0
     """Computing a session's context that another replica has is charged this many times more, for
     each request that it holds up. It also evicts contexts, so with less, moves set off further

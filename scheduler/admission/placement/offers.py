@@ -20,6 +20,8 @@ class Ask(NamedTuple):
     now_ms: float
     ms_price: float
     """What a millisecond of device time costs, in deadlines missed."""
+    stream_ms: float
+    """The device time that it is charged for each request that a rank has already."""
     context: range
     """The tokens that only its own session has used, and that some rank still has. To compute a
     prefix that others share is no waste, since it lets them spread over the fleet."""
@@ -48,7 +50,7 @@ class Offer(NamedTuple):
 
 def offer(ask: Ask, rank: Rank, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
     """`holds` are those of the waiters before this one, on this rank."""
-    waiter, now_ms, ms_price, context, other_waiters = ask
+    waiter, now_ms, ms_price, stream_ms, context, other_waiters = ask
     ticket, tuning = waiter.ticket, rank.tuning
     forecast = rank.forecast_for(ticket, now_ms)
     blocks, work_ms = rank.needs(ticket, reuse)
@@ -75,7 +77,7 @@ def offer(ask: Ask, rank: Rank, reuse: Reuse, holds: Sequence[Offer]) -> Offer:
 
     left_ms = waiter.due_ms - now_ms
     misses = tuning.crowding_risk * min(fullness, 1) ** tuning.risk_power
-    device_ms = takes_ms + load_ms + tuning.stream_ms * forecast.requests
+    device_ms = takes_ms + load_ms + stream_ms * forecast.requests
     redone_ms = 0.0
     if context and (redone := range(max(context.start, reuse.cached_tokens), context.stop)):
         redone_ms = rank.report.step_time.chunk_ms(redone.start, len(redone))

@@ -24,7 +24,8 @@ def cheapest(
     context = range(0)
     if waiter.session and waiter.is_a_turn:
         context = range(waiter.session.system_tokens, fleet.caches.most_cached(ticket, matches))
-    ask = Ask(waiter, now_ms, tuning.gap_price / pool.usual_gap_ms, context, others)
+    stream_ms = tuning.stream_tokens * pool.fastest.prefill_token_ms
+    ask = Ask(waiter, now_ms, tuning.gap_price / pool.usual_gap_ms, stream_ms, context, others)
     if len(ranks) > tuning.weigh_all_up_to:
         ranks = _shortlist(ask, ranks, matches.cached, tuning.weighed_of_a_kind)
     reuse = fleet.caches.reuse

@@ -42,11 +42,11 @@ def test_a_3000_token_prompt_is_cut_into_chunks_and_holds_nobody_up(client, serv
     async def scenario(pool):
         async with connect(server.url) as session:
             # Whichever replica gets the long prompt must have a stream. Two streams need not be
-            # enough, because a replica whose steps the machine has made unsteady is given fewer.
+            # enough, because a replica that was timed while the machine was busy is given fewer.
             await until(lambda: running() == [0, 0])
             streams, streaming = [], []
             while not all(running()):
-                assert len(streams) < 16, server.cluster()["replicas"]
+                assert len(streams) < 16, server.get("/cluster").text
                 streams.append(fresh(10, 2000))
                 streaming.append(start(streams[-1:], session))
                 await until(lambda: streams[-1].tokens and sum(running()) == len(streams))

@@ -12,7 +12,16 @@ from scheduler.admission.fleet.prefix_index import PrefixIndex
 from scheduler.admission.queue.bounds import QueueLimits
 from scheduler.messages import AdapterLoad, Placement, Reason, Report
 from scheduler.targets import Targets
-from tests.scheduler.support import CPU, SPAN, admission_over, no_room, placed, report, ticket
+from tests.scheduler.support import (
+    CPU,
+    DEVICES,
+    SPAN,
+    admission_over,
+    no_room,
+    placed,
+    report,
+    ticket,
+)
 
 
 def submit_all(admission, tickets, now_ms=0):
@@ -66,6 +75,20 @@ def test_an_idle_replica_is_used_although_its_error_margin_takes_all_its_spare_t
     admission = admission_over(Targets(gap_ms=100), **replicas)
     submit_all(admission, [ticket(n, 10) for n in range(4)])
     assert set(placed(admission.decide(0)).values()) == set(replicas)
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.name)
+def test_streams_reach_a_replica_that_was_timed_while_its_machine_was_busy(device):
+    """It can learn its true speed only from the work that it is given."""
+    stale = report(device, step_time=device.step_time.scaled(3))
+    admission = admission_over(Targets(ttft_ms=5000), true=report(device), stale=stale)
+    for streams in range(1, 5):
+        admission.submit(ticket(streams, 10), 0)
+        if (chosen := placed(admission.decide(0))[str(streams)]) == "stale":
+            break
+        decoding = {"running": streams, "decodes": streams, "received": [str(streams)]}
+        admission.report("true", report(device, 1 + streams, **decoding), 0)
+    assert chosen == "stale"
 
 
 def test_a_batch_job_is_shared_evenly_although_one_replica_s_steps_are_less_steady():
